@@ -1,0 +1,3 @@
+from omni_rollout.cli.main import main
+
+main()

@@ -1,0 +1,23 @@
+"""The `omni-rollout` command. Command modules import heavy libraries only when they run, so `--help` is quick."""
+
+import sys
+
+import typer
+
+from omni_rollout.errors import RolloutError
+
+app = typer.Typer(
+    help="A rollout engine for reinforcement learning on diffusion and multimodal models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def main() -> None:
+    try:
+        app()
+    except (RolloutError, OSError) as error:
+        # Ray wraps an actor's error in one that prints the remote traceback.
+        cause = getattr(error, "cause", error)
+        sys.exit(f"error: {' '.join(str(cause).split())}")

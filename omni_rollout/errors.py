@@ -1,0 +1,37 @@
+"""The errors that the project raises on purpose."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RolloutError(Exception):
+    """The base of them all. `field` names the input at fault, where there is one."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.args[0]}" if self.field else str(self.args[0])
+
+
+class InputError(RolloutError):
+    """A caller's mistake. Sending the same thing again cannot help."""
+
+
+class UnavailableError(RolloutError):
+    """The server cannot do this in its present state."""
+
+
+class EngineError(RolloutError):
+    """The engine failed, died or gave a result that cannot be trusted."""
+
+
+class WeightSyncError(RolloutError):
+    """A weight update was not applied whole."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A suffix for a message about an unknown name."""
+    nearest = difflib.get_close_matches(word, list(known), n=1)
+    return f"; did you mean {nearest[0]!r}?" if nearest else ""

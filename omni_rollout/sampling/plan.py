@@ -1,0 +1,98 @@
+"""What one sample does at each step, settled before the first."""
+
+import random
+from dataclasses import dataclass
+
+from omni_rollout.errors import InputError
+from omni_rollout.sampling.noise import key_of
+from omni_rollout.sampling.settings import SamplingSettings
+from omni_rollout.sampling.transition import Transition, euler_step, noisy_step
+
+Branch = tuple[tuple[int, int], ...]
+"""A leaf's path through a tree: (step, which child) at each branch point."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """float32 values: N timesteps, and N + 1 sigmas that end in 0."""
+
+    timesteps: tuple[float, ...]
+    sigmas: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Step:
+    timestep: float
+    transition: Transition
+    noise_key: int | None = None
+    step_ratio: float | None = None
+    """Set on a second-order step: its length over the previous one's."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    first_latent_key: int
+    steps: tuple[Step, ...]
+    window: range
+    shared_steps: int
+    """How many leading forward passes the sample's group is known to share."""
+
+
+def make_plan(settings: SamplingSettings, schedule: Schedule, prompt_key: int, branch: Branch = ()) -> Plan:
+    start_key = key_of("seed", settings.seed)
+    if settings.share_start:
+        group = ("step", settings.global_steps) if settings.group_seed is None else ("group", settings.group_seed)
+        start_key = key_of(prompt_key, *group)
+    window = choose_window(settings, start_key)
+    outside = [step for step, _ in branch if step not in window]
+    if outside:
+        raise InputError(
+            f"steps {outside} are outside the noisy steps [{window.start}, {window.stop}); "
+            "leave sde_window_size unset, or fix a window that holds them",
+            "branch_points",
+        )
+
+    def plain_step(index: int) -> Step:
+        timestep = schedule.timesteps[index]
+        if index not in window or settings.noise_level == 0:
+            return Step(timestep, euler_step(*schedule.sigmas[index : index + 2]))
+        path = tuple(child for step, child in branch if step <= index)
+        transition = noisy_step(settings.sde_type, settings.noise_level, schedule.sigmas, index)
+        return Step(timestep, transition, key_of("noise", settings.seed, index, path))
+
+    count = len(schedule.timesteps)
+    if settings.tail_steps is not None and settings.tail_steps < count - window.stop:
+        steps = [*map(plain_step, range(window.stop)), *_short_tail(schedule, window.stop, settings.tail_steps)]
+    else:
+        steps = [*map(plain_step, range(count))]
+    shared_steps = branch[-1][0] + 1 if branch else window.start + 1 if settings.share_start else 0
+    return Plan(key_of("first latent", start_key), tuple(steps), window, shared_steps)
+
+
+def choose_window(settings: SamplingSettings, start_key: int) -> range:
+    """The steps that take noise and are recorded."""
+    size = settings.sde_window_size
+    if not settings.has_window:
+        return range(0)
+    if size is None:
+        return range(settings.num_inference_steps - 1)
+    low, latest = settings.sde_window_range[0], settings.sde_window_range[1] - size
+    if settings.sample_strategy == "progressive":
+        start = min(low + max(settings.global_steps, 0) // settings.iters_per_group * size, latest)
+    elif settings.algorithm == "mix_grpo":
+        start = random.Random(settings.sde_window_seed + settings.global_steps).randint(low, latest)
+    else:
+        start = low + key_of("window", start_key) % (latest - low + 1)
+    return range(start, start + size)
+
+
+def _short_tail(schedule: Schedule, first: int, count: int) -> list[Step]:
+    """`count` evenly spread steps from `first` to the end. The first has no smooth past to extrapolate from."""
+    remaining = len(schedule.timesteps) - first
+    stops = [first + index * remaining // count for index in range(count + 1)]
+    steps: list[Step] = []
+    for here, there in zip(stops, stops[1:], strict=False):
+        transition = euler_step(schedule.sigmas[here], schedule.sigmas[there])
+        ratio = transition.velocity_weight / steps[-1].transition.velocity_weight if steps else None
+        steps.append(Step(schedule.timesteps[here], transition, step_ratio=ratio))
+    return steps

@@ -1,0 +1,91 @@
+"""One request's sampling settings."""
+
+import secrets
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from omni_rollout.errors import InputError
+from omni_rollout.validation import parse
+
+Algorithm = Literal["flow_grpo", "dance_grpo", "mix_grpo", "diffusion_nft", "dpo"]
+SdeType = Literal["sde", "cps", "dance_sde"]
+Positive = Annotated[int, Field(gt=0)]
+Natural = Annotated[int, Field(ge=0)]
+Seed = Annotated[int, Field(ge=0, lt=2**64)]
+Scale = Annotated[float, Field(ge=0)]
+
+
+class SamplingSettings(BaseModel):
+    """docs/sampling.md describes each key. A family overrides these defaults."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    height: Positive = 1024
+    width: Positive = 1024
+    num_frames: Positive = 1
+    frame_rate: Annotated[float, Field(gt=0)] = 24.0
+    num_inference_steps: Annotated[int, Field(ge=2, le=1000)] = 50
+    output_type: Literal["image", "latent", "both"] = "image"
+    true_cfg_scale: Scale = 1.0
+    guidance_scale: Scale = 1.0
+    max_sequence_length: Annotated[int, Field(gt=0, le=4096)] = 512
+    truncate_prompt: bool = False
+    whole_timesteps: bool = False
+    condition_pixels: Annotated[int, Field(ge=32 * 32, le=2048 * 2048)] = 1024 * 1024
+
+    algorithm: Algorithm = "flow_grpo"
+    noise_level: Scale = 0.7
+    sde_type: SdeType = "sde"
+    sde_window_size: Positive | None = None
+    sde_window_range: tuple[Natural, Natural] = (0, 5)
+    sample_strategy: Literal["random", "progressive"] = "random"
+    iters_per_group: Positive = 1
+    sde_window_seed: int = 0
+    logprobs: bool = False
+    trajectory: bool = True
+
+    seed: Seed = Field(default_factory=lambda: secrets.randbits(63))
+    global_steps: int = 0
+    share_start: bool = False
+    group_seed: Seed | None = None
+    tail_steps: Positive | None = None
+
+    # verl-omni sends these to every model, for families that this project does not have.
+    aspect_ratio: str | None = None
+    video_flow_shift: float = 12.0
+    sde_contiguous: bool = True
+
+    @property
+    def has_window(self) -> bool:
+        """DiffusionNFT and DPO learn from the clean latent, and sample without noise."""
+        return self.algorithm not in ("diffusion_nft", "dpo")
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if not self.has_window:
+            return self
+        if self.logprobs and self.noise_level == 0:
+            raise InputError("must be above 0 with logprobs, since a step without noise has no density", "noise_level")
+        if self.sde_type == "cps" and self.noise_level >= 2:
+            raise InputError("must be below 2 for cps, whose deviation is sin(noise_level * pi / 2)", "noise_level")
+        if self.sde_window_size is not None:
+            low, high = self.sde_window_range
+            if high > self.num_inference_steps:
+                raise InputError(
+                    f"[{low}, {high}) passes the last step of num_inference_steps={self.num_inference_steps}",
+                    "sde_window_range",
+                )
+            if low + self.sde_window_size > high:
+                raise InputError(
+                    f"{self.sde_window_size} does not fit in sde_window_range [{low}, {high})", "sde_window_size"
+                )
+        return self
+
+
+def resolve_settings(given: Mapping[str, Any], family_defaults: Mapping[str, Any]) -> SamplingSettings:
+    """Fill the keys that are absent or None from the algorithm's defaults, then the family's."""
+    defaults = {**family_defaults, **({"share_start": True} if given.get("algorithm") == "dance_grpo" else {})}
+    filled = {key: value for key, value in defaults.items() if given.get(key) is None}
+    return parse(SamplingSettings, {**given, **filled})

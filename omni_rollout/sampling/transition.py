@@ -1,0 +1,65 @@
+"""The maths of one denoising step: the only statement of it, for rollouts and for replays.
+
+x is the latent, v the velocity, and sigma runs from 1 (noise) to 0 (data).
+"""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from omni_rollout.sampling.settings import SdeType
+
+
+@dataclass(frozen=True)
+class Transition:
+    """x' = latent_weight * x + velocity_weight * v + std * noise.
+
+    The weights are Python floats, so a step copies nothing to the device and waits for nothing.
+    """
+
+    latent_weight: float
+    velocity_weight: float
+    std: float = 0.0
+    gaussian: bool = True
+
+    def mean(self, latent: Tensor, velocity: Tensor) -> Tensor:
+        return (latent * self.latent_weight).add(velocity, alpha=self.velocity_weight)
+
+    def log_prob(self, next_latent: Tensor, mean: Tensor) -> Tensor:
+        """The mean over one latent's elements."""
+        squared_error = (next_latent - mean).square().mean()
+        if not self.gaussian:
+            return -squared_error
+        return squared_error / (-2 * self.std**2) - math.log(self.std * math.sqrt(2 * math.pi))
+
+
+def euler_step(sigma: float, next_sigma: float) -> Transition:
+    return Transition(1.0, next_sigma - sigma)
+
+
+def noisy_step(sde_type: SdeType, noise_level: float, sigmas: tuple[float, ...], step: int) -> Transition:
+    sigma, next_sigma = sigmas[step], sigmas[step + 1]
+    if sde_type == "cps":
+        # Mix the predicted data, x - sigma v, with the predicted noise, x + (1 - sigma) v, leaving room for `std`.
+        angle = noise_level * math.pi / 2
+        data, noise = 1 - next_sigma, next_sigma * abs(math.cos(angle))
+        return Transition(data + noise, noise * (1 - sigma) - data * sigma, next_sigma * math.sin(angle), False)
+
+    diffusion = noise_level
+    if sde_type == "sde":
+        # sigma / (1 - sigma) has no value at pure noise, where the next sigma stands in.
+        diffusion *= math.sqrt(sigma / (1 - (sigmas[1] if sigma == 1 else sigma)))
+    distance = sigma - next_sigma
+    # Pulling against the predicted noise keeps the marginals those of the noiseless flow.
+    pull = distance * diffusion**2 / (2 * sigma)
+    return Transition(1 - pull, -distance - pull * (1 - sigma), diffusion * math.sqrt(distance))
+
+
+def extrapolate(velocity: Tensor, earlier_velocity: Tensor, step_ratio: float) -> Tensor:
+    """Adams-Bashforth: the velocity at the middle of this step, given its length over the last one's."""
+    return velocity.lerp(earlier_velocity, -step_ratio / 2)
+
+
+def guide(conditional: Tensor, unconditional: Tensor, scale: float) -> Tensor:
+    return unconditional + scale * (conditional - unconditional)

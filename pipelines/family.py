@@ -1,0 +1,210 @@
+"""What a model family supplies. The loop, the maths and the batching are the same for all."""
+
+import abc
+import hashlib
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from diffusers import FlowMatchEulerDiscreteScheduler
+from PIL.Image import Image
+from torch import Tensor, nn
+
+from omni_rollout.errors import InputError
+from omni_rollout.pipelines.checkpoint import Checkpoint
+from omni_rollout.sampling.noise import key_of
+from omni_rollout.sampling.plan import Schedule
+from omni_rollout.sampling.settings import SamplingSettings
+from omni_rollout.sampling.transition import guide
+from omni_rollout.token_ids import check_vocabulary
+
+Conditioning = dict[str, Tensor]
+"""An encoded prompt, under the names that a trainer gets. `prompt_embeds` and its mask are always there."""
+
+MAIN = "prompt_ids"
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: Mapping[str, tuple[int, ...]]
+    """Token ids under MAIN, and under each key of `extra_prompt_ids`."""
+    images: Sequence[Image] = field(default=())
+
+    @cached_property
+    def key(self) -> int:
+        pictures = [(image.size, hashlib.blake2b(image.tobytes()).digest()) for image in self.images]
+        return key_of(sorted(self.ids.items()), pictures)
+
+
+@dataclass(frozen=True)
+class TextInput:
+    """The limits on one sequence of token ids."""
+
+    encoder: str
+    longest: int
+    shortest: int = 1
+    ending: int = 1
+    """Closing tokens that truncation keeps."""
+
+
+class Family(abc.ABC):
+    """Making one reads configs only. `encode`, `predict` and `decode` need `load` first."""
+
+    engine_transformer: ClassVar[str]
+    """vllm-omni's transformer class, as a dotted path."""
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    transformer_parts: ClassVar[tuple[str, ...]] = ("transformer",)
+    frozen_parts: ClassVar[tuple[str, ...]] = ("text_encoder", "vae")
+    image_counts = range(1)
+    size_multiple = 16
+    in_engine = False
+    """True when the transformers are vllm-omni's, and false when they are diffusers'."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.config = checkpoint.config("transformer")
+        self.parts: dict[str, Any] = {}
+        self.dtype, self.device = torch.float32, torch.get_default_device()
+        self._vocabularies: dict[str, int] = {}
+
+    def load(self, dtype: torch.dtype, device: torch.device, make_transformer: Callable[[str], nn.Module]) -> None:
+        self.dtype, self.device = dtype, device
+        for part in filter(self.checkpoint.has, self.frozen_parts):
+            self.parts[part] = self.load_frozen(part).to(device).eval().requires_grad_(False)
+        for part in filter(self.checkpoint.has, self.transformer_parts):
+            self.parts[part] = make_transformer(part)
+
+    def load_frozen(self, part: str) -> nn.Module:
+        return self.checkpoint.load(part, dtype=self.dtype)
+
+    @abc.abstractmethod
+    def tokenize(self, text: str, images: Sequence[Image] = ()) -> dict[str, Any]:
+        """`prompt_ids`, and `extra_prompt_ids` if the family reads them, as a trainer would send them."""
+
+    @abc.abstractmethod
+    def text_inputs(self, settings: SamplingSettings) -> dict[str, TextInput]:
+        """The sequences of token ids that `encode` reads."""
+
+    @abc.abstractmethod
+    def latent_shape(self, settings: SamplingSettings) -> tuple[int, ...]: ...
+
+    @abc.abstractmethod
+    def schedule(self, settings: SamplingSettings) -> Schedule: ...
+
+    @abc.abstractmethod
+    def encode(self, prompt: Prompt, settings: SamplingSettings) -> Conditioning:
+        """No batch axis."""
+
+    @abc.abstractmethod
+    def predict(
+        self, transformer: Any, latents: Tensor, timesteps: Tensor, batch: "Batch", settings: SamplingSettings
+    ) -> Tensor:
+        """The velocity of each row. Timesteps are float32, from 0 to 1000; latents are in the model's dtype."""
+
+    @abc.abstractmethod
+    def decode(self, latents: Tensor, settings: SamplingSettings) -> Tensor:
+        """A batch of float32 latents as pixels in [-1, 1]: each CHW, or TCHW for video."""
+
+    def guidance_scale(self, settings: SamplingSettings) -> float:
+        """The weight of guidance by a negative prompt, which is on above 1."""
+        return settings.guidance_scale
+
+    def guide(self, conditional: Tensor, unconditional: Tensor, scale: float) -> Tensor:
+        return guide(conditional, unconditional, scale)
+
+    def transformer_at(self, timestep: float) -> str:
+        return "transformer"
+
+    def model_settings(self, prompt: Prompt, settings: SamplingSettings) -> Hashable:
+        """Whatever `predict` reads beside its tensors. Rows share a forward pass only if they agree on it."""
+        return settings.height, settings.width, settings.num_frames
+
+    def tokens(self, settings: SamplingSettings) -> int:
+        """The latent's length, as the transformer sees it."""
+        return (settings.height // self.size_multiple) * (settings.width // self.size_multiple)
+
+    def check_settings(self, settings: SamplingSettings) -> SamplingSettings:
+        for side in ("height", "width"):
+            if getattr(settings, side) % self.size_multiple:
+                raise InputError(f"{getattr(settings, side)} is not a multiple of {self.size_multiple}", side)
+        return self.check_frames(settings)
+
+    def check_frames(self, settings: SamplingSettings) -> SamplingSettings:
+        if settings.num_frames != 1:
+            raise InputError(f"{self.checkpoint.architecture} makes still images, so it must be 1", "num_frames")
+        return settings
+
+    def check_prompt(self, prompt: Prompt, settings: SamplingSettings, prefix: str = "") -> Prompt:
+        """The prompt as `encode` will read it. `prefix` is `negative_` for a negative one."""
+        if len(prompt.images) not in self.image_counts:
+            fewest, most = self.image_counts[0], self.image_counts[-1]
+            takes = f"{fewest} to {most}" if fewest < most else most or "no"
+            message = f"{self.checkpoint.architecture} takes {takes} input image(s), and got {len(prompt.images)}"
+            raise InputError(message, "image_data")
+        checked = {}
+        for name, limits in self.text_inputs(settings).items():
+            where = prefix + (MAIN if name == MAIN else f"extra_prompt_ids[{name!r}]")
+            if name not in prompt.ids:
+                raise InputError(f"is needed by {self.checkpoint.architecture}", where)
+            ids = prompt.ids[name]
+            check_vocabulary(ids, self._vocabulary_size(limits.encoder), where)
+            if len(ids) < limits.shortest:
+                message = f"has {len(ids)} tokens and needs {limits.shortest} or more: apply the model's chat template"
+                raise InputError(message, where)
+            if len(ids) > limits.longest:
+                if not settings.truncate_prompt:
+                    message = f"has {len(ids)} tokens, over the limit of {limits.longest}"
+                    raise InputError(f"{message}; raise max_sequence_length or set truncate_prompt", where)
+                ids = ids[: limits.longest - limits.ending] + ids[-limits.ending :]
+            checked[name] = ids
+        return replace(prompt, ids=checked)
+
+    def flow_schedule(self, steps: int, sigmas: np.ndarray | None = None, tokens: int | None = None) -> Schedule:
+        """The table of diffusers' Euler scheduler, shifted for a latent of `tokens` if the checkpoint asks."""
+        scheduler = FlowMatchEulerDiscreteScheduler.from_config(self._scheduler_config)
+        config, shift = scheduler.config, None
+        if tokens is not None:
+            slope = (config.max_shift - config.base_shift) / (config.max_image_seq_len - config.base_image_seq_len)
+            shift = tokens * slope + (config.base_shift - slope * config.base_image_seq_len)
+        scheduler.set_timesteps(steps, sigmas=sigmas, mu=shift)
+        return Schedule(tuple(scheduler.timesteps.tolist()), tuple(scheduler.sigmas.tolist()))
+
+    def id_tensor(self, ids: Sequence[int], pad_to: int = 0, pad_id: int = 0) -> Tensor:
+        """A batch of one, on the device."""
+        return torch.tensor([[*ids, *[pad_id] * (pad_to - len(ids))]], device=self.device)
+
+    @cached_property
+    def _scheduler_config(self) -> dict[str, Any]:
+        return self.checkpoint.config("scheduler")
+
+    def _vocabulary_size(self, encoder: str) -> int:
+        if encoder not in self._vocabularies:
+            config = self.checkpoint.config(encoder)
+            self._vocabularies[encoder] = config.get("vocab_size") or config["text_config"]["vocab_size"]
+        return self._vocabularies[encoder]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The conditioning of a forward pass's rows, stacked."""
+
+    tensors: Conditioning
+    padded: bool
+    prompt: Prompt
+    """The first row's. The others agree with it on `Family.model_settings`."""
+
+    @classmethod
+    def stack(cls, rows: Sequence[Conditioning], prompt: Prompt) -> "Batch":
+        tensors = {name: nn.utils.rnn.pad_sequence([row[name] for row in rows], batch_first=True) for name in rows[0]}
+        return cls(tensors, len({len(row["prompt_embeds"]) for row in rows}) > 1, prompt)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.tensors[name]
+
+
+def conditioning(embeds: Tensor, **others: Tensor) -> Conditioning:
+    mask = torch.ones(len(embeds), dtype=torch.int64, device=embeds.device)
+    return {"prompt_embeds": embeds, "prompt_embeds_mask": mask, **others}

@@ -1,0 +1,33 @@
+"""Finding the family that runs a checkpoint."""
+
+import importlib.metadata
+import pkgutil
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from omni_rollout.errors import InputError
+from omni_rollout.pipelines.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from omni_rollout.pipelines.family import Family
+
+ENTRY_POINT_GROUP = "omni_rollout.families"
+BUILT_IN = {
+    "QwenImagePipeline": "omni_rollout.pipelines.qwen_image:QwenImage",
+}
+
+
+def known_families() -> dict[str, str]:
+    """Each architecture's family class. An installed package's entry point wins over ours."""
+    installed = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
+    return BUILT_IN | {entry.name: entry.value for entry in installed}
+
+
+def open_family(model: str | Path, architecture: str | None = None) -> "Family":
+    checkpoint = Checkpoint(model)
+    checkpoint.architecture = architecture or checkpoint.architecture
+    families = known_families()
+    if checkpoint.architecture not in families:
+        known = ", ".join(sorted(families))
+        raise InputError(f"no family runs {checkpoint.architecture!r}; the known ones are {known}", "model")
+    return pkgutil.resolve_name(families[checkpoint.architecture])(checkpoint)
