@@ -1,0 +1,193 @@
+"""Which column holds what, and one record as a `PromptRow`."""
+
+import base64
+import binascii
+import datetime
+import functools
+import math
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from omni_rollout.errors import InputError, did_you_mean
+from omni_rollout.files.rows import Messages, PromptOptions, PromptRow
+
+MAX_PROMPT_CHARS = 100_000
+# In each list the first name wins over the others, which are equals.
+PROMPT_NAMES = (
+    "prompt",
+    *("prompts", "text", "caption", "instruction", "question", "messages"),
+    *("prompttext", "textprompt", "positiveprompt"),
+)
+NEGATIVE_NAMES = ("negativeprompt", "negativeprompts", "negative", "negprompt")
+IMAGE_NAMES = ("images", "image", "imagepath", "imagepaths", "inputimage", "sourceimage", "conditionimage")
+
+
+class WrittenFloat(float):
+    """A JSON number that remembers its spelling, so that the prompt 1.50 does not become 1.5."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
+    def __str__(self) -> str:
+        return self.spelling
+
+
+@functools.lru_cache(maxsize=1024)
+def fold(name: str) -> str:
+    """A column's name without case, spaces or separators."""
+    return re.sub(r"[\s_\-\u200b\ufeff]+", "", name).casefold()
+
+
+def prompt_names(options: PromptOptions) -> tuple[str, ...]:
+    return (fold(options.column),) if options.column else PROMPT_NAMES
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.replace("\u200b", "").strip()
+    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
+
+
+def no_prompt_column(keys: Iterable[str], wanted: str | None) -> InputError:
+    keys = list(keys)
+    listed = ", ".join(f"{key!r:.40}" for key in keys[:12])
+    if wanted:
+        return InputError(f"no column {wanted!r} among {listed}{did_you_mean(wanted, keys)}")
+    return InputError(f"no prompt column among {listed}; name it with --column")
+
+
+class RowMaker:
+    """Turns the records of one file into rows. The first record decides which column holds the prompt."""
+
+    def __init__(self, folder: Path, options: PromptOptions) -> None:
+        self._folder = folder
+        self._options = options
+        self._column = options.column
+        self._unseen = {name for name in (options.negative_column, options.image_column) if name}
+
+    def make(self, record: Any) -> PromptRow | None:
+        """None for a row that is to be passed over."""
+        if not isinstance(record, Mapping):
+            record = {self._column or "prompt": record}
+        if all(is_blank(value) for value in record.values()):
+            return None
+        rest = dict(record)
+        key = _find(rest, self._column, PROMPT_NAMES, "--column")
+        if key is None and not (self._options.skip_empty and self._column):
+            raise no_prompt_column(rest, self._column)
+        value = None if key is None else rest.pop(key)
+        self._column = self._column or key
+        negative = self._take(rest, self._options.negative_column, NEGATIVE_NAMES, "--negative-column")
+        sources = self._take(rest, self._options.image_column, IMAGE_NAMES, "--image-column")
+
+        prompt, messages = _text_of(value, "the prompt")
+        if prompt is None or is_blank(prompt):
+            if self._options.skip_empty:
+                return None
+            raise InputError("the prompt is empty; pass --skip-empty to leave such rows out")
+        negative_prompt, negative_messages = _text_of(negative, "the negative prompt")
+        sources = [source for source in (sources if isinstance(sources, list) else [sources]) if not is_blank(source)]
+        images = tuple(self._image(source) for source in sources or _image_parts(value if messages else []))
+        if messages and images:
+            prompt = prompt.replace("<image>", "")
+        if negative_prompt:
+            # A lone space is Qwen-Image's usual negative prompt.
+            negative_prompt = negative_prompt.strip() or negative_prompt
+        return PromptRow(prompt.strip(), negative_prompt, messages, negative_messages, images, json_safe(rest))
+
+    def finish(self) -> None:
+        """Refuse a column that an option named and that no record had."""
+        if self._unseen:
+            raise InputError(f"has no column {min(self._unseen)!r}")
+
+    def _take(self, record: dict[str, Any], given: str | None, names: tuple[str, ...], option: str) -> Any:
+        key = None if given == "" else _find(record, given, names, option)
+        if key is None:
+            return None
+        self._unseen -= {given}
+        return record.pop(key)
+
+    def _image(self, source: Any) -> Path | bytes:
+        if isinstance(source, Mapping):
+            held = [source[key] for key in ("bytes", "image", "image_url", "path", "url") if source.get(key)]
+            if held:
+                return self._image(held[0])
+        if isinstance(source, bytes):
+            return source
+        remedy = "if the column holds no input images, pass --image-column ''"
+        if not isinstance(source, str):
+            raise InputError(f"the image {source!r:.60} is neither a path nor a file's bytes; {remedy}")
+        if source.startswith("data:"):
+            try:
+                return base64.b64decode(source.partition(",")[2], validate=True)
+            except (binascii.Error, ValueError):
+                raise InputError("the image's data: URL is not valid base64") from None
+        name = source.strip().removeprefix("file://")
+        if "://" in name:
+            raise InputError(f"the image {name!r:.120} is a URL; download it and give its path, or {remedy}")
+        try:
+            for spelling in (name, name.replace("\\", "/")):
+                if (path := self._folder / Path(spelling).expanduser()).is_file():
+                    return path.resolve()
+        except (OSError, RuntimeError) as error:
+            raise InputError(f"the image {name!r:.120} cannot be read ({error!s:.80}); {remedy}") from None
+        raise InputError(f"the image {name!r:.120} is not a file (paths start from {self._folder}); {remedy}")
+
+
+def json_safe(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): json_safe(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [json_safe(item) for item in value]
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    return value if value is None or isinstance(value, str | int) else str(value)
+
+
+def _find(record: Mapping[str, Any], given: str | None, names: tuple[str, ...], option: str) -> str | None:
+    if given in record:
+        return given
+    for wanted in [(fold(given),)] if given else [names[:1], names]:
+        found = [key for key in record if fold(key) in wanted]
+        if len(found) > 1:
+            raise InputError(f"{' and '.join(map(repr, found))} could each be the column; choose one with {option}")
+        if found:
+            return found[0]
+    return None
+
+
+def _text_of(value: Any, what: str) -> tuple[str | None, Messages | None]:
+    messages = None
+    if not isinstance(value, str) and is_blank(value):
+        return None, None
+    if isinstance(value, list) and all(isinstance(item, Mapping) and "role" in item for item in value):
+        messages = json_safe(value)
+        turns = [message.get("content") for message in value if message["role"] == "user"]
+        if not turns:
+            raise InputError(f"{what} is a chat without a user message")
+        value = turns[-1] or ""
+        if isinstance(value, list):
+            parts = (part.get("text") if isinstance(part, Mapping) else part for part in value)
+            value = "".join(str(part) for part in parts if part is not None)
+    if isinstance(value, list | Mapping):
+        raise InputError(f"{what} must be text or chat messages with a role and a content, not {value!r:.60}")
+    try:
+        text = value.decode() if isinstance(value, bytes) else str(value).lower() if type(value) is bool else str(value)
+        text.encode()
+    except UnicodeError:
+        raise InputError(f"{what} is not valid Unicode: {value!r:.60}") from None
+    if len(text) > MAX_PROMPT_CHARS:
+        raise InputError(f"{what} has {len(text):,} characters, and the limit is {MAX_PROMPT_CHARS:,}")
+    return text, messages
+
+
+def _image_parts(messages: Messages) -> list[Any]:
+    contents = (message.get("content") for message in messages)
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    return [part for part in parts if isinstance(part, Mapping) and (part.get("image") or part.get("image_url"))]

@@ -1,0 +1,49 @@
+"""What goes into reading a prompt file, and what comes out."""
+
+import enum
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+Messages = list[dict[str, Any]]
+Record = tuple[str, Any]
+"""A place in a file, such as "line 3", and the text or the mapping found there."""
+
+
+class PromptFormat(enum.StrEnum):
+    TEXT = "text"
+    CSV = "csv"
+    TSV = "tsv"
+    JSON = "json"
+    JSONL = "jsonl"
+    PARQUET = "parquet"
+
+
+@dataclass(frozen=True)
+class PromptOptions:
+    """What settles an ambiguous file. None means that the reader works it out."""
+
+    column: str | None = None
+    negative_column: str | None = None
+    """An empty name means that no column holds negative prompts."""
+    image_column: str | None = None
+    """An empty name means that no column holds input images."""
+    format: PromptFormat | str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    header: bool = True
+    quotes: bool = True
+    skip_empty: bool = False
+
+
+@dataclass(frozen=True)
+class PromptRow:
+    prompt: str
+    """For a chat, the text of the last user message."""
+    negative_prompt: str | None = None
+    messages: Messages | None = None
+    negative_messages: Messages | None = None
+    images: tuple[Path | bytes, ...] = ()
+    """Absolute paths, or the contents of image files that the row embeds."""
+    extra: dict[str, Any] = field(default_factory=dict)
+    """The other columns, as values that JSON can hold."""

@@ -1,0 +1,120 @@
+"""Records from CSV and TSV."""
+
+import csv
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NoReturn
+
+from omni_rollout.errors import InputError
+from omni_rollout.files.columns import fold, is_blank, no_prompt_column, prompt_names
+from omni_rollout.files.rows import PromptOptions, Record
+from omni_rollout.files.text import MAX_RECORD_CHARS
+
+HEADER_SEARCH_LINES = 50
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"
+
+
+def table_records(lines: Iterator[str], options: PromptOptions, usual_delimiter: str) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
+    head = list(itertools.islice(lines, HEADER_SEARCH_LINES))
+    if all(is_blank(line) for line in head):
+        if not all(is_blank(line) for line in lines):
+            raise InputError(f"starts with over {HEADER_SEARCH_LINES} blank lines; remove them")
+        return
+    given = _given_delimiter(options)
+    if not options.header:
+        yield from _numbered_columns(_rows(itertools.chain(head, lines), 0, given or usual_delimiter, options), options)
+        return
+
+    start, delimiter = find_header(head, options) or _refuse_header(head, options)
+    rows = _rows(itertools.chain(head[start:], lines), start, delimiter, options)
+    header = [cell.strip() for cell in next(rows)[1]]
+    names = _distinct(header, options)
+    for place, cells in rows:
+        if [cell.strip() for cell in cells] == header:
+            continue  # Joined exports repeat their header.
+        if any(cell.strip() for cell in cells[len(names) :]):
+            raise InputError(
+                f"{place} has {len(cells)} cells and the header has {len(names)}; "
+                f"put quotes around a cell that holds {delimiter!r}, or name the right --delimiter"
+            )
+        cells += [""] * (len(names) - len(cells))
+        cut = zip(names, header, cells, strict=False)
+        yield place, {name: cell.strip() or cell or None for name, title, cell in cut if title or cell.strip()}
+
+
+def find_header(head: list[str], options: PromptOptions) -> tuple[int, str] | None:
+    """The first line that names the prompt column, and the delimiter under which it does."""
+    given = _given_delimiter(options)
+    wanted = prompt_names(options)
+    title = None
+    for number, line in enumerate(head):
+        splits = {delimiter: _split(line, delimiter) for delimiter in given or _DELIMITERS}
+        fitting = [delimiter for delimiter, cells in splits.items() if any(fold(cell) in wanted for cell in cells)]
+        if not fitting:
+            continue
+        delimiter = max(fitting, key=lambda candidate: len(splits[candidate]))
+        # Under a lone heading, a comma can only be part of the prompt.
+        found = number, delimiter if len(splits[delimiter]) > 1 else _NO_DELIMITER
+        if title is None and [fold(cell) for cell in splits[delimiter] if cell.strip()] == ["prompts"]:
+            title = found  # "Prompts" alone is the header only if no other follows.
+        else:
+            return found
+    return title
+
+
+def _given_delimiter(options: PromptOptions) -> str | None:
+    delimiter = "\t" if options.delimiter in ("tab", "\\t") else options.delimiter
+    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n '):
+        raise InputError(f"--delimiter must be 'tab' or one character such as ';', not {delimiter!r}")
+    return delimiter
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+
+
+def _refuse_header(head: list[str], options: PromptOptions) -> NoReturn:
+    lines = [line for line in head if not is_blank(line)]
+    splits = (_split(lines[0], delimiter) for delimiter in _given_delimiter(options) or _DELIMITERS)
+    error = no_prompt_column(max(splits, key=len), options.column)
+    raise InputError(f"{error} (without a header row pass --no-header, or --format text for one prompt a line)")
+
+
+def _rows(
+    lines: Iterable[str], skipped: int, delimiter: str, options: PromptOptions
+) -> Iterator[tuple[str, list[str]]]:
+    quoting = csv.QUOTE_MINIMAL if options.quotes else csv.QUOTE_NONE
+    # A lenient reader would drop stray quotes, or swallow the following rows, without a word.
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True, quoting=quoting)
+    while True:
+        place = f"line {skipped + reader.line_num + 1}"
+        try:
+            cells = next(reader, None)
+        except csv.Error:
+            raise InputError(
+                f"{place} has a cell that opens with a quote and does not end with one; "
+                "pass --no-quotes if quotes are part of the text"
+            ) from None
+        if cells is None:
+            return
+        if not all(is_blank(cell) for cell in cells):
+            yield place, cells
+
+
+def _distinct(header: list[str], options: PromptOptions) -> list[str]:
+    names: list[str] = []
+    for number, title in enumerate(header, 1):
+        if title in names and fold(title) in prompt_names(options):
+            raise InputError(f"has two columns named {title!r}; rename one")
+        names.append(title if title and title not in names else f"{title or 'column'}_{number}")
+    return names
+
+
+def _numbered_columns(rows: Iterator[tuple[str, list[str]]], options: PromptOptions) -> Iterator[Record]:
+    for place, cells in rows:
+        if options.column is None and len(cells) > 1:
+            raise InputError(f"{place} has {len(cells)} cells; give the prompt's number with --column, counting from 1")
+        record = {str(number): cell.strip() or None for number, cell in enumerate(cells, 1)}
+        yield place, record if options.column else cells[0]

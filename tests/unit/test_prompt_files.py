@@ -1,0 +1,255 @@
+import base64
+import csv
+import datetime
+import io
+import json
+import subprocess
+import sys
+import tracemalloc
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+import typer
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from typer.testing import CliRunner
+
+from omni_rollout.cli.prompts import prompts
+from omni_rollout.errors import InputError
+from omni_rollout.files.prompts import PromptOptions, PromptRow, read_prompts
+
+PROMPTS = ['a café, "open"; late', "NA", "007", "猫"]
+CSV = 'id,prompt\n1,"a café, ""open""; late"\n2,NA\n3,007\n4,猫\n'
+RECORDS = [{"id": number, "prompt": prompt} for number, prompt in enumerate(PROMPTS)]
+CLEAN = {
+    "p.txt": "\n".join(PROMPTS) + "\n",
+    "p.csv": CSV,
+    "p.tsv": "id\tprompt\n" + "".join(f"1\t{prompt}\n" for prompt in PROMPTS),
+    "p.json": json.dumps(RECORDS, indent=2, ensure_ascii=False),
+    "p.jsonl": "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS),
+}
+quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prompts")
+
+    def read(name, content, **options):
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return list(read_prompts(folder / name, PromptOptions(**options)))
+
+    return read
+
+
+def texts(rows):
+    return [row.prompt for row in rows]
+
+
+def parquet(records):
+    data = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), data)
+    return data.getvalue()
+
+
+@pytest.mark.parametrize("name", CLEAN)
+def test_encodings_line_ends_and_blank_lines_change_nothing(read, name):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
+        for line_end in ("\n", "\r\n", "\r", "\n\n", "\n  \n"):
+            assert texts(read(name, CLEAN[name].replace("\n", line_end).encode(encoding))) == PROMPTS
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        *(("p.csv", CSV.replace("prompt", heading)) for heading in (" Prompt ", "text", "Caption", '"PROMPT"')),
+        ("p.csv", 'id;prompt\n1;"a café, ""open""; late"\n;\n2;NA\n3;007\n4;猫'),
+        ("p.csv", "My export, 2026\n\n" + CSV),
+        ("p.csv", "Prompts,\n,\n" + CSV),
+        ("p.csv", "sep=,\n" + CSV.replace("\n", ",\n")),
+        ("p.csv", CSV.replace("3,007", "\ufeffid,prompt\n3,007")),
+        ("p.csv", "prompts\n" + CLEAN["p.txt"]),
+        ("p.csv", CLEAN["p.tsv"]),
+        ("p.txt", CLEAN["p.tsv"]),
+        ("P.CSV", CSV),
+        ("p", CSV),
+        ("p", CLEAN["p.jsonl"]),
+        ("p.json", CLEAN["p.jsonl"]),
+        ("p.jsonl", CLEAN["p.json"]),
+        ("p.json", json.dumps(PROMPTS)),
+        ("p.json", json.dumps({"prompts": PROMPTS})),
+        ("p.json", json.dumps({"version": 1, "data": RECORDS})),
+        ("p.json", json.dumps({"prompts": RECORDS})),
+        ("p.json", json.dumps({f"id{record['id']}": record for record in RECORDS})),
+        ("p.json", json.dumps({"prompt": dict(enumerate(PROMPTS)), "id": dict(enumerate("abcd"))})),
+        ("p.json", json.dumps(RECORDS)[:-1] + ",]"),
+        ("p.parquet", parquet(RECORDS)),
+        ("p.bin", parquet(RECORDS)),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 10 else "",
+)
+def test_layouts(read, name, content):
+    assert texts(read(name, content)) == PROMPTS
+
+
+def test_a_prompt_is_always_text(read):
+    assert texts(read("p.jsonl", '{"prompt": 1.50}\n{"prompt": 7}\n{"prompt": true}')) == ["1.50", "7", "true"]
+    assert texts(read("p.txt", '# 1 dad\n"quoted"\nnull\na\u2028b')) == ["# 1 dad", '"quoted"', "null", "a\u2028b"]
+
+
+def test_other_columns_travel(read):
+    rows = read("p.csv", 'Prompt,Negative Prompt,text,tag,tag\na,blurry,007,x,y\nb,,,\nc," "')
+    assert rows[0] == PromptRow("a", "blurry", extra={"text": "007", "tag": "x", "tag_5": "y"})
+    assert [row.negative_prompt for row in rows] == ["blurry", None, " "]
+    (row,) = read("p.jsonl", '{"prompt": "a", "score": NaN, "seed": 18446744073709551615, "include": [{"n": 0.5}]}')
+    assert row.extra == {"score": None, "seed": 2**64 - 1, "include": [{"n": 0.5}]}
+
+
+def test_verl_omni_rows(read):
+    chat = [{"role": "system", "content": "Describe the image:"}, {"role": "user", "content": "<image>make it red"}]
+    negative = [{"role": "user", "content": " "}]
+    extra = {"reward_model": {"ground_truth": "red"}, "extra_info": {"index": 3}}
+    record = {"prompt": chat, "negative_prompt": negative, "images": [{"bytes": b"PNG", "path": "gone.png"}], **extra}
+    (row,) = read("p.parquet", parquet([record | {"day": datetime.date(2026, 1, 2), "blob": b"\xff"}]))
+    assert row == PromptRow(
+        "make it red", " ", chat, negative, (b"PNG",), extra | {"day": "2026-01-02", "blob": "/w=="}
+    )
+
+
+def test_images_are_found_from_the_file(tmp_path, monkeypatch):
+    image = tmp_path / "set" / "in" / "a.png"
+    image.parent.mkdir(parents=True)
+    image.touch()
+    parts = [{"type": "image", "image": "in/a.png"}, {"type": "text", "text": "c"}]
+    records = [
+        {"prompt": "a", "image": "in\\a.png"},
+        {"prompt": "b", "images": [str(image), "data:image/png;base64," + base64.b64encode(b"PNG").decode()]},
+        {"prompt": [{"role": "user", "content": parts}]},
+    ]
+    (tmp_path / "set" / "p.json").write_text(json.dumps(records))
+    monkeypatch.chdir(tmp_path)
+    rows = [(row.prompt, row.images) for row in read_prompts("set/p.json")]
+    assert rows == [("a", (image,)), ("b", (image, b"PNG")), ("c", (image,))]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message", "option", "expected"),
+    [
+        ("p.csv", "text,caption\na,b", "'text' and 'caption'.*--column", {"column": "Caption"}, ["b"]),
+        ("p.csv", "id;idea\n1;a", "'id', 'idea'.*--column", {"column": "idea"}, ["a"]),
+        ("p.csv", "1,a\n2,b", "--no-header", {"header": False, "column": "2"}, ["a", "b"]),
+        ("p.csv", "id:prompt\n1:a", "no prompt column", {"delimiter": ":"}, ["a"]),
+        ("p.csv", "id,prompt\n1,\n2,b", "line 2.*--skip-empty", {"skip_empty": True}, ["b"]),
+        ("p.tsv", 'prompt\tid\n"Hi" on a mug\t1', "line 2.*--no-quotes", {"quotes": False}, ['"Hi" on a mug']),
+        ("p.txt", "a\ncafé".encode("cp1252"), "line 2.*--encoding", {"encoding": "cp1252"}, ["a", "café"]),
+        ("p.txt", "id,prompt\n1,a", "--format csv or --format text", {"format": "csv"}, ["a"]),
+        ("p.txt", '{"scene": "a"}', "--format json or --format text", {"format": "text"}, ['{"scene": "a"}']),
+        ("p.csv", "prompt,image\na,out.png", "line 2.*out.png.*--image-column", {"image_column": ""}, ["a"]),
+    ],
+)
+def test_an_ambiguous_file_names_the_option_that_settles_it(read, name, content, message, option, expected):
+    with pytest.raises(InputError, match=message):
+        read(name, content)
+    assert texts(read(name, content, **option)) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "message"),
+    [
+        ("p.txt", "\n \n", {}, "holds no prompts"),
+        ("p.csv", "id,prompt\n", {}, "holds no prompts"),
+        ("p.csv", "id,prompt\n1,a, b", {}, "line 2 has 3 cells"),
+        ("p.csv", 'id,prompt\n1,"a\n2,b', {}, "line 2 .*quote"),
+        ("p.csv", "prompt,prompt\na,b", {}, "two columns"),
+        ("p.csv", CSV, {"column": "promt"}, "did you mean 'prompt'"),
+        ("p.csv", CSV, {"negative_column": "bad"}, "no column 'bad'"),
+        ("p.csv", CSV, {"encoding": "klingon"}, "not a known text encoding"),
+        ("p.csv", CSV, {"delimiter": ";;"}, "--delimiter"),
+        ("p.csv", CSV, {"format": "xml"}, "--format must be"),
+        ("p.xlsx", b"PK\x03\x04", {}, "spreadsheet"),
+        ("p.txt", b"\x01\x00\x00\x00\x00\x00\x00\x00abcdefgh", {}, "NUL"),
+        ("p.txt", "a".encode("utf-16") + b"b", {}, "not valid utf-16"),
+        ("p.txt", "x" * 200_000, {}, "line 1 passes the limit"),
+        ("p.jsonl", '{"prompt": "a"}\n\n{"prompt": b}', {}, "line 3 is not valid JSON"),
+        ("p.jsonl", '{"prompt": "a"}\n{"caption": "b"}', {}, "line 2: no column 'prompt'"),
+        ("p.jsonl", '{"prompt": "a", "prompt": "b"}', {}, "appears twice"),
+        ("p.jsonl", '{"prompt": "\\ud83d"}', {}, "not valid Unicode"),
+        ("p.json", '["a", "b"', {}, "expected ',' or ']'"),
+        ("p.json", "[" * 5000, {}, "not valid JSON"),
+        ("p.json", '[{"prompt": {"en": "a"}}]', {}, "item 1.*must be text"),
+        ("p.json", json.dumps({"train": RECORDS, "test": RECORDS}), {}, "both 'train' and 'test'"),
+        ("p.json", '[{"prompt": "a", "image": "https://example.com/a.png"}]', {}, "is a URL"),
+        ("p.parquet", parquet(RECORDS)[:-20], {}, "not a readable Parquet"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
+)
+def test_refusals(read, name, content, options, message):
+    with pytest.raises(InputError, match=message) as caught:
+        read(name, content, **options)
+    assert caught.value.field.endswith(name)
+
+
+def test_a_missing_file(tmp_path):
+    with pytest.raises(InputError, match="No such file"):
+        next(read_prompts(tmp_path / "p.txt"))
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "row"),
+    [("p.txt", "", "{}\n"), ("p.csv", "id,prompt\n", "1,{}\n"), ("p.json", "[", '{{"prompt": "{}", "n": 1.5}},')],
+)
+def test_large_files_stream(tmp_path, name, head, row):
+    prompt = "x" * 4001
+    (tmp_path / name).write_text(head + row.format(prompt) * 1000 + ("]" if head == "[" else ""))
+    tracemalloc.start()
+    try:
+        assert sum(row.prompt == prompt for row in read_prompts(tmp_path / name)) == 1000
+        assert tracemalloc.get_traced_memory()[1] < 1_000_000
+    finally:
+        tracemalloc.stop()
+
+
+@quick
+@given(
+    st.lists(st.text("ab ,;|\t\"'\n\\é猫😀#07[{", min_size=1).map(str.strip).filter(bool), min_size=1, max_size=5),
+    st.sampled_from(",;\t|"),
+    st.sampled_from([None, 2]),
+)
+def test_what_a_writer_wrote_comes_back(read, written, delimiter, indent):
+    table = io.StringIO()
+    csv.writer(table, delimiter=delimiter).writerows([("id", "prompt"), *enumerate(written)])
+    assert texts(read("p.csv", table.getvalue())) == written
+    assert texts(read("p.json", json.dumps([{"prompt": prompt} for prompt in written], indent=indent))) == written
+
+
+@quick
+@given(st.sampled_from(list(CLEAN)), st.integers(0, 60), st.integers(0, 9), st.binary(max_size=4))
+def test_a_mangled_file_gives_prompts_or_an_input_error(read, name, start, length, noise):
+    content = CLEAN[name].encode()
+    try:
+        rows = read(name, content[:start] + noise + content[start + length :])
+    except InputError as error:
+        assert name in str(error)
+    else:
+        assert rows and all(row.prompt for row in rows)
+
+
+def test_the_command_prints_json_lines(tmp_path):
+    (tmp_path / "p.dat").write_bytes("1;café;ugly\n".encode("cp1252"))
+    app = typer.Typer()
+    app.command()(prompts)
+    flags = "--format csv --no-header --delimiter ; --column 2 --negative-column 3 --encoding cp1252"
+    result = CliRunner().invoke(app, [str(tmp_path / "p.dat"), *flags.split()], catch_exceptions=False)
+    assert json.loads(result.stdout_bytes) == {"prompt": "café", "negative_prompt": "ugly", "extra": {"1": "1"}}
+
+
+def test_the_command_loads_nothing_heavy(tmp_path):
+    (tmp_path / "p.csv").write_text(CSV, "utf-8")
+    program = (
+        "import sys; from omni_rollout.cli.prompts import prompts; prompts(sys.argv[1]);"
+        "print(sorted({'torch', 'numpy', 'pyarrow'} & sys.modules.keys()))"
+    )
+    output = subprocess.check_output([sys.executable, "-c", program, tmp_path / "p.csv"]).splitlines()
+    assert [json.loads(line)["prompt"] for line in output[:-1]] == PROMPTS
+    assert output[-1] == b"[]"
