@@ -122,6 +122,18 @@ class Family(abc.ABC):
         """Whatever `predict` reads beside its tensors. Rows share a forward pass only if they agree on it."""
         return settings.height, settings.width, settings.num_frames
 
+    def encoder_settings(self, settings: SamplingSettings) -> Hashable:
+        """Whatever `encode` reads beside the prompt. It is part of the key that encodings are cached under."""
+        return settings.max_sequence_length, settings.condition_pixels
+
+    def extra_fields(self, prompt: Prompt, settings: SamplingSettings) -> dict[str, Any]:
+        """Plain values that a trainer needs beside the conditioning."""
+        return {}
+
+    def sequence_length(self, conditioning: Conditioning, settings: SamplingSettings) -> int:
+        """The tokens of one row of a forward pass."""
+        return self.tokens(settings) + len(conditioning["prompt_embeds"])
+
     def tokens(self, settings: SamplingSettings) -> int:
         """The latent's length, as the transformer sees it."""
         return (settings.height // self.size_multiple) * (settings.width // self.size_multiple)
@@ -205,6 +217,6 @@ class Batch:
         return self.tensors[name]
 
 
-def conditioning(embeds: Tensor, **others: Tensor) -> Conditioning:
+def with_mask(embeds: Tensor, **others: Tensor) -> Conditioning:
     mask = torch.ones(len(embeds), dtype=torch.int64, device=embeds.device)
     return {"prompt_embeds": embeds, "prompt_embeds_mask": mask, **others}

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from omni_rollout.errors import InputError
 from omni_rollout.pipelines.checkpoint import Checkpoint
-from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Prompt, TextInput, conditioning
+from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Prompt, TextInput, with_mask
 from omni_rollout.pipelines.packing import unpack
 from omni_rollout.pipelines.qwen_templates import GENERATE_INSTRUCTION, chat
 from omni_rollout.pipelines.single_frame import flatten_convolutions
@@ -51,7 +51,9 @@ class QwenImage(Family):
     def text_inputs(self, settings: SamplingSettings) -> dict[str, TextInput]:
         longest = self.template_length + settings.max_sequence_length
         # The template closes with five tokens: <|im_end|>, a new line, and the assistant's header.
-        return {MAIN: TextInput("text_encoder", longest, self.template_length + 1, min(5, settings.max_sequence_length))}
+        return {
+            MAIN: TextInput("text_encoder", longest, self.template_length + 1, min(5, settings.max_sequence_length))
+        }
 
     def latent_shape(self, settings: SamplingSettings) -> tuple[int, ...]:
         return self.tokens(settings), self.config["in_channels"]
@@ -61,7 +63,7 @@ class QwenImage(Family):
         return self.flow_schedule(steps, np.linspace(1.0, 1 / steps, steps), self.tokens(settings))
 
     def encode(self, prompt: Prompt, settings: SamplingSettings) -> Conditioning:
-        return conditioning(self.read(prompt))
+        return with_mask(self.read(prompt))
 
     def read(self, prompt: Prompt, **vision: Tensor) -> Tensor:
         states = self.parts["text_encoder"](input_ids=self.id_tensor(prompt.ids[MAIN]), use_cache=False, **vision)

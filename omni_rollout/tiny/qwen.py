@@ -88,7 +88,11 @@ def qwen_image(size: Size, words: Sequence[str] = ()) -> Any:
     return diffusers.QwenImagePipeline(**_parts(size, words))
 
 
-def qwen_image_edit(size: Size, plus: bool = True) -> Any:
+def qwen_image_edit(size: Size, plus: bool = False) -> Any:
     parts = _parts(size)
     pipeline = diffusers.QwenImageEditPlusPipeline if plus else diffusers.QwenImageEditPipeline
     return pipeline(**parts, processor=vision_processor(parts["tokenizer"], transformers.Qwen2VLProcessor))
+
+
+def qwen_image_edit_plus(size: Size) -> Any:
+    return qwen_image_edit(size, plus=True)

@@ -1,0 +1,144 @@
+"""vllm-omni's `AsyncOmni`, behind the server's engine interface. Every answer of it is checked here."""
+
+import asyncio
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fastapi import FastAPI
+from vllm_omni.entrypoints.async_omni import AsyncOmni
+from vllm_omni.inputs.data import OmniDiffusionSamplingParams
+from vllm_omni.platforms import current_omni_platform
+
+from omni_rollout.engine.app import build_image_app
+from omni_rollout.engine.job import DiffusionJob, JobMaker
+from omni_rollout.engine.launch import engine_arguments
+from omni_rollout.engine.plugin import register
+from omni_rollout.engine.results import to_output
+from omni_rollout.errors import EngineError
+from omni_rollout.pipelines.registry import open_family
+from omni_rollout.pipelines.requests import tokenize_prompts
+from omni_rollout.request import Request
+from omni_rollout.server.config import ServerConfig
+from omni_rollout.server.engine import Engine, Ticket
+from omni_rollout.server.outputs import DiffusionOutput
+
+MAX_BATCH_TOKENS = 32_768
+"""The default size of a forward pass, unless the platform names its own."""
+PASSES_IN_A_STEP = 16
+"""How many full passes' worth of samples may be under way. The rest wait at the gate, holding only their prompts."""
+
+
+class DiffusionEngine(Engine):
+    def __init__(self, config: ServerConfig) -> None:
+        super().__init__(config)
+        self.family = open_family(config.model.path, config.model.architecture)
+        tokens = config.options.max_batch_tokens or getattr(current_omni_platform, "max_batch_tokens", MAX_BATCH_TOKENS)
+        for_the_pipeline = {
+            "architecture": self.family.checkpoint.architecture,
+            "options": config.options.model_dump(exclude={"sampling"}),
+            "max_batch_tokens": tokens,
+            "weights_arrive_by_sync": config.weights_arrive_by_sync,
+        }
+        self.arguments = engine_arguments(config, str(self.family.checkpoint.folder), for_the_pipeline)
+        # Rounded so that max_num_seqs of the cheapest jobs fill it exactly.
+        least_cost = -(-PASSES_IN_A_STEP * tokens // (self.arguments.max_num_seqs or 1))
+        self.capacity = least_cost * (self.arguments.max_num_seqs or 1)
+        self.jobs = JobMaker(self.family, config, least_cost)
+        self.omni: Any = None
+
+    async def start(self) -> None:
+        register()
+        options = self.arguments.get_explicit_kwargs_dict() | {"model": str(self.family.checkpoint.folder)}
+        with _plain_streams():
+            self.omni = await asyncio.to_thread(AsyncOmni, **options)
+        # An empty request starts the engine's loop, on whose thread all later calls then run.
+        await self._submit("first", None)
+        self.ranks = len(await self.rpc("ping"))
+
+    async def build_app(self, server: Any) -> FastAPI:
+        return await build_image_app(self.omni, self.arguments, server)
+
+    def tokenize(self, prompt: Any, negative_prompt: Any = None, images: Any = None) -> dict[str, Any]:
+        return tokenize_prompts(self.family, prompt, negative_prompt, images)
+
+    async def prepare(self, request: Request) -> DiffusionJob:
+        if request.image_data is None:
+            return self.jobs.single(request)
+        return await asyncio.to_thread(self.jobs.single, request)
+
+    async def prepare_group(self, request: Request, n: int, branch_points: Sequence[int]) -> list[DiffusionJob]:
+        return await asyncio.to_thread(self.jobs.group, request, n, branch_points)
+
+    async def run(self, job: DiffusionJob, ticket: Ticket) -> DiffusionOutput:
+        result = await self._submit(ticket.key, replace(job, key=ticket.key, policy_version=ticket.policy_version))
+        return to_output(job, ticket, result, self.config.options.pixel_dtype)
+
+    def turned_away(self, job: DiffusionJob, ticket: Ticket) -> DiffusionOutput:
+        return to_output(job, ticket, None, self.config.options.pixel_dtype)
+
+    async def interrupt(self, keys: list[str]) -> None:
+        await self.rpc("interrupt_jobs", keys)
+
+    async def rpc(self, method: str, *args: Any, **kwargs: Any) -> list[Any]:
+        try:
+            answer = await self.omni.collective_rpc("on_every_rank", args=(method, args, kwargs))
+        except Exception as error:
+            raise EngineError(f"{method} did not reach the workers: {error!r}") from error
+        # Success is [[value]], a failure [{"error": ...}], and a dead worker [].
+        if not answer or not isinstance(answer[0], list) or not answer[0]:
+            raise EngineError(f"{method} got no answer from the workers: {answer}")
+        for rank, (succeeded, value) in enumerate(answer[0][0]):
+            if not succeeded:
+                raise EngineError(f"{method} failed on rank {rank}: {value}")
+        return [value for _, value in answer[0][0]]
+
+    async def drop_caches(self) -> None:
+        await self.rpc("drop_caches")
+
+    # The workers are called directly: AsyncOmni's own sleep and wake_up report only the first rank's failures.
+    async def sleep(self) -> None:
+        if self.arguments.enable_sleep_mode:
+            await self.rpc("sleep", level=1)
+
+    async def wake(self, tags: set[str]) -> None:
+        if self.arguments.enable_sleep_mode and "weights" in tags:
+            await self.rpc("wake_up")
+
+    async def stats(self) -> dict[str, float]:
+        return (await self.rpc("rollout_stats"))[0]
+
+    async def check_health(self) -> None:
+        try:
+            await self.omni.check_health()
+        except Exception as error:
+            raise EngineError(f"the engine has died: {error!r}") from error
+
+    def shutdown(self) -> None:
+        if self.omni is not None:
+            self.omni.shutdown()
+
+    async def _submit(self, key: str, job: DiffusionJob | None) -> dict[str, Any]:
+        # The same for every request, so that the scheduler batches them all. The settings are in the job.
+        parameters = OmniDiffusionSamplingParams(num_inference_steps=2, seed=0, extra_args={"job": job})
+        try:
+            outputs = [output async for output in self.omni.generate({"prompt": ""}, parameters, key)]
+        except Exception as error:
+            raise EngineError(f"the engine failed the request: {error!r}") from error
+        metadata = (outputs[-1].multimodal_output or {}).get("metadata", {}) if outputs else {}
+        if "rollout" not in metadata:
+            raise EngineError(f"the engine dropped the request: {getattr(outputs and outputs[-1], 'error', None)}")
+        return metadata["rollout"]
+
+
+@contextlib.contextmanager
+def _plain_streams() -> Iterator[None]:
+    """A worker in this process would put its name before every line that the program prints from then on."""
+    plain = [stream for stream in (sys.stdout, sys.stderr) if "write" not in getattr(stream, "__dict__", ())]
+    try:
+        yield
+    finally:
+        for stream in plain:
+            getattr(stream, "__dict__", {}).pop("write", None)

@@ -1,0 +1,78 @@
+"""The log-prob pipeline: the denoiser on vllm-omni's step protocol."""
+
+import inspect
+import pkgutil
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm_omni.diffusion.data import DiffusionOutput
+from vllm_omni.diffusion.model_loader.diffusers_loader import DiffusersPipelineLoader
+from vllm_omni.platforms import current_omni_platform
+
+from omni_rollout.engine.denoiser import Denoiser, Run
+from omni_rollout.engine.results import collect
+from omni_rollout.engine.transformer_policy import TransformerPolicy
+from omni_rollout.pipelines.registry import open_family
+from omni_rollout.server.config import Options
+
+
+class LogProbPipeline(nn.Module):
+    supports_step_execution = True
+    dummy_run_num_frames = 0
+    """Skips the engine's warm-up, whose prompt is text."""
+
+    def __init__(self, *, od_config: Any, prefix: str = "") -> None:
+        super().__init__()
+        self.od_config, given = od_config, od_config.custom_pipeline_args
+        self.options = Options(**given["options"])
+        self.family = family = open_family(od_config.model, given["architecture"])
+        family.in_engine = True
+        family.load(od_config.dtype, current_omni_platform.get_torch_device(), self._make_transformer)
+        for name, part in family.parts.items():
+            self.add_module(name, part)
+        parts = [part for part in family.transformer_parts if part in family.parts]
+        source = DiffusersPipelineLoader.ComponentSource
+        awaited = parts[:1] if given["weights_arrive_by_sync"] else []
+        self.weights_sources = [
+            source(od_config.model, part, None, f"{part}.") for part in parts if part not in awaited
+        ]
+        self.policy = TransformerPolicy(family, awaited)
+        self.denoiser = Denoiser(family, self.options, given["max_batch_tokens"])
+        self.interrupted: set[str] = set()
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        self.policy.load_checkpoint(weights)
+
+    def prepare_encode(self, state: Any, **_: Any) -> Any:
+        # The runner wants latents of one shape and a count of steps. Ours stay in the run, so that any requests mix.
+        state.latents, state.timesteps = torch.zeros(1, 1), torch.zeros(1)
+        if job := state.sampling.extra_args.get("job"):
+            state.extra["run"] = self.denoiser.begin(job)
+        return state
+
+    def denoise_step(self, input_batch: Any, *, states: Sequence[Any], **_: Any) -> None:
+        runs: list[Run] = [state.extra["run"] for state in states if "run" in state.extra]
+        self.denoiser.step([run for run in runs if run.job.key not in self.interrupted])
+
+    def step_scheduler(self, state: Any, noise_pred: None, **_: Any) -> None:
+        run: Run | None = state.extra.get("run")
+        if run is None or run.sample.finished or run.error or run.job.key in self.interrupted:
+            state.step_index = 1
+
+    def post_decode(self, state: Any, **_: Any) -> DiffusionOutput:
+        result = {}
+        if run := state.extra.pop("run", None):
+            fields = self.family.extra_fields(run.job.prompt, run.job.settings)
+            result = collect(run, self.options.pixel_dtype, fields)
+        # Only metadata reaches the caller untouched.
+        return DiffusionOutput(output={"payload": {"image": torch.zeros(1)}, "metadata": {"rollout": result}})
+
+    def _make_transformer(self, part: str) -> nn.Module:
+        kind = pkgutil.resolve_name(self.family.engine_transformer)
+        offered = self.family.checkpoint.config(part) | {
+            "od_config": self.od_config,
+            "quant_config": self.od_config.quantization_config,
+        }
+        return kind(**{name: offered[name] for name in inspect.signature(kind).parameters if name in offered})

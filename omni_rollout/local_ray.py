@@ -1,0 +1,59 @@
+"""A Ray cluster of one's own that talks to nothing beyond this machine."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+LOOPBACK_ONLY = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    # Ray's default of 15 starves the engine whenever anything else runs.
+    "RAY_worker_niceness": "0",
+}
+_homes = contextlib.ExitStack()
+
+
+def start_local_ray(**options: Any) -> None:
+    """`ray.init(**options)` for a new cluster on loopback. Stop it with `ray.shutdown()`."""
+    with guarded_environment():
+        import ray
+        from ray._private import ray_constants
+
+        # Read once, when Ray is first imported, which the caller may have done already.
+        ray_constants.ENABLE_RAY_CLUSTER = False
+        runtime_env = dict(options.pop("runtime_env", None) or {})
+        runtime_env["env_vars"] = {"HOME": os.environ["OMNI_ROLLOUT_HOME"], **runtime_env.get("env_vars", {})}
+        ray.init(**{"address": "local", "include_dashboard": False, **options}, runtime_env=runtime_env)
+
+
+@contextlib.contextmanager
+def guarded_environment() -> Iterator[None]:
+    """The environment in which to start Ray's own processes.
+
+    Ray asks cloud metadata addresses where it is running, even with usage statistics off, unless it finds
+    ~/ray_bootstrap_config.yaml. So they get a scratch home holding that file, and actors get the real one back.
+    """
+    scratch = Path(_homes.enter_context(tempfile.TemporaryDirectory(prefix="omni-rollout-home-")))
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
+    with _environment({**LOOPBACK_ONLY, "OMNI_ROLLOUT_HOME": str(Path.home()), "HOME": str(scratch)}):
+        yield
+
+
+@contextlib.contextmanager
+def _environment(changes: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in changes}
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

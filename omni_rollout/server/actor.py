@@ -1,0 +1,129 @@
+"""The rollout server: a plain class with async methods, which `ray.remote` makes an actor of."""
+
+import asyncio
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from omni_rollout.errors import InputError
+from omni_rollout.request import Request
+from omni_rollout.server.config import RolloutMode, ServerConfig
+from omni_rollout.server.controls import Controls
+from omni_rollout.server.lifecycle import Lifecycle
+from omni_rollout.server.outputs import GroupOutput
+from omni_rollout.server.syncing import WeightSyncing
+from omni_rollout.server.web import WebServer, free_ports, replica_host
+from omni_rollout.validation import plain
+
+MAX_GROUP = 4096
+
+
+class RolloutServer(Controls, WeightSyncing):
+    """One replica of a policy. docs/server.md describes each method."""
+
+    def __init__(
+        self,
+        config: Any,
+        model_config: Any,
+        rollout_mode: Any = RolloutMode.STANDALONE,
+        workers: Sequence[Any] = (),
+        replica_rank: int = 0,
+        node_rank: int = 0,
+        gpus_per_node: int = 1,
+        nnodes: int = 1,
+        cuda_visible_devices: str | None = None,
+    ) -> None:
+        # Nothing is checked until the launch: an error in an actor's constructor reaches its caller as a dead actor.
+        self._config, self._model_config, self._mode, self._nnodes = config, model_config, rollout_mode, nnodes
+        self._replica_rank, self._job_id = replica_rank, _ray_job_id()
+        self._life = Lifecycle()
+        self._web = WebServer(replica_host(replica_rank))
+        self._master_ports = free_ports(self._web.host, 2)
+        os.environ.update(VERL_REPLICA_RANK=str(replica_rank), VERL_RAY_JOB_ID=self._job_id)
+        if cuda_visible_devices:
+            os.environ["CUDA_VISIBLE_DEVICES"] = str(cuda_visible_devices)
+
+    async def launch_server(
+        self, master_address: str | None = None, master_port: int | None = None, dp_rpc_port: int | None = None
+    ) -> None:
+        """Start the engine. The arguments join the nodes of one replica in verl, and a replica here has one node."""
+        if self._nnodes != 1:
+            raise InputError("a replica must fit on one node: lower tensor_model_parallel_size", "nnodes")
+        modes = [mode.value for mode in RolloutMode]
+        if plain(self._mode) not in modes:
+            raise InputError(f"must be one of {', '.join(modes)}, not {self._mode!r}", "rollout_mode")
+        await self._life.launch(ServerConfig.read(self._config, self._model_config))
+        if self._web.port is None:
+            await self._web.start(await self._life.engine.build_app(self))
+
+    async def shutdown(self) -> None:
+        """End the engine and its processes. Requests in flight raise."""
+        await self._life.stop()
+        await self._web.stop()
+
+    async def generate(
+        self,
+        prompt_ids: Any = None,
+        sampling_params: Any = None,
+        request_id: str = "",
+        image_data: Any = None,
+        video_data: Any = None,
+        audio_data: Any = None,
+        mm_processor_kwargs: Any = None,
+        negative_prompt_ids: Any = None,
+        prompt_mask: Any = None,
+        extra_prompt_ids: Any = None,
+        negative_extra_prompt_ids: Any = None,
+        priority: int = 0,
+        resume_from: Any = None,
+    ) -> Any:
+        """One sample: a `DiffusionOutput`, or a `TokenOutput` from a policy that writes tokens."""
+        request = Request.of({name: value for name, value in locals().items() if name != "self"})
+        with self._life.call(request_id, priority) as call:
+            return await self._life.run(call, await self._life.engine.prepare(request))
+
+    async def generate_group(
+        self,
+        prompt_ids: Any = None,
+        sampling_params: Any = None,
+        request_id: str = "",
+        n: int = 1,
+        branch_points: Sequence[int] | None = None,
+        **arguments: Any,
+    ) -> GroupOutput:
+        """`n` samples of one prompt, whose seeds count up from `seed`. `arguments` are those of `generate`."""
+        if not isinstance(n, int) or not 1 <= n <= MAX_GROUP:
+            raise InputError(f"must be an integer from 1 to {MAX_GROUP} (got {n!r:.80})", "n")
+        request = Request.of(
+            {**arguments, "prompt_ids": prompt_ids, "sampling_params": sampling_params, "request_id": request_id}
+        )
+        with self._life.call(request_id, request.priority) as call:
+            jobs = await self._life.engine.prepare_group(request, n, plain(branch_points) or ())
+            # All of them end before the call does, whichever fails.
+            samples = await asyncio.gather(*(self._life.run(call, job) for job in jobs), return_exceptions=True)
+        for sample in samples:
+            if isinstance(sample, BaseException):
+                raise sample
+        return GroupOutput.gather(request_id, samples)  # type: ignore[arg-type]
+
+    async def tokenize(self, prompt: Any, negative_prompt: Any = None, image_data: Any = None) -> dict[str, Any]:
+        """The prompt arguments of `generate` for a text, in the model's own template."""
+        return await asyncio.to_thread(self._life.engine.tokenize, prompt, negative_prompt, image_data)
+
+    async def get_master_address(self) -> tuple[str, int, int]:
+        return self._web.host, self._master_ports[0], self._master_ports[1]
+
+    async def get_server_address(self) -> tuple[str, int | None]:
+        _ = self._life.engine
+        return self._web.host, self._web.port
+
+    async def get_rollout_config(self) -> Any:
+        return self._config
+
+
+def _ray_job_id() -> str:
+    ray = sys.modules.get("ray")
+    if ray is not None and ray.is_initialized():
+        return ray.get_runtime_context().get_job_id()
+    return os.environ.get("VERL_RAY_JOB_ID", "0")

@@ -1,0 +1,120 @@
+"""The server's methods for pausing, sleeping, health and profiling."""
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from omni_rollout.errors import EngineError, RolloutError
+from omni_rollout.server.lifecycle import Lifecycle, State
+
+logger = logging.getLogger(__name__)
+
+
+class Controls:
+    _life: Lifecycle
+    _replica_rank: int
+
+    async def cancel(self) -> list[str]:
+        """Close the gate, and end every request at its next step. Returns their ids once they have returned."""
+        self._life.gate.closed = True
+        return await self._life.interrupt(self._life.gate.calls.values())
+
+    async def resume(self) -> None:
+        self._life.gate.closed = False
+        self._life.gate.release("pause")
+
+    async def abort_all_requests(self, reset_prefix_cache: bool = True, reject_request: bool = False) -> dict[str, Any]:
+        """As `cancel`, but new requests wait for `resume` unless `reject_request` is set."""
+        self._life.gate.hold("pause")
+        self._life.gate.closed = reject_request
+        request_ids = await self._life.interrupt(self._life.gate.calls.values())
+        if reset_prefix_cache:
+            await self._life.drop_caches()
+        return {"aborted_count": len(request_ids), "request_ids": request_ids}
+
+    async def abort_request(self, request_id: str, reset_prefix_cache: bool = True) -> dict[str, Any]:
+        call = self._life.gate.calls.get(request_id)
+        if call is not None:
+            await self._life.interrupt([call])
+            if reset_prefix_cache:
+                await self._life.drop_caches()
+        return {"aborted": call is not None, "request_id": request_id}
+
+    async def wait_for_requests_to_drain(self) -> None:
+        await self._life.gate.drained()
+
+    async def reset_prefix_cache(self) -> None:
+        await self._life.drop_caches()
+
+    async def resume_kv_cache(self) -> None:
+        """Caches refill by themselves."""
+        _ = self._life.engine
+
+    # verl's names for the same things.
+    resume_generation = resume_engine_generation = open_submission_gate = resume
+    clear_kv_cache = release_kv_cache = reset_prefix_cache
+
+    async def sleep(self) -> None:
+        """Finish what is in flight, then give the device's memory back."""
+        await self._life.sleep()
+
+    async def wake_up(self, tags: Iterable[str] | None = None) -> None:
+        await self._life.wake(tags)
+
+    async def set_global_steps(self, global_steps: int) -> None:
+        self._life.global_steps = global_steps
+
+    async def get_status(self) -> dict[str, Any]:
+        """The state and the counts. This never waits for the engine, and never raises."""
+        life = self._life
+        return {
+            "state": life.state.value,
+            "fault": life.watchdog.cause or life.weights_fault,
+            "dead": life.watchdog.cause is not None,
+            "policy_version": life.policy_version,
+            "global_steps": life.global_steps,
+            "running": life.gate.running,
+            "waiting": life.gate.waiting,
+            **{name: life.counts[name] for name in ("completed", "aborted", "failed")},
+        }
+
+    async def get_stats(self) -> dict[str, Any]:
+        """The status, with the engine's own counters."""
+        counters = await self._life.ask("get_stats", lambda engine: engine.stats())
+        return await self.get_status() | counters
+
+    async def do_log_stats(self) -> None:
+        logger.info("replica %s: %s", self._replica_rank, await self.get_stats())
+
+    async def check_health(self) -> None:
+        """Raise unless the engine is alive."""
+        await self._life.ask("check_health", lambda engine: engine.check_health())
+
+    async def is_running(self) -> bool:
+        return self._life.state is not State.STARTING and self._life.watchdog.cause is None
+
+    async def is_stopped(self) -> bool:
+        return self._life.watchdog.cause is not None
+
+    async def errored(self) -> bool:
+        return self._life.watchdog.cause is not None and self._life.state is not State.STOPPED
+
+    async def dead_error(self) -> RolloutError | None:
+        cause = self._life.watchdog.cause
+        return None if cause is None else EngineError(cause)
+
+    async def is_tracing_enabled(self) -> bool:
+        """Whether requests are traced with OpenTelemetry, which the server does not do."""
+        return False
+
+    async def start_profile(self, profile_dir: str | None = None, **trainer_options: Any) -> None:
+        """Record the workers with torch's profiler. Options meant for a trainer's other profilers are passed over."""
+        folder = Path(profile_dir or self._life.engine.config.options.profile_dir).absolute()
+        stem = str(folder / f"replica-{self._replica_rank}")
+        await self._life.ask("start_profile", lambda engine: engine.rpc("start_trace", stem))
+
+    async def stop_profile(self) -> list[str]:
+        """The paths of the Chrome traces written, one for each worker."""
+        paths = await self._life.ask("stop_profile", lambda engine: engine.rpc("stop_trace"))
+        return [path for path in paths if path]

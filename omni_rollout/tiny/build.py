@@ -1,0 +1,33 @@
+"""Checkpoints with a real architecture and random weights, built offline."""
+
+import pkgutil
+from pathlib import Path
+
+from omni_rollout.errors import InputError
+from omni_rollout.tiny.size import TINY, Size
+
+BUILDERS = {
+    "qwen-image": "qwen:qwen_image",
+    "qwen-image-edit": "qwen:qwen_image_edit",
+    "qwen-image-edit-plus": "qwen:qwen_image_edit_plus",
+    "sd3": "clip_and_t5:sd3",
+    "flux": "clip_and_t5:flux",
+    "wan": "wan:wan_2_2",
+    "wan-2.1": "wan:wan_2_1",
+    "wan-ti2v": "wan:wan_ti2v",
+    "qwen-vl": "qwen_vl:qwen_vl",
+}
+
+
+def build_tiny_model(family: str, out: Path, size: Size = TINY, seed: int = 0) -> Path:
+    if family not in BUILDERS:
+        raise InputError(f"must be one of {', '.join(BUILDERS)}, not {family!r}", "family")
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} already exists, and is not an empty folder", "out")
+
+    import torch
+
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        pkgutil.resolve_name(f"omni_rollout.tiny.{BUILDERS[family]}")(size).save_pretrained(out)
+    return out

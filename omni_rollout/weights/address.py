@@ -1,0 +1,45 @@
+"""Where a trainer and a worker meet, by verl's convention."""
+
+import os
+import re
+import socket
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+
+from omni_rollout.errors import WeightSyncError
+
+
+@dataclass(frozen=True)
+class SyncLink:
+    job_id: str
+    replica_rank: int
+    update_id: str | None = None
+    ranks: int = 1
+    timeout: float = 600
+    """Seconds that either side waits for the other's next message."""
+    machine: str = ""
+
+    def path(self, rank: int | str) -> Path:
+        if self.update_id is not None and not re.fullmatch(r"[\w.-]{1,40}", str(self.update_id)):
+            raise WeightSyncError("must be up to 40 letters, digits, dots or dashes", "zmq_update_id")
+        update = "" if self.update_id is None else f"-update-{self.update_id}"
+        return Path(f"/tmp/rl-colocate-zmq-{self.job_id}-replica-{self.replica_rank}-rank-{rank}{update}.sock")
+
+
+def is_our_socket(path: Path) -> bool:
+    """False if nothing is there yet. Anyone can write to /tmp, so someone else's file raises."""
+    try:
+        found = path.lstat()
+    except FileNotFoundError:
+        return False
+    if found.st_uid != os.geteuid() or not stat.S_ISSOCK(found.st_mode):
+        raise WeightSyncError(f"{path} is not a socket of this user's (its owner is uid {found.st_uid})")
+    return True
+
+
+def machine_id() -> str:
+    """Equal in processes that see the same /tmp and /dev/shm."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    folders = [(found.st_dev, found.st_ino) for found in map(os.stat, ("/tmp", "/dev/shm"))]
+    return f"{socket.gethostname()} {boot} {folders} {os.geteuid()}"

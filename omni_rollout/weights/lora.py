@@ -1,0 +1,81 @@
+"""A LoRA on an engine's layers, computed as PEFT computes it.
+
+It is not merged into the weights: in bfloat16, merging would round away a young adapter's small changes.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where one of the trainer's linear layers is in the engine, which fuses some of them and shards most."""
+
+    layer: Any
+    part: int = 0
+    """Which of a fused layer's outputs."""
+
+
+@dataclass(frozen=True)
+class Term:
+    down: Tensor
+    up: Tensor
+    scale: float
+    first_column: int
+
+
+def is_linear(layer: Any) -> bool:
+    return isinstance(layer, nn.Linear) or hasattr(layer, "input_size") and hasattr(layer, "quant_method")  # noqa: RUF021
+
+
+def make_term(site: Site, down: Tensor, up: Tensor, scale: float) -> Term:
+    """This rank's share of an adapter's two matrices."""
+    layer = site.layer
+    widths = getattr(layer, "output_partition_sizes", [len(up)])
+    inputs = getattr(layer, "input_size_per_partition", down.shape[1])
+    like = {"dtype": getattr(layer, "params_dtype", None) or layer.weight.dtype, "device": layer.weight.device}
+    return Term(
+        _shard(layer, down, 1, inputs).to(**like).contiguous(),
+        _shard(layer, up, 0, widths[site.part]).to(**like).contiguous(),
+        scale,
+        sum(widths[: site.part]),
+    )
+
+
+def set_terms(layer: Any, terms: list[Term]) -> None:
+    """Replace the layer's adapter. The first time, this makes the layer look for one."""
+    if not hasattr(layer, "lora_terms"):
+        if isinstance(layer, nn.Linear):
+            layer.register_forward_hook(lambda layer, inputs, output: _add_terms(layer, inputs[0], output))
+        else:
+            # Wrapped inside the layer's own collectives, so that a sharded adapter needs none.
+            layer.quant_method = _WithLora(layer.quant_method)
+    layer.lora_terms = terms
+
+
+class _WithLora:
+    def __init__(self, method: Any) -> None:
+        self.method = method
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.method, name)
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return _add_terms(layer, x, self.method.apply(layer, x, bias))
+
+
+def _add_terms(layer: Any, x: Tensor, output: Tensor) -> Tensor:
+    for term in layer.lora_terms:
+        change = F.linear(F.linear(x.to(term.down.dtype), term.down), term.up)
+        output.narrow(-1, term.first_column, len(term.up)).add_(change, alpha=term.scale)
+    return output
+
+
+def _shard(layer: Any, matrix: Tensor, axis: int, size: int) -> Tensor:
+    shards = matrix.shape[axis] // size
+    # With fewer key heads than ranks, neighbouring ranks hold the same shard.
+    index = layer.tp_rank * shards // layer.tp_size if shards > 1 else 0
+    return matrix.narrow(axis, index * size, size)

@@ -1,0 +1,49 @@
+"""The part of PEFT's LoraConfig that decides what an adapter computes."""
+
+import math
+import re
+from typing import Any
+
+from pydantic import BaseModel, PositiveInt
+
+from omni_rollout.errors import InputError
+from omni_rollout.validation import as_dict, parse
+
+# Each changes the computation without adding a tensor whose name would give it away.
+UNSUPPORTED = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication", "fan_in_fan_out")
+
+
+class LoraSettings(BaseModel):
+    r: PositiveInt
+    lora_alpha: float
+    use_rslora: bool = False
+    rank_pattern: dict[str, int] = {}
+    alpha_pattern: dict[str, float] = {}
+
+    @classmethod
+    def read(cls, config: dict[str, Any]) -> "LoraSettings":
+        if config.get("peft_type") not in (None, "LORA"):
+            raise InputError(f"only LoRA adapters are supported, not {config['peft_type']}", "peft_config.peft_type")
+        for key in UNSUPPORTED:
+            if config.get(key):
+                raise InputError("is not supported", f"peft_config.{key}")
+        return parse(cls, config, "peft_config.")
+
+    def rank(self, layer: str) -> int:
+        return _for_layer(self.rank_pattern, layer, self.r)
+
+    def scale(self, layer: str) -> float:
+        rank = self.rank(layer)
+        return _for_layer(self.alpha_pattern, layer, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
+
+
+def plain_lora_config(peft_config: Any) -> dict[str, Any] | None:
+    """The keys that `LoraSettings.read` looks at, as values that any RPC can carry."""
+    if peft_config is None:
+        return None
+    config = as_dict(peft_config, "peft_config")
+    return {key: config[key] for key in (*LoraSettings.model_fields, *UNSUPPORTED, "peft_type") if key in config}
+
+
+def _for_layer(patterns: dict[str, Any], layer: str, default: Any) -> Any:
+    return next((value for key, value in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", layer)), default)

@@ -1,0 +1,36 @@
+"""What a weight update returns."""
+
+import hashlib
+from typing import Any, Literal, TypedDict
+
+from omni_rollout.errors import WeightSyncError
+
+
+class SyncReport(TypedDict):
+    kind: Literal["full", "lora"]
+    tensors: int
+    bytes: int
+    buckets: int
+    missing: int
+    """Tensors that a dummy load or a failed update has left without a trusted value."""
+    fingerprint: str
+    """A hash of the base weights and the adapter, read back from every worker's memory."""
+    policy_version: int
+
+
+def combine_reports(reports: list[dict[str, Any]], policy_version: int) -> SyncReport:
+    for rank, report in enumerate(reports):
+        if report.get("error"):
+            raise WeightSyncError(report["error"] + (f" (on rank {rank})" if len(reports) > 1 else ""))
+    if len({(report["kind"], report["tensors"], report["bytes"]) for report in reports}) > 1:
+        raise WeightSyncError(f"the ranks were sent different updates: {reports}")
+    first = reports[0]
+    return SyncReport(
+        kind=first["kind"],
+        tensors=first["tensors"],
+        bytes=first["bytes"],
+        buckets=first["buckets"],
+        missing=max(report["missing"] for report in reports),
+        fingerprint=hashlib.blake2b("".join(r["fingerprint"] for r in reports).encode(), digest_size=16).hexdigest(),
+        policy_version=policy_version,
+    )

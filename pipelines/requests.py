@@ -1,0 +1,53 @@
+"""A request's prompts as a family will read them. The server and the replay check share this."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from omni_rollout.errors import InputError
+from omni_rollout.media import read_images
+from omni_rollout.pipelines.family import MAIN, Family, Prompt
+from omni_rollout.request import Request
+from omni_rollout.sampling.settings import SamplingSettings
+from omni_rollout.token_ids import drop_masked, normalize_token_ids
+
+
+def read_prompts(family: Family, request: Request, settings: SamplingSettings) -> tuple[Prompt, Prompt | None]:
+    """The prompt, and the negative prompt if guidance is on."""
+    request.refuse("video_data", "audio_data", "mm_processor_kwargs", model=family.checkpoint.architecture)
+    images = read_images(request.image_data)
+    ids = _named_ids(request.prompt_ids, request.extra_prompt_ids, "", request.prompt_mask)
+    prompt = family.check_prompt(Prompt(ids, images), settings)
+    if family.guidance_scale(settings) <= 1:
+        return prompt, None
+    negative_ids = _named_ids(request.negative_prompt_ids, request.negative_extra_prompt_ids, "negative_")
+    if not negative_ids:
+        return prompt, None
+    return prompt, family.check_prompt(Prompt(negative_ids, images), settings, "negative_")
+
+
+def tokenize_prompts(
+    family: Family, prompt: Any, negative_prompt: Any = None, image_data: Any = None
+) -> dict[str, Any]:
+    """The prompt arguments of `generate`, from text."""
+    images = read_images(image_data)
+    arguments: dict[str, Any] = {"image_data": images} if images else {}
+    for prefix, text in (("", prompt), ("negative_", negative_prompt)):
+        if prefix and text is None:
+            continue
+        if not isinstance(text, str):
+            raise InputError(f"must be text, not {type(text).__name__}", f"{prefix}prompt")
+        if not prefix and not text.strip():
+            raise InputError("is empty", "prompt")
+        arguments |= {prefix + name: ids for name, ids in family.tokenize(text, images).items()}
+    return arguments
+
+
+def _named_ids(main: Any, extra: Any, prefix: str, mask: Any = None) -> dict[str, tuple[int, ...]]:
+    if extra is not None and not isinstance(extra, Mapping):
+        raise InputError(f"must be a mapping, not {type(extra).__name__}", f"{prefix}extra_prompt_ids")
+    named = {
+        name: normalize_token_ids(ids, f"{prefix}extra_prompt_ids[{name!r}]") for name, ids in (extra or {}).items()
+    }
+    if main is not None:
+        named[MAIN] = drop_masked(normalize_token_ids(main, prefix + MAIN), mask)
+    return {name: tuple(ids) for name, ids in named.items()}

@@ -1,0 +1,15 @@
+import os
+
+import hypothesis
+
+from omni_rollout.local_ray import LOOPBACK_ONLY
+
+os.environ.update(LOOPBACK_ONLY)
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+
+hypothesis.settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--model", help="run tests/e2e on this diffusion checkpoint, instead of a tiny Qwen-Image")

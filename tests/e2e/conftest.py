@@ -1,0 +1,12 @@
+import pytest
+import ray
+
+from omni_rollout import start_local_ray
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    # More logical CPUs than cores, so that idle shared actors never keep another from being placed.
+    start_local_ray(num_cpus=16, object_store_memory=2**30)
+    yield
+    ray.shutdown()
