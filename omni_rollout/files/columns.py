@@ -89,7 +89,7 @@ class RowMaker:
             raise InputError("the prompt is empty; pass --skip-empty to leave such rows out")
         negative_prompt, negative_messages = _text_of(negative, "the negative prompt")
         sources = [source for source in (sources if isinstance(sources, list) else [sources]) if not is_blank(source)]
-        images = tuple(self._image(source) for source in sources or _image_parts(value if messages else []))
+        images = tuple(self._image(source) for source in sources or _image_parts(value))
         if messages and images:
             prompt = prompt.replace("<image>", "")
         if negative_prompt:
@@ -187,7 +187,7 @@ def _text_of(value: Any, what: str) -> tuple[str | None, Messages | None]:
     return text, messages
 
 
-def _image_parts(messages: Messages) -> list[Any]:
-    contents = (message.get("content") for message in messages)
+def _image_parts(prompt: Any) -> list[Any]:
+    contents = [message.get("content") for message in prompt] if isinstance(prompt, list) else []
     parts = (part for content in contents if isinstance(content, list) for part in content)
     return [part for part in parts if isinstance(part, Mapping) and (part.get("image") or part.get("image_url"))]

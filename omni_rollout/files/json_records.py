@@ -18,7 +18,7 @@ _LONGEST_TOKEN = 32
 
 
 def json_records(pieces: Iterator[str], options: PromptOptions) -> Iterator[Record]:
-    scanner = _Scanner(pieces)
+    scanner = _Scanner(_without_comments(pieces))
     first = True
     while mark := scanner.peek():
         if mark == "[":
@@ -31,6 +31,14 @@ def json_records(pieces: Iterator[str], options: PromptOptions) -> Iterator[Reco
                 yield place, value
         scanner.skip(",")
         first = False
+
+
+def _without_comments(pieces: Iterator[str]) -> Iterator[str]:
+    """Whole-line comments only: no JSON string spans lines, so these are never part of one."""
+    line_start = True
+    for piece in pieces:
+        yield "\n" if line_start and piece.lstrip().startswith(("//", "#")) else piece
+        line_start = piece.endswith("\n")
 
 
 def _array(scanner: "_Scanner") -> Iterator[Record]:
@@ -114,7 +122,9 @@ class _Scanner:
                 if cut_short and self._read_more():
                     continue
                 within = "" if line == self.line else f", in the value that starts on {place}"
-                raise InputError(f"line {line} is not valid JSON: {error.msg.removesuffix(' at')}{within}") from None
+                rest = self._buffer[error.pos : error.pos + 20].partition("\n")[0]
+                cause = f"{error.msg.removesuffix(' at')} at {repr(rest) if rest else 'its end'}"
+                raise InputError(f"line {line} is not valid JSON: {cause}{within}") from None
             except (ValueError, RecursionError) as error:
                 raise InputError(f"{place} is not valid JSON: {error}") from None
             if not (self._near_end(end) and self._read_more()):

@@ -3,7 +3,7 @@
 import csv
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import NoReturn
+from typing import Literal, NoReturn
 
 from omni_rollout.errors import InputError
 from omni_rollout.files.columns import fold, is_blank, no_prompt_column, prompt_names
@@ -34,6 +34,8 @@ def table_records(lines: Iterator[str], options: PromptOptions, usual_delimiter:
     for place, cells in rows:
         if [cell.strip() for cell in cells] == header:
             continue  # Joined exports repeat their header.
+        if delimiter == "|" and not "".join(cells).strip(":- "):
+            continue  # The rule under a Markdown table's header.
         if any(cell.strip() for cell in cells[len(names) :]):
             raise InputError(
                 f"{place} has {len(cells)} cells and the header has {len(names)}; "
@@ -55,6 +57,10 @@ def find_header(head: list[str], options: PromptOptions) -> tuple[int, str] | No
         if not fitting:
             continue
         delimiter = max(fitting, key=lambda candidate: len(splits[candidate]))
+        if all(fold(cell) != wanted[0] for cell in splits[delimiter]) and _follows_a_row(
+            head[:number], line, delimiter
+        ):
+            continue
         # Under a lone heading, a comma can only be part of the prompt.
         found = number, delimiter if len(splits[delimiter]) > 1 else _NO_DELIMITER
         if title is None and [fold(cell) for cell in splits[delimiter] if cell.strip()] == ["prompts"]:
@@ -62,6 +68,12 @@ def find_header(head: list[str], options: PromptOptions) -> tuple[int, str] | No
         else:
             return found
     return title
+
+
+def _follows_a_row(above: list[str], line: str, delimiter: str) -> bool:
+    """A title is narrower than its table. Below a full row, a cell such as "text" is data and not a heading."""
+    widths = [sum(not is_blank(cell) for cell in _split(other, delimiter)) for other in (*above, line)]
+    return max(widths[:-1], default=0) >= max(widths[-1], 2)
 
 
 def _given_delimiter(options: PromptOptions) -> str | None:
@@ -78,14 +90,15 @@ def _split(line: str, delimiter: str) -> list[str]:
 def _refuse_header(head: list[str], options: PromptOptions) -> NoReturn:
     lines = [line for line in head if not is_blank(line)]
     splits = (_split(lines[0], delimiter) for delimiter in _given_delimiter(options) or _DELIMITERS)
-    error = no_prompt_column(max(splits, key=len), options.column)
+    widest = max(splits, key=len)
+    error = no_prompt_column(widest, options.column)
     raise InputError(f"{error} (without a header row pass --no-header, or --format text for one prompt a line)")
 
 
 def _rows(
     lines: Iterable[str], skipped: int, delimiter: str, options: PromptOptions
 ) -> Iterator[tuple[str, list[str]]]:
-    quoting = csv.QUOTE_MINIMAL if options.quotes else csv.QUOTE_NONE
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if options.quotes else csv.QUOTE_NONE
     # A lenient reader would drop stray quotes, or swallow the following rows, without a word.
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True, quoting=quoting)
     while True:

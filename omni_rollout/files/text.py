@@ -19,6 +19,7 @@ _MARKS = {
     codecs.BOM_UTF8: "utf-8",
 }
 _OFFICE_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"{\\rtf", b"%PDF-")
+_FENCE = re.compile(r"```\w*\s*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -40,7 +41,7 @@ def read_pieces(stream: io.BufferedReader, encoding: str | None, remedy: str) ->
         text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
     except LookupError:
         raise InputError(f"--encoding {encoding!r} is not a known text encoding") from None
-    line = 1
+    line, fenced = 1, False
     with text:
         try:
             while piece := text.readline(_PIECE_CHARS):
@@ -48,9 +49,13 @@ def read_pieces(stream: io.BufferedReader, encoding: str | None, remedy: str) ->
                     raise InputError(f"line {line} is not valid {encoding}; {remedy}")
                 if "\0" in piece:
                     raise InputError(f"line {line} holds a NUL character, so this is not {encoding} text; {remedy}")
-                line += piece.endswith("\n")
                 # Joined files have a byte-order mark at each seam, and DOS tools end a file with Ctrl-Z.
-                yield piece.lstrip("\ufeff").removesuffix("\x1a")
+                piece = piece.lstrip("\ufeff").removesuffix("\x1a")
+                # Text copied from a chat comes inside a Markdown fence.
+                if (line == 1 or fenced) and _FENCE.fullmatch(piece):
+                    piece, fenced = "\n", not fenced
+                line += piece.endswith("\n")
+                yield piece
         except UnicodeError:
             raise InputError(f"is not valid {encoding}; {remedy}") from None
 

@@ -73,6 +73,9 @@ def test_encodings_line_ends_and_blank_lines_change_nothing(read, name):
         ("p.csv", CLEAN["p.tsv"]),
         ("p.txt", CLEAN["p.tsv"]),
         ("P.CSV", CSV),
+        *((name, f"```{name[2:]}\n{content}\n```") for name, content in CLEAN.items()),
+        ("p.md", "| id | prompt |\n|---|:--|\n" + "".join(f"| 1 | {prompt} |\n" for prompt in PROMPTS)),
+        ("p.jsonl", "// by hand\n" + CLEAN["p.jsonl"] + "# the end"),
         ("p", CSV),
         ("p", CLEAN["p.jsonl"]),
         ("p.json", CLEAN["p.jsonl"]),
@@ -138,6 +141,7 @@ def test_images_are_found_from_the_file(tmp_path, monkeypatch):
     [
         ("p.csv", "text,caption\na,b", "'text' and 'caption'.*--column", {"column": "Caption"}, ["b"]),
         ("p.csv", "id;idea\n1;a", "'id', 'idea'.*--column", {"column": "idea"}, ["a"]),
+        ("p.csv", "idea,flaw\na,text\nb,blur", "'idea', 'flaw'", {"column": "idea"}, ["a", "b"]),
         ("p.csv", "1,a\n2,b", "--no-header", {"header": False, "column": "2"}, ["a", "b"]),
         ("p.csv", "id:prompt\n1:a", "no prompt column", {"delimiter": ":"}, ["a"]),
         ("p.csv", "id,prompt\n1,\n2,b", "line 2.*--skip-empty", {"skip_empty": True}, ["b"]),
