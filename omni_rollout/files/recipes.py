@@ -18,9 +18,10 @@ MAX_RECIPE_CHARS = 1_000_000
 _VERL_ROOT = "actor_rollout_ref"
 _SECTIONS = ("model", "rollout")
 _SAMPLING_KEYS = tuple(SamplingSettings.model_fields)
+_SAMPLING_PLACES = ("rollout.pipeline", "rollout.algo", "rollout.engine_kwargs.omni_rollout.sampling")
 # The other sampling keys live in `rollout.pipeline`.
 _ALGO_KEYS = (
-    *("algorithm", "noise_level", "sde_type", "sde_window_size", "sde_window_range", "sde_window_seed"),
+    *("noise_level", "sde_type", "sde_window_size", "sde_window_range", "sde_window_seed"),
     *("sde_contiguous", "sample_strategy", "iters_per_group", "logprobs", "trajectory", "share_start"),
     *("seed", "group_seed", "global_steps", "tail_steps"),
 )
@@ -96,7 +97,7 @@ def _read(path: Path) -> DictConfig:
 
 def _parse(text: str) -> DictConfig:
     text = re.sub(r"(?m)[ \t]+$", "", text)
-    text = re.sub(r"(?m)^([ \t]*[\w.-]+:)[ \t]+", r"\1 ", text)
+    text = re.sub(r"(?m)^([ \t]*[\w.-]+:)[ \t\xa0]+", r"\1 ", text)
     text = re.sub(r"\t+#", " #", text)
     # YAML forbids tabs as indentation. Their meaning is clear unless spaces indent other lines.
     if not re.search(r"(?m)^ +[^\s#]", text):
@@ -145,15 +146,18 @@ def _targets(config: DictConfig, root: str, key: str) -> list[str]:
 
     short = key.removeprefix(f"{_VERL_ROOT}.")
     head, _, tail = short.partition(".")
-    home = "rollout.algo" if (tail or head) in _ALGO_KEYS else "rollout.pipeline"
+    name = tail or head
+    # verl-omni keeps the algorithm with the model, and the server reads it from there.
+    home = "model" if name == "algorithm" else "rollout.algo" if name in _ALGO_KEYS else "rollout.pipeline"
     if head == "rollout" and tail in _SAMPLING_KEYS and tail not in _ROLLOUT_KEYS and not has(root + short):
         raise InputError(f"would have no effect; write {tail}=... or {home}.{tail}=...", key)
     if head in _SECTIONS:
         return [root + short]
     if short in _SAMPLING_KEYS:
-        proper = [place for place in ("rollout.pipeline", "rollout.algo") if has(f"{root}{place}.{short}")]
+        proper = [place for place in _SAMPLING_PLACES if has(f"{root}{place}.{short}")]
         others = [place for place in _SECTIONS if has(f"{root}{place}.{short}")]
-        return [f"{root}{place}.{short}" for place in (proper or [home]) + others]
+        places = [*proper, home] if home == "model" else (proper or [home]) + others
+        return [f"{root}{place}.{short}" for place in places]
     if head in _ROLLOUT_KEYS or has(f"{root}rollout.{head}"):
         return [f"{root}rollout.{short}"]
     if root and (short != key or has(head)):

@@ -52,6 +52,7 @@ def load(tmp_path_factory):
         RECIPE.replace("\n", "\r\n").encode("utf-16"),
         RECIPE.replace("  ", "\t"),
         RECIPE.replace(": ", ":\t").replace("\n", "\t\n"),
+        RECIPE.replace(": ", ":\xa0"),
         "---\n" + RECIPE.replace("4\n", "4\t# four\n", 1),
         "size: 64\n" + RECIPE.replace("64", "${size}"),
         "size: &size 64\n" + RECIPE.replace("64", "*size"),
@@ -89,8 +90,14 @@ def test_overrides_find_their_places():
 def test_a_bare_key_replaces_every_copy(load):
     assert load("rollout: {pipeline: {noise_level: 1}}", "noise_level=2")["rollout"] == {"pipeline": {"noise_level": 2}}
     recipe = load(VERL, f"seed={2**64 - 1}", "algorithm=dpo")
-    assert recipe["rollout"]["algo"] == {"seed": 2**64 - 1, "algorithm": "dpo"}
+    assert recipe["rollout"]["algo"] == {"seed": 2**64 - 1}
     assert (recipe["rollout"]["seed"], recipe["model"]["algorithm"]) == (2**64 - 1, "dpo")
+
+
+def test_a_bare_key_lands_where_the_server_reads_it(load):
+    recipe = load("rollout: {engine_kwargs: {omni_rollout: {sampling: {height: 1}}}}", "height=2", "algorithm=dpo")
+    assert recipe["rollout"] == {"engine_kwargs": {"omni_rollout": {"sampling": {"height": 2}}}}
+    assert recipe["model"] == {"algorithm": "dpo"}
 
 
 def test_an_override_fills_an_empty_section(load):
