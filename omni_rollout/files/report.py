@@ -111,7 +111,7 @@ def _sample_view(sample: Mapping[str, Any], gaps: list[float], unpacker: Unpacke
     log_probs = _numbers(unpacker.decode(sample["log_probs"]))
     tokens = sample["output"] if sample["kind"] == "tokens" else None
     labels = tokens or _numbers(unpacker.decode(fields.get("all_timesteps")))
-    columns = [[f"{label:.{0 if tokens else 1}f}" for label in labels[:_STEPS_SHOWN]], log_probs, gaps]
+    columns: list[list[Any]] = [[f"{label:.{0 if tokens else 1}f}" for label in labels[:_STEPS_SHOWN]], log_probs, gaps]
     count = max(len(log_probs), len(gaps))
     return {
         "kind": sample["kind"],
