@@ -41,7 +41,7 @@ class Replay:
 
 
 class ReplayCheck:
-    """Holds a checkpoint's encoders and transformer. `transformer` is a trainer's own, used in the checkpoint's place."""
+    """Holds a checkpoint's encoders and transformer, or a trainer's own `transformer` in its place."""
 
     def __init__(
         self,
@@ -69,6 +69,11 @@ class ReplayCheck:
     @property
     def transformer(self) -> Any:
         return self._family.parts["transformer"]
+
+    @property
+    def transformers(self) -> dict[str, Any]:
+        """By their names in the checkpoint. Wan 2.2 has two."""
+        return {part: module for part, module in self._family.parts.items() if part in self._family.transformer_parts}
 
     @torch.no_grad()
     def __call__(self, output: DiffusionOutput, *, tolerance: float | None = None, **request: Any) -> Replay:
@@ -138,6 +143,6 @@ def check_replay(
     tolerance: float | None = None,
     **request: Any,
 ) -> Replay:
-    """Replay one output in the dtype that made it. This loads the checkpoint: for many outputs, keep a `ReplayCheck`."""
+    """Replay one output in the dtype that made it. This loads the checkpoint: for many, keep a `ReplayCheck`."""
     dtype = output.extra_fields.get("prompt_embeds", torch.empty(0)).dtype
     return ReplayCheck(model, transformer=transformer, dtype=dtype)(output, tolerance=tolerance, **request)

@@ -2,8 +2,9 @@
 
 import abc
 import hashlib
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -31,7 +32,8 @@ MAIN = "prompt_ids"
 class Prompt:
     ids: Mapping[str, tuple[int, ...]]
     """Token ids under MAIN, and under each key of `extra_prompt_ids`."""
-    images: Sequence[Image] = field(default=())
+    images: Sequence[Image] = ()
+    truncated: bool = False
 
     @cached_property
     def key(self) -> int:
@@ -60,6 +62,7 @@ class Family(abc.ABC):
     frozen_parts: ClassVar[tuple[str, ...]] = ("text_encoder", "vae")
     image_counts = range(1)
     size_multiple = 16
+    longest_side = 8192
     in_engine = False
     """True when the transformers are vllm-omni's, and false when they are diffusers'."""
 
@@ -108,6 +111,10 @@ class Family(abc.ABC):
     def decode(self, latents: Tensor, settings: SamplingSettings) -> Tensor:
         """A batch of float32 latents as pixels in [-1, 1]: each CHW, or TCHW for video."""
 
+    def defaults_for(self, images: Sequence[Image]) -> Mapping[str, Any]:
+        """The settings of a request with these input images, where it gives none."""
+        return self.defaults
+
     def guidance_scale(self, settings: SamplingSettings) -> float:
         """The weight of guidance by a negative prompt, which is on above 1."""
         return settings.guidance_scale
@@ -120,14 +127,14 @@ class Family(abc.ABC):
 
     def model_settings(self, prompt: Prompt, settings: SamplingSettings) -> Hashable:
         """Whatever `predict` reads beside its tensors. Rows share a forward pass only if they agree on it."""
-        return settings.height, settings.width, settings.num_frames
+        return settings.height, settings.width, settings.num_frames, settings.max_sequence_length
 
     def encoder_settings(self, settings: SamplingSettings) -> Hashable:
         """Whatever `encode` reads beside the prompt. It is part of the key that encodings are cached under."""
         return settings.max_sequence_length, settings.condition_pixels
 
     def extra_fields(self, prompt: Prompt, settings: SamplingSettings) -> dict[str, Any]:
-        """Plain values that a trainer needs beside the conditioning."""
+        """What a trainer needs beside the conditioning."""
         return {}
 
     def sequence_length(self, conditioning: Conditioning, settings: SamplingSettings) -> int:
@@ -136,12 +143,18 @@ class Family(abc.ABC):
 
     def tokens(self, settings: SamplingSettings) -> int:
         """The latent's length, as the transformer sees it."""
-        return (settings.height // self.size_multiple) * (settings.width // self.size_multiple)
+        return math.prod(self.grid(settings))
+
+    def grid(self, settings: SamplingSettings) -> tuple[int, int]:
+        """The rows and columns of tokens in a frame."""
+        return settings.height // self.size_multiple, settings.width // self.size_multiple
 
     def check_settings(self, settings: SamplingSettings) -> SamplingSettings:
         for side in ("height", "width"):
             if getattr(settings, side) % self.size_multiple:
                 raise InputError(f"{getattr(settings, side)} is not a multiple of {self.size_multiple}", side)
+            if getattr(settings, side) > self.longest_side:
+                raise InputError(f"{getattr(settings, side)} is over the model's limit of {self.longest_side}", side)
         return self.check_frames(settings)
 
     def check_frames(self, settings: SamplingSettings) -> SamplingSettings:
@@ -172,7 +185,7 @@ class Family(abc.ABC):
                     raise InputError(f"{message}; raise max_sequence_length or set truncate_prompt", where)
                 ids = ids[: limits.longest - limits.ending] + ids[-limits.ending :]
             checked[name] = ids
-        return replace(prompt, ids=checked)
+        return replace(prompt, ids=checked, truncated=any(checked[name] != prompt.ids[name] for name in checked))
 
     def flow_schedule(self, steps: int, sigmas: np.ndarray | None = None, tokens: int | None = None) -> Schedule:
         """The table of diffusers' Euler scheduler, shifted for a latent of `tokens` if the checkpoint asks."""

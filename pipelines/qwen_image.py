@@ -63,15 +63,15 @@ class QwenImage(Family):
         return self.flow_schedule(steps, np.linspace(1.0, 1 / steps, steps), self.tokens(settings))
 
     def encode(self, prompt: Prompt, settings: SamplingSettings) -> Conditioning:
-        return with_mask(self.read(prompt))
+        return with_mask(self.read(prompt.ids[MAIN]))
 
-    def read(self, prompt: Prompt, **vision: Tensor) -> Tensor:
-        states = self.parts["text_encoder"](input_ids=self.id_tensor(prompt.ids[MAIN]), use_cache=False, **vision)
+    def read(self, ids: Sequence[int], **vision: Tensor) -> Tensor:
+        states = self.parts["text_encoder"](input_ids=self.id_tensor(ids), use_cache=False, **vision)
         return states.last_hidden_state[0, self.template_length :].clone()
 
     def grids(self, prompt: Prompt, settings: SamplingSettings) -> list[tuple[int, int, int]]:
         """The (frames, rows, columns) of each image in the transformer's sequence."""
-        return [(1, settings.height // self.size_multiple, settings.width // self.size_multiple)]
+        return [(1, *self.grid(settings))]
 
     def predict(
         self, transformer: Any, latents: Tensor, timesteps: Tensor, batch: Batch, settings: SamplingSettings
@@ -103,7 +103,7 @@ class QwenImage(Family):
 
     def decode(self, latents: Tensor, settings: SamplingSettings) -> Tensor:
         mean, std = self.latent_statistics
-        grid = unpack(latents, settings.height // self.size_multiple, settings.width // self.size_multiple)
+        grid = unpack(latents, *self.grid(settings))
         frames, vae = (grid * std + mean).to(self.dtype).unsqueeze(2), self.parts["vae"]
         # `decode` would copy every layer's input for a next frame that never comes.
         return (vae.decode(frames)[0] if vae.use_tiling else vae.decoder(vae.post_quant_conv(frames))).squeeze(2)

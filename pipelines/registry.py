@@ -13,7 +13,12 @@ if TYPE_CHECKING:
 
 ENTRY_POINT_GROUP = "omni_rollout.families"
 BUILT_IN = {
+    "FluxPipeline": "omni_rollout.pipelines.flux:Flux",
+    "QwenImageEditPipeline": "omni_rollout.pipelines.qwen_image_edit:QwenImageEdit",
+    "QwenImageEditPlusPipeline": "omni_rollout.pipelines.qwen_image_edit:QwenImageEditPlus",
     "QwenImagePipeline": "omni_rollout.pipelines.qwen_image:QwenImage",
+    "StableDiffusion3Pipeline": "omni_rollout.pipelines.sd3:StableDiffusion3",
+    "WanPipeline": "omni_rollout.pipelines.wan:Wan",
 }
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from omni_rollout.errors import InputError
+from omni_rollout.media import read_images
 from omni_rollout.pipelines.family import Family, Prompt
 from omni_rollout.pipelines.requests import read_prompts
 from omni_rollout.request import Request
@@ -62,22 +63,23 @@ class JobMaker:
     def single(self, request: Request) -> DiffusionJob:
         if request.resume_from is not None:
             return self._resumed(request)
-        settings = self._settings(request)
-        return self._job(*self._prompts(request, settings), settings)
+        return self._job(*self._read(request))
 
     def group(self, request: Request, n: int, branch_points: Sequence[int]) -> list[DiffusionJob]:
         if request.resume_from is not None:
             raise InputError("continues one sample: pass each sample's partial to generate", "resume_from")
-        settings = self._settings(request)
-        prompts = self._prompts(request, settings)
+        prompt, negative, settings = self._read(request)
+        prompts = prompt, negative
         if branch_points:
             return [self._job(*prompts, settings, branch) for branch in _leaves(n, branch_points)]
         seeds = [(settings.seed + index) % 2**64 for index in range(n)]
         return [self._job(*prompts, settings.model_copy(update={"seed": seed})) for seed in seeds]
 
-    def _settings(self, request: Request) -> SamplingSettings:
+    def _read(self, request: Request) -> tuple[Prompt, Prompt | None, SamplingSettings]:
+        request = replace(request, image_data=read_images(request.image_data))
         given = self.defaults | as_dict(request.sampling_params, "sampling_params")
-        return self.family.check_settings(resolve_settings(given, self.family.defaults))
+        settings = self.family.check_settings(resolve_settings(given, self.family.defaults_for(request.image_data)))
+        return *self._prompts(request, settings), settings
 
     def _prompts(self, request: Request, settings: SamplingSettings) -> tuple[Prompt, Prompt | None]:
         prompt, negative = read_prompts(self.family, request, settings)

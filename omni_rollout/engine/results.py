@@ -72,6 +72,7 @@ def to_output(job: DiffusionJob, ticket: Ticket, result: dict[str, Any] | None, 
     output.diffusion_output, output.log_probs = result["output"], result["log_probs"]
     fields, versions, plan = output.extra_fields, result["versions"], job.plan
     fields.update(result["fields"], first_policy_version=versions[0])
+    fields["truncated"] = any(prompt.truncated for prompt in job.prompts)
     if "all_latents" in fields:
         fields["all_timesteps"] = torch.tensor([plan.steps[step].timestep for step in plan.window], dtype=torch.float32)
         fields["step_policy_versions"] = torch.tensor([versions[step] for step in plan.window])

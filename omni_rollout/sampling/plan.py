@@ -1,5 +1,6 @@
 """What one sample does at each step, settled before the first."""
 
+import itertools
 import random
 from dataclasses import dataclass
 
@@ -91,7 +92,7 @@ def _short_tail(schedule: Schedule, first: int, count: int) -> list[Step]:
     remaining = len(schedule.timesteps) - first
     stops = [first + index * remaining // count for index in range(count + 1)]
     steps: list[Step] = []
-    for here, there in zip(stops, stops[1:], strict=False):
+    for here, there in itertools.pairwise(stops):
         transition = euler_step(schedule.sigmas[here], schedule.sigmas[there])
         ratio = transition.velocity_weight / steps[-1].transition.velocity_weight if steps else None
         steps.append(Step(schedule.timesteps[here], transition, step_ratio=ratio))

@@ -10,8 +10,12 @@ from torch import Tensor
 from omni_rollout.sampling.partial import PartialState
 
 PROMPT_FIELDS = ("prompt_embeds", "prompt_embeds_mask", "pooled_prompt_embeds")
-GROUP_FIELDS = (*PROMPT_FIELDS, *(f"negative_{name}" for name in PROMPT_FIELDS), "condition_image_latents")
-"""The extra fields that depend on the prompt alone."""
+GROUP_FIELDS = (
+    *PROMPT_FIELDS,
+    *(f"negative_{name}" for name in PROMPT_FIELDS),
+    *("condition_image_latents", "img_ids", "txt_ids"),
+)
+"""The extra fields that are the same for all samples of a prompt."""
 
 
 @dataclass

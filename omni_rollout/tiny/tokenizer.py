@@ -1,10 +1,11 @@
-"""Small byte-level tokenizers, built offline."""
+"""Small tokenizers, built offline."""
 
 import json
+import string
 from typing import Any
 
 from tokenizers import pre_tokenizers, trainers
-from transformers import Qwen2Tokenizer
+from transformers import CLIPTokenizer, Qwen2Tokenizer, T5Tokenizer
 
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n"
@@ -29,3 +30,17 @@ def byte_tokenizer(whole_words: list[str], **options: Any) -> Qwen2Tokenizer:
     return Qwen2Tokenizer(
         vocab=model["vocab"], merges=merges, extra_special_tokens=SPECIAL_TOKENS, chat_template=CHAT_TEMPLATE, **options
     )
+
+
+def clip_tokenizer(**options: Any) -> CLIPTokenizer:
+    """One token for each byte."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokens = [*alphabet, *(f"{byte}</w>" for byte in alphabet), "<|startoftext|>", "<|endoftext|>"]
+    return CLIPTokenizer({token: index for index, token in enumerate(tokens)}, [], model_max_length=77, **options)
+
+
+def t5_tokenizer() -> T5Tokenizer:
+    """One token for each ASCII character."""
+    characters = string.ascii_letters + string.digits + string.punctuation
+    pieces = ["<pad>", "</s>", "<unk>", "▁", *characters, *(f"▁{character}" for character in characters)]
+    return T5Tokenizer([(piece, -1.0) for piece in pieces], extra_ids=0, model_max_length=512)

@@ -45,7 +45,7 @@ class ColocatedWorker:
         zmq_update_id: str | None = None,
         link: dict[str, Any] | None = None,
     ) -> dict[str, Any]:
-        """Receive one update. The report has an `error` if it failed. The handshake, not `use_shm`, says how it comes."""
+        """The report has an `error` if the update failed. The handshake, not `use_shm`, says how it comes."""
         pending, self._pending_lora = self._pending_lora, None
         lora = plain_lora_config(peft_config) if peft_config and base_sync_done else pending
         if link is None:

@@ -1,0 +1,157 @@
+"""The tests that every model family passes, through the real engine. docs/families.md shows how to reuse them."""
+
+import contextlib
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, ClassVar
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model_state_dict
+from PIL import Image
+from torch.testing import assert_close
+
+from omni_rollout.errors import InputError
+from omni_rollout.pipelines.reference import load_diffusers, run_diffusers
+from omni_rollout.pipelines.registry import open_family
+from omni_rollout.replay import ReplayCheck
+from omni_rollout.sampling.settings import resolve_settings
+from omni_rollout.server.blocking import BlockingServer
+
+PROMPT, OTHER_PROMPT, NEGATIVE = "a red fox", "two boats on a calm lake", "blurry"
+
+
+class FamilyConformance:
+    """Subclass this under a name that starts with `Test`, and give it a class-scoped `checkpoint` fixture."""
+
+    settings: ClassVar[dict[str, Any]] = {}
+    """Laid over a small request's."""
+    guidance_key = "guidance_scale"
+    image_count = 0
+
+    @pytest.fixture(scope="class")
+    def server(self, checkpoint: Path) -> Iterator[BlockingServer]:
+        with BlockingServer({"dtype": "float32"}, {"path": checkpoint}) as server:
+            yield server
+
+    @pytest.fixture
+    def check(self, checkpoint: Path) -> ReplayCheck:
+        return ReplayCheck(checkpoint)
+
+    def images(self) -> list[Image.Image]:
+        noise = torch.randint(256, (self.image_count, 60, 90, 3), generator=torch.Generator().manual_seed(0))
+        return [Image.fromarray(pixels.to(torch.uint8).numpy()) for pixels in noise]
+
+    def request(self, server: BlockingServer, prompt: str = PROMPT, guided: bool = True, **settings: Any) -> Any:
+        small = {"height": 64, "width": 96, "num_inference_steps": 5, "max_sequence_length": 64, "seed": 1}
+        small |= {"condition_pixels": 64 * 64, "logprobs": True, self.guidance_key: 3.0 if guided else 1.0}
+        return server.tokenize(prompt, NEGATIVE if guided else None, self.images()) | {
+            "sampling_params": small | self.settings | settings,
+            "request_id": uuid.uuid4().hex,
+        }
+
+    def test_without_noise_the_result_is_diffusers(self, checkpoint: Path, server: BlockingServer) -> None:
+        request = self.request(server, noise_level=0, logprobs=False, condition_pixels=None)
+        output = server.generate(**request)
+        device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        pipeline = load_diffusers(open_family(checkpoint), torch.float32, device)
+        first = output.extra_fields["all_latents"][:1].to(device)
+        expected = run_diffusers(pipeline, resolve_settings(output.settings, {}), PROMPT, NEGATIVE, self.images(), first)
+        assert_close(output.diffusion_output, expected[0].cpu(), atol=2e-4, rtol=0)
+        assert torch.equal(output.extra_fields["all_timesteps"], pipeline.scheduler.timesteps[:-1].cpu())
+
+    @pytest.mark.parametrize("guided", [False, True])
+    def test_log_probs_replay(self, server: BlockingServer, check: ReplayCheck, guided: bool) -> None:
+        request = self.request(server, guided=guided)
+        output = server.generate(**request)
+        assert (output.extra_fields["negative_prompt_embeds"] is not None) == guided
+        assert check(output, **request).cause is None
+        assert not check(output, **self.request(server, OTHER_PROMPT, guided)).ok
+
+    def test_a_batched_sample_equals_a_lone_one(self, server: BlockingServer) -> None:
+        requests = [
+            self.request(server),
+            self.request(server, OTHER_PROMPT, seed=2, sde_type="cps"),
+            self.request(server, OTHER_PROMPT, False, seed=3, num_inference_steps=6),
+            self.request(server, seed=4, height=96, max_sequence_length=48),
+        ]
+        server.abort_all_requests()
+        futures = [server.submit("generate", **request) for request in requests]
+        while server.get_status()["waiting"] < len(requests) and not any(future.done() for future in futures):
+            time.sleep(0.01)
+        server.resume()
+        batched = [future.result() for future in futures]
+        assert server.get_stats()["largest_batch"] > 2
+        for request, output in zip(requests, batched, strict=True):
+            _assert_same(output, server.generate(**request))
+
+    def test_a_full_sync_replays(self, checkpoint: Path, server: BlockingServer, check: ReplayCheck) -> None:
+        weights = {}
+        for part, transformer in check.transformers.items():
+            _disturb(transformer.parameters())
+            weights |= {f"{part}.{name}": tensor for name, tensor in transformer.state_dict().items()}
+        request = self.request(server)
+        try:
+            assert server.update_weights(weights)["tensors"] == len(weights)
+            output = server.generate(**request)
+        finally:
+            server.update_weights(checkpoint)
+        assert check(output, **request).cause is None
+        assert not ReplayCheck(checkpoint)(output, **request).ok
+
+    def test_a_lora_on_each_linear_layer_replays(self, server: BlockingServer, check: ReplayCheck) -> None:
+        config, adapter = LoraConfig(r=2, lora_alpha=6, target_modules="all-linear"), {}
+        for part, transformer in check.transformers.items():
+            transformer.add_adapter(config)
+            _disturb(tensor for name, tensor in transformer.named_parameters() if "lora_B" in name)
+            adapter |= {f"{part}.{name}": tensor for name, tensor in get_peft_model_state_dict(transformer).items()}
+        request = self.request(server, output_type="latent")
+        try:
+            assert server.update_weights(adapter, config)["tensors"] == len(adapter)
+            output = server.generate(**request)
+        finally:
+            server.remove_lora()
+        # Far tighter than a trainer needs, so that one dropped layer among all of them shows.
+        assert check(output, tolerance=2e-6, **request).cause is None
+        assert not check(server.generate(**request), **request).ok
+
+    def test_a_resumed_sample_equals_the_uninterrupted_one(self, server: BlockingServer) -> None:
+        request = self.request(server, num_inference_steps=40, sde_window_size=2)
+        before = server.get_stats().get("steps", 0)
+        running = server.submit("generate", **request)
+        while server.get_stats().get("steps", 0) == before and not running.done():
+            time.sleep(0.001)
+        with _cancelled(server):
+            partial = running.result().partial
+        resumed = server.generate(**request, resume_from=partial)
+        assert partial.steps_done > 0
+        assert server.get_stats()["steps"] - before == 40
+        _assert_same(resumed, server.generate(**request))
+
+    def test_media_that_the_model_cannot_use_is_refused(self, server: BlockingServer) -> None:
+        for field, media in (("image_data", [Image.new("RGB", (32, 32))] * 9), ("video_data", [torch.zeros(2, 3, 8, 8)])):
+            with pytest.raises(InputError, match=field):
+                server.generate(**self.request(server) | {field: media})
+
+
+@contextlib.contextmanager
+def _cancelled(server: BlockingServer) -> Iterator[None]:
+    server.cancel()
+    try:
+        yield
+    finally:
+        server.resume()
+
+
+def _disturb(parameters: Any) -> None:
+    generator = torch.Generator().manual_seed(0)
+    for parameter in parameters:
+        parameter.data += 0.05 * torch.randn(parameter.shape, generator=generator).to(parameter)
+
+
+def _assert_same(output: Any, expected: Any) -> None:
+    assert_close(output.diffusion_output, expected.diffusion_output, atol=2e-4, rtol=0)
+    assert_close(output.extra_fields["all_latents"], expected.extra_fields["all_latents"], atol=2e-4, rtol=0)
+    assert_close(output.log_probs, expected.log_probs, atol=1e-5, rtol=0)

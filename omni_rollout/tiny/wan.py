@@ -1,0 +1,57 @@
+"""Tiny Wan pipelines with random weights."""
+
+from typing import Any
+
+import diffusers
+import transformers
+
+from omni_rollout.tiny.clip_and_t5 import t5_parts
+from omni_rollout.tiny.size import Size
+
+
+def _transformer(size: Size, channels: int = 16) -> Any:
+    return diffusers.WanTransformer3DModel(
+        in_channels=channels,
+        out_channels=channels,
+        num_layers=size.layers,
+        num_attention_heads=size.heads,
+        attention_head_dim=size.head_width,
+        text_dim=size.text_width,
+        ffn_dim=4 * size.heads * size.head_width,
+    )
+
+
+def _pipeline(size: Size, vae: Any = None, **parts: Any) -> Any:
+    tokenizer, encoder = t5_parts(size, transformers.UMT5Config, transformers.UMT5EncoderModel)
+    scheduler = diffusers.UniPCMultistepScheduler(
+        prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=5.0
+    )
+    vae = vae or diffusers.AutoencoderKLWan(base_dim=size.vae_width, num_res_blocks=1)
+    return diffusers.WanPipeline(tokenizer=tokenizer, text_encoder=encoder, scheduler=scheduler, vae=vae, **parts)
+
+
+def wan_2_1(size: Size) -> Any:
+    return _pipeline(size, transformer=_transformer(size))
+
+
+def wan_2_2(size: Size) -> Any:
+    """One transformer for the noisiest steps, and one for the rest."""
+    return _pipeline(size, transformer=_transformer(size), transformer_2=_transformer(size), boundary_ratio=0.875)
+
+
+def wan_ti2v(size: Size) -> Any:
+    """The 5B model of Wan 2.2, whose VAE compresses twice as far."""
+    channels = 48
+    vae = diffusers.AutoencoderKLWan(
+        base_dim=size.vae_width,
+        num_res_blocks=1,
+        z_dim=channels,
+        latents_mean=[0.1] * channels,
+        latents_std=[0.7] * channels,
+        is_residual=True,
+        in_channels=12,
+        out_channels=12,
+        patch_size=2,
+        scale_factor_spatial=16,
+    )
+    return _pipeline(size, vae, transformer=_transformer(size, channels), expand_timesteps=True)

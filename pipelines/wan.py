@@ -1,0 +1,101 @@
+"""Wan 2.1 and 2.2, from text to video."""
+
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor
+from torch.nn import functional as F
+
+from omni_rollout.pipelines.checkpoint import Checkpoint
+from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Prompt, TextInput, with_mask
+from omni_rollout.sampling.plan import Schedule
+from omni_rollout.sampling.settings import SamplingSettings
+
+SHIFT = 5.0
+
+
+class Wan(Family):
+    engine_transformer = "vllm_omni.diffusion.models.wan2_2.wan2_2_transformer.WanTransformer3DModel"
+    defaults: ClassVar = {
+        "height": 480,
+        "width": 832,
+        "num_frames": 81,
+        "num_inference_steps": 40,
+        "guidance_scale": 5.0,
+        "noise_level": 1.2,
+        "sde_type": "dance_sde",
+        "share_start": True,
+    }
+    transformer_parts = ("transformer", "transformer_2")
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        vae = checkpoint.config("vae")
+        self.frame_stride = vae.get("scale_factor_temporal") or 4
+        self.pixel_stride = vae.get("scale_factor_spatial") or 8
+        self.size_multiple = self.pixel_stride * self.config["patch_size"][1]
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return self.checkpoint.load("tokenizer")
+
+    def tokenize(self, text: str, images: Sequence[Image] = ()) -> dict[str, Any]:
+        from diffusers.pipelines.wan.pipeline_wan import prompt_clean
+
+        return {MAIN: self.tokenizer(prompt_clean(text), verbose=False).input_ids}
+
+    def text_inputs(self, settings: SamplingSettings) -> dict[str, TextInput]:
+        return {MAIN: TextInput("text_encoder", settings.max_sequence_length)}
+
+    def check_frames(self, settings: SamplingSettings) -> SamplingSettings:
+        # The VAE codes the first frame alone, and the others in fours.
+        frames = settings.num_frames // self.frame_stride * self.frame_stride + 1
+        return settings.model_copy(update={"num_frames": frames})
+
+    def latent_shape(self, settings: SamplingSettings) -> tuple[int, ...]:
+        sides = settings.height // self.pixel_stride, settings.width // self.pixel_stride
+        return self.config["in_channels"], settings.num_frames // self.frame_stride + 1, *sides
+
+    def tokens(self, settings: SamplingSettings) -> int:
+        return self.latent_shape(settings)[1] * super().tokens(settings)
+
+    def sequence_length(self, conditioning: Conditioning, settings: SamplingSettings) -> int:
+        # The text is attended to, and does not pass through the blocks.
+        return self.tokens(settings)
+
+    def schedule(self, settings: SamplingSettings) -> Schedule:
+        # Shifted in float32, as trainers do it: they look timesteps up by equality.
+        steps = settings.num_inference_steps
+        sigmas = np.linspace(1.0, 0.0, steps + 1).astype(np.float32)[:steps]
+        return self.flow_schedule(steps, SHIFT * sigmas / (1 + (SHIFT - 1) * sigmas))
+
+    def encode(self, prompt: Prompt, settings: SamplingSettings) -> Conditioning:
+        states = self.parts["text_encoder"](self.id_tensor(prompt.ids[MAIN])).last_hidden_state[0]
+        return with_mask(F.pad(states, (0, 0, 0, settings.max_sequence_length - len(states))))
+
+    def transformer_at(self, timestep: float) -> str:
+        boundary = self.checkpoint.index.get("boundary_ratio")
+        late = boundary is not None and timestep < boundary * 1000 and self.checkpoint.has("transformer_2")
+        return "transformer_2" if late else "transformer"
+
+    def model_settings(self, prompt: Prompt, settings: SamplingSettings) -> Hashable:
+        return super().model_settings(prompt, settings), settings.whole_timesteps
+
+    def predict(
+        self, transformer: Any, latents: Tensor, timesteps: Tensor, batch: Batch, settings: SamplingSettings
+    ) -> Tensor:
+        timesteps = timesteps.trunc() if settings.whole_timesteps else timesteps
+        return transformer(hidden_states=latents, timestep=timesteps, encoder_hidden_states=batch["prompt_embeds"])[0]
+
+    @cached_property
+    def latent_statistics(self) -> Tensor:
+        config = self.parts["vae"].config
+        return torch.tensor([config.latents_mean, config.latents_std], device=self.device).view(2, -1, 1, 1, 1)
+
+    def decode(self, latents: Tensor, settings: SamplingSettings) -> Tensor:
+        mean, std = self.latent_statistics
+        return self.parts["vae"].decode((latents * std + mean).to(self.dtype))[0].transpose(1, 2)
