@@ -1,7 +1,9 @@
 """A Ray cluster of one's own that talks to nothing beyond this machine."""
 
 import contextlib
+import functools
 import os
+import secrets
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -39,10 +41,22 @@ def guarded_environment() -> Iterator[None]:
     Ray asks cloud metadata addresses where it is running, even with usage statistics off, unless it finds
     ~/ray_bootstrap_config.yaml. So they get a scratch home holding that file, and actors get the real one back.
     """
+    scratch = _scratch_home()
+    changes = {**LOOPBACK_ONLY, "OMNI_ROLLOUT_HOME": str(Path.home()), "HOME": str(scratch)}
+    if not os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}:
+        # Otherwise Ray keeps its token under HOME, and an actor would look in the wrong one.
+        changes["RAY_AUTH_TOKEN_PATH"] = str(scratch / "auth_token")
+    with _environment(changes):
+        yield
+
+
+@functools.cache
+def _scratch_home() -> Path:
+    """One for the life of the process, since Ray reads a token only once. Only this user can open it."""
     scratch = Path(_homes.enter_context(tempfile.TemporaryDirectory(prefix="omni-rollout-home-")))
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
-    with _environment({**LOOPBACK_ONLY, "OMNI_ROLLOUT_HOME": str(Path.home()), "HOME": str(scratch)}):
-        yield
+    (scratch / "auth_token").write_text(secrets.token_hex(32))
+    return scratch
 
 
 @contextlib.contextmanager
