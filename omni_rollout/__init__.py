@@ -9,6 +9,8 @@ from omni_rollout.token_ids import normalize_token_ids
 if TYPE_CHECKING:
     from omni_rollout.files.folder import load_rollouts
     from omni_rollout.local_ray import start_local_ray
+    from omni_rollout.pool.failure import SamplingError
+    from omni_rollout.pool.pool import RolloutPool
     from omni_rollout.replay import ReplayCheck, check_replay
     from omni_rollout.server.actor import RolloutServer
     from omni_rollout.server.config import RolloutMode
@@ -24,7 +26,9 @@ __all__ = [
     "ReplayCheck",
     "RolloutError",
     "RolloutMode",
+    "RolloutPool",
     "RolloutServer",
+    "SamplingError",
     "TokenOutput",
     "UnavailableError",
     "WeightSyncError",
@@ -41,7 +45,9 @@ _MODULES = {
     "GroupOutput": "server.outputs",
     "ReplayCheck": "replay",
     "RolloutMode": "server.config",
+    "RolloutPool": "pool.pool",
     "RolloutServer": "server.actor",
+    "SamplingError": "pool.failure",
     "TokenOutput": "tokens.output",
     "check_replay": "replay",
     "load_rollouts": "files.folder",

@@ -1,0 +1,173 @@
+"""Keeping every place in the pool filled with a healthy replica that has the current weights."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+from collections.abc import Callable
+
+from omni_rollout.errors import InputError, RolloutError, UnavailableError
+from omni_rollout.pool.ledger import Ledger
+from omni_rollout.pool.loop import Background
+from omni_rollout.pool.metrics import Metrics
+from omni_rollout.pool.options import PoolOptions
+from omni_rollout.pool.replica import Cluster, Replica
+
+logger = logging.getLogger(__name__)
+
+SHUTDOWN_SECONDS = 20
+STATS_SECONDS = 2
+NOT_THE_ENGINES = ("dead", "policy_version", "global_steps")
+LEVELS = ("running", "waiting", "cached_bytes")
+"""Figures that end with their replica, unlike counts."""
+
+
+class Fleet:
+    def __init__(self, cluster: Cluster, replicas: int, options: PoolOptions, metrics: Metrics) -> None:
+        self.cluster, self.options, self.metrics = cluster, options, metrics
+        self.ranks = range(replicas)
+        self.spare_ranks = range(replicas, replicas + options.backfill)
+        self.ledger = Ledger()
+        self.global_steps: int | None = None
+        self.ready: dict[int, Replica] = {}
+        self.launching: set[Replica] = set()
+        self.down: dict[int, RolloutError] = {}
+        """Places whose launches keep failing. They are still tried, but nobody waits for them."""
+        self.holds: set[str] = set()
+        """Reasons to send no work."""
+        self.sleeping: set[str] = set()
+        self.stopped = False
+        self.turn = asyncio.Lock()
+        """Held while the weights change or a replica joins, so that none joins with old ones."""
+        self.background = Background()
+        self.listeners: list[Callable[[], None]] = []
+        self._keepers = Background()
+        self._changed = asyncio.Event()
+        self._past_stats: dict[str, float] = {}
+
+    async def start(self) -> None:
+        ranks = [*self.ranks, *self.spare_ranks]
+        for rank in ranks:
+            self._keepers.spawn(self._keep(rank))
+        await self.until(lambda: len(self.ready) == len(ranks) or bool(self.down))
+        if self.down:
+            raise next(iter(self.down.values()))
+
+    async def stop(self) -> None:
+        self.stopped = True
+        self.changed()
+        await self._keepers.cancel()
+        replicas = list(self.ready.values())
+        if replicas:
+            endings = {asyncio.ensure_future(replica.ask("shutdown")): replica for replica in replicas}
+            await asyncio.wait(endings, timeout=SHUTDOWN_SECONDS)
+            for ending, replica in endings.items():
+                if not ending.cancel() and ending.exception():
+                    logger.warning("Replica %d did not shut down cleanly: %s", replica.rank, ending.exception())
+                replica.retire("the pool was shut down")
+        self.ledger = Ledger()
+
+    def changed(self) -> None:
+        self._changed.set()
+        for listener in self.listeners:
+            listener()
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            if self.stopped:
+                raise UnavailableError("the pool has been shut down")
+            self._changed.clear()
+            await self._changed.wait()
+
+    def outage(self, ranks: range) -> UnavailableError | None:
+        """Why there is no use in waiting for any of these places."""
+        if self.stopped:
+            return UnavailableError("the pool has been shut down")
+        if all(rank in self.down for rank in ranks):
+            return UnavailableError(f"no replica is up, and none will launch: {self.down[ranks[0]]}")
+        return None
+
+    async def some_replica(self) -> Replica:
+        """The least loaded, once there is one."""
+        await self.until(lambda: bool(self.ready or self.outage(self.ranks)))
+        if self.stopped or not self.ready:
+            raise self.outage(self.ranks) or UnavailableError("no replica is up")
+        return min(self.ready.values(), key=lambda replica: replica.load)
+
+    async def engine_stats(self) -> dict[str, float]:
+        """The engines' counters, summed. An engine answers between two steps, so a slow one's are its last."""
+        if self.ready and "update" not in self.holds:
+            readings = [self.background.spawn(replica.read_stats()) for replica in self.ready.values()]
+            await asyncio.wait(readings, timeout=STATS_SECONDS)
+        totals = self._past_stats.copy()
+        for replica in self.ready.values():
+            _add_stats(totals, replica)
+        return totals
+
+    async def _keep(self, rank: int) -> None:
+        while True:
+            for failures in itertools.count(1):
+                try:
+                    replica = await self._launch(rank)
+                    break
+                except Exception as error:
+                    self._note_failed_launch(rank, error, failures)
+                await asyncio.sleep(min(self.options.backoff * 2 ** min(failures, 30), self.options.max_backoff))
+            await replica.gone.wait()
+
+    def _note_failed_launch(self, rank: int, error: Exception, failures: int) -> None:
+        self.metrics.count("launch_failures")
+        if failures >= self.options.launch_attempts or isinstance(error, InputError):
+            self.down[rank] = error if isinstance(error, RolloutError) else UnavailableError(repr(error))
+            self.changed()
+        if not isinstance(error, InputError) or self.ledger.report is not None:
+            logger.warning("Replica %d did not launch: %s", rank, error, exc_info=not isinstance(error, RolloutError))
+
+    async def _launch(self, rank: int) -> Replica:
+        replica = Replica(rank, await self.cluster.place(rank, rank in self.spare_ranks), self._note_loss)
+        try:
+            # While the pool sleeps, the device's memory is the trainer's.
+            await self.until(lambda: "weights" not in self.sleeping)
+            self.launching.add(replica)
+            await self._start_engine(replica)
+            watching = self._keepers.spawn(replica.watch(self.options.health_interval, self.options.health_timeout))
+            self._keepers.spawn(replica.gone.wait()).add_done_callback(lambda _: watching.cancel())
+            async with self.turn:
+                await self.ledger.restore(replica)
+                if self.global_steps is not None:
+                    await replica.ask("set_global_steps", self.global_steps)
+                if replica.fault is None:
+                    self.ready[rank] = replica
+                    self.down.pop(rank, None)
+            return replica
+        except BaseException:
+            replica.retire("its launch failed")
+            raise
+        finally:
+            self.launching.discard(replica)
+            self.changed()
+
+    async def _start_engine(self, replica: Replica) -> None:
+        # The server keeps launch_timeout itself, unless its process is frozen.
+        deadline = self.cluster.launch_timeout + self.options.health_timeout
+        with contextlib.suppress(TimeoutError):
+            return await asyncio.wait_for(replica.ask("launch_server"), deadline)
+        raise UnavailableError(f"the launch got no answer within {deadline} s (launch_timeout)")
+
+    def _note_loss(self, replica: Replica) -> None:
+        if self.ready.get(replica.rank) is not replica:
+            return
+        del self.ready[replica.rank]
+        replica.stats = {name: value for name, value in replica.stats.items() if name not in LEVELS}
+        _add_stats(self._past_stats, replica)
+        if not self.stopped:
+            logger.warning("Launching a replacement, since %s", replica.fault)
+            self.metrics.count("replicas_lost")
+        self.changed()
+
+
+def _add_stats(totals: dict[str, float], replica: Replica) -> None:
+    for name, value in replica.stats.items():
+        if isinstance(value, int | float) and name not in NOT_THE_ENGINES:
+            before = totals.get(name, 0)
+            totals[name] = max(before, value) if name.startswith("largest") else before + value

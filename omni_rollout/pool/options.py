@@ -1,0 +1,35 @@
+"""The keyword options of the pool and of the HTTP client. docs/pool.md describes each."""
+
+from collections.abc import Callable
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+
+class RetryPolicy(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    max_attempts: PositiveInt = 4
+    backoff: NonNegativeFloat = 0.5
+    max_backoff: NonNegativeFloat = 30
+    timeout: PositiveFloat = 3600
+
+
+class SamplerOptions(RetryPolicy):
+    deduplicate: bool = False
+    dataset: str | None = None
+    client_rank: int | None = None
+    on_metrics: Callable[[dict[str, float]], Any] | None = None
+
+
+class PoolOptions(SamplerOptions):
+    backfill: bool = False
+    max_staleness: NonNegativeInt | None = None
+    samples_per_replica: PositiveInt = 256
+    health_interval: PositiveFloat = 2
+    health_timeout: PositiveFloat = 120
+    launch_attempts: PositiveInt = 3
+    placement_timeout: PositiveFloat = 300
+    cpus_per_replica: NonNegativeFloat = 1
+    gpus_per_replica: NonNegativeFloat | None = None
+    server_class: type | None = None

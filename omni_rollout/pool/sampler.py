@@ -1,0 +1,175 @@
+"""The sampling methods that the pool and the HTTP client have in common."""
+
+import abc
+import asyncio
+import concurrent.futures
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from prometheus_client import generate_latest
+
+from omni_rollout.errors import InputError, RolloutError
+from omni_rollout.pool.collector import Transport
+from omni_rollout.pool.desk import Desk, Outcome
+from omni_rollout.pool.failure import SamplingError
+from omni_rollout.pool.loop import LoopOwner, LoopThread, twins
+from omni_rollout.pool.metrics import Metrics
+from omni_rollout.pool.options import RetryPolicy, SamplerOptions
+from omni_rollout.pool.order import Order
+
+logger = logging.getLogger(__name__)
+
+Requests = Iterable[Mapping[str, Any]]
+Streamed = tuple[int, list[Any] | RolloutError]
+
+
+class Sampler(LoopOwner, abc.ABC):
+    model: str | None
+    default_seed: int | None
+    """The seed of a request that names none, where the config has one."""
+
+    def __init__(self, transport: Transport, options: SamplerOptions, metrics: Metrics) -> None:
+        self._thread = LoopThread()
+        self._options, self._metrics = options, metrics
+        self._desk = Desk(transport, options, metrics)
+
+    @property
+    @abc.abstractmethod
+    def policy_version(self) -> int | None: ...
+
+    @property
+    @abc.abstractmethod
+    def global_steps(self) -> int | None: ...
+
+    @abc.abstractmethod
+    async def _admit(self) -> None:
+        """Raise if new work cannot be taken now."""
+
+    @abc.abstractmethod
+    async def _read_gauges(self) -> dict[str, float]: ...
+
+    async def _generate(self, requests: Requests, return_exceptions: bool = False) -> list[Any]:
+        """One sample for each request, in order. A request is a dict of `RolloutServer.generate`'s arguments."""
+        return await self._gather(requests, False, return_exceptions)
+
+    async def _generate_groups(self, requests: Requests, return_exceptions: bool = False) -> list[Any]:
+        """A list of `n` samples for each request, in order. A group's seeds count up from its seed."""
+        return await self._gather(requests, True, return_exceptions)
+
+    async def _read_metrics(self) -> dict[str, float]:
+        """Counters since the start, and the latencies of recent requests in seconds."""
+        self._metrics.gauges = await self._read_gauges()
+        return self._metrics.as_dict()
+
+    async def _prometheus(self) -> str:
+        """The metrics in Prometheus's text format."""
+        await self._read_metrics()
+        return generate_latest(self._metrics.registry).decode()
+
+    generate, generate_async = twins(_generate)
+    generate_groups, generate_groups_async = twins(_generate_groups)
+    metrics, metrics_async = twins(_read_metrics)
+    prometheus, prometheus_async = twins(_prometheus)
+
+    def stream_groups(self, requests: Requests, max_in_flight: int = 64) -> Iterator[Streamed]:
+        """(index, samples or error) as each group ends. At most `max_in_flight` are read and not yet yielded."""
+        self._thread.submit(self._admit()).result()
+        with contextlib.closing(_Window(requests, max_in_flight, self._submit)) as window:
+            while pending := window.fill():
+                done, _ = concurrent.futures.wait(pending, return_when=concurrent.futures.FIRST_COMPLETED)
+                yield self._streamed(*window.take(done))
+        self._thread.submit(self._report()).result()
+
+    async def stream_groups_async(self, requests: Requests, max_in_flight: int = 64) -> AsyncIterator[Streamed]:
+        await asyncio.wrap_future(self._thread.submit(self._admit()))
+        window = _Window(requests, max_in_flight, lambda *request: asyncio.wrap_future(self._submit(*request)))
+        with contextlib.closing(window):
+            while pending := window.fill():
+                done, _ = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+                yield self._streamed(*window.take(done))
+        await asyncio.wrap_future(self._thread.submit(self._report()))
+
+    async def _gather(self, requests: Requests, grouped: bool, return_exceptions: bool) -> list[Any]:
+        if isinstance(requests, Mapping | str) or not isinstance(requests, Iterable):
+            raise InputError(f"must be a list of requests, not a {type(requests).__name__}", "requests")
+        await self._admit()
+        orders = [self._read(request, grouped) for request in requests]
+        outcomes = await asyncio.gather(*(self._fill(index, order) for index, order in enumerate(orders)))
+        await self._report()
+        results = [outcome.samples if grouped else outcome.samples[0] for outcome in outcomes]
+        if return_exceptions:
+            return [self._error([o], o.samples) if o.failure else r for o, r in zip(outcomes, results, strict=True)]
+        if any(outcome.failure for outcome in outcomes):
+            raise self._error(outcomes, results)
+        return results
+
+    def _read(self, request: Any, grouped: bool) -> Order | InputError:
+        try:
+            return Order.read(request, grouped, self.default_seed)
+        except InputError as error:
+            return error
+
+    def _submit(self, index: int, request: Any) -> concurrent.futures.Future[Outcome]:
+        return self._thread.submit(self._fill(index, self._read(request, grouped=True)))
+
+    async def _fill(self, index: int, order: Order | InputError) -> Outcome:
+        if isinstance(order, InputError):
+            return self._desk.refuse(index, order)
+        return await self._desk.fill(index, order, (self.policy_version, self.global_steps))
+
+    def _streamed(self, index: int, outcome: Outcome) -> Streamed:
+        return index, self._error([outcome], outcome.samples) if outcome.failure else outcome.samples
+
+    def _error(self, outcomes: list[Outcome], samples: list[Any]) -> SamplingError:
+        failed = [outcome for outcome in outcomes if outcome.failure]
+        context = {
+            "model": self.model,
+            "dataset": self._options.dataset,
+            "step": failed[0].step if self.global_steps is None else self.global_steps,
+            "client_rank": self._options.client_rank,
+            "policy_version": self.policy_version,
+            "retry_policy": self._options.model_dump(include=set(RetryPolicy.model_fields)),
+        }
+        return SamplingError.of([outcome.failure for outcome in failed if outcome.failure], samples, context)
+
+    async def _report(self) -> None:
+        if self._options.on_metrics is None:
+            return
+        values = {f"rollout/{name}": value for name, value in (await self._read_metrics()).items()}
+        try:
+            await asyncio.to_thread(self._options.on_metrics, values)
+        except Exception:
+            # A broken logger must not cost the caller a step's samples.
+            logger.exception("on_metrics failed")
+
+
+class _Window:
+    """The requests of a stream that have been read and not yet handed back."""
+
+    def __init__(self, requests: Requests, limit: int, submit: Callable[[int, Any], Any]) -> None:
+        if not isinstance(limit, int) or limit < 1:
+            raise InputError(f"must be a positive integer (got {limit!r:.80})", "max_in_flight")
+        self._requests, self._limit, self._submit = enumerate(requests), limit, submit
+        self._pending: dict[Any, int] = {}
+        self._fault: Exception | None = None
+
+    def fill(self) -> list[Any]:
+        """The futures to wait for. If reading the requests raises, those already read are finished first."""
+        try:
+            while self._fault is None and len(self._pending) < self._limit and (item := next(self._requests, None)):
+                self._pending[self._submit(*item)] = item[0]
+        except Exception as error:
+            self._fault = error
+        if self._fault is not None and not self._pending:
+            raise self._fault
+        return list(self._pending)
+
+    def take(self, done: Iterable[Any]) -> tuple[int, Outcome]:
+        first = min(done, key=self._pending.__getitem__)
+        return self._pending.pop(first), first.result()
+
+    def close(self) -> None:
+        for future in self._pending:
+            future.cancel()
