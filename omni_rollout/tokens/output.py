@@ -1,11 +1,13 @@
 """What a token request returns."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 
 @dataclass
 class TokenOutput:
+    """One completion. docs/tokens.md lists the extra fields."""
+
     token_ids: list[int]
     log_probs: list[float] | None = None
     stop_reason: Literal["completed", "aborted"] = "completed"
@@ -14,8 +16,33 @@ class TokenOutput:
     request_id: str = ""
     settings: dict[str, Any] = field(default_factory=dict)
     """The sampling settings with every default filled in."""
+    partial: dict[str, Any] | None = None
+    """On an aborted output, what `resume_from` continues. It holds only what JSON can."""
 
     @property
     def policy_version(self) -> int:
         """The version of the weights that wrote the last token."""
         return self.extra_fields["policy_version"]
+
+    def samples(self) -> list["TokenOutput"]:
+        """Every completion of a request with `n` above 1, this one first, each as if it had been asked for alone."""
+        own = {name: value for name, value in self.extra_fields.items() if name != "other_samples"}
+        samples = [replace(self, extra_fields=own)]
+        samples += [replace(self, **other) for other in self.extra_fields.get("other_samples", ())]
+        if len(samples) > 1:
+            for index, sample in enumerate(samples):
+                sample.settings = {**self.settings, "n": 1, "seed": (self.settings["seed"] + index) % 2**63}
+        return samples
+
+
+@dataclass
+class TokenChunk:
+    """What a stream has gained since its last chunk."""
+
+    token_ids: list[int]
+    log_probs: list[float]
+    text: str
+    index: int = 0
+    """Which of the request's `n` completions."""
+    output: TokenOutput | None = None
+    """The whole result. Only the last chunk has it, and that one has no tokens."""

@@ -6,6 +6,7 @@ It is not merged into the weights: in bfloat16, merging would round away a young
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -15,8 +16,8 @@ class Site:
     """Where one of the trainer's linear layers is in the engine, which fuses some of them and shards most."""
 
     layer: Any
-    part: int = 0
-    """Which of a fused layer's outputs."""
+    part: int | None = 0
+    """Which of a fused layer's outputs. None where the trainer's layer is the whole of the engine's."""
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,15 @@ def make_term(site: Site, down: Tensor, up: Tensor, scale: float) -> Term:
     widths = getattr(layer, "output_partition_sizes", [len(up)])
     inputs = getattr(layer, "input_size_per_partition", down.shape[1])
     like = {"dtype": getattr(layer, "params_dtype", None) or layer.weight.dtype, "device": layer.weight.device}
+    if site.part is None:
+        pieces = zip(up.split(getattr(layer, "output_sizes", None) or len(up)), widths, strict=True)
+    else:
+        pieces = zip([up], [widths[site.part]], strict=True)
     return Term(
         _shard(layer, down, 1, inputs).to(**like).contiguous(),
-        _shard(layer, up, 0, widths[site.part]).to(**like).contiguous(),
+        torch.cat([_shard(layer, piece, 0, width) for piece, width in pieces]).to(**like),
         scale,
-        sum(widths[: site.part]),
+        sum(widths[: site.part or 0]),
     )
 
 

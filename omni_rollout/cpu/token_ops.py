@@ -1,0 +1,35 @@
+"""The ops that vLLM's CPU worker looks for in its native library, which the CUDA wheel lacks."""
+
+import functools
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers import utils as layer_utils
+
+# Layers look these up when they are built, and then run their PyTorch branch.
+NEVER_CALLED = ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "gelu_new", "gelu_fast", "gelu_quick")
+
+
+@functools.cache
+def register_ops() -> torch.library.Library:
+    """The ops last as long as the library does, which the cache keeps."""
+    library = torch.library.Library("_C", "FRAGMENT")
+    for name in NEVER_CALLED:
+        library.define(f"{name}(Tensor(a!) out, Tensor input) -> ()")
+    library.define("init_cpu_memory_env(int[] nodes) -> ()")
+    library.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
+    library.define(
+        "compute_slot_mapping_kernel_impl"
+        "(Tensor starts, Tensor positions, Tensor block_table, Tensor(a!) slots, int block_size) -> ()"
+    )
+    library.impl("compute_slot_mapping_kernel_impl", fill_slots, "CPU")
+    # On a processor with AMX, linear layers would pack their weights for a native kernel. There is no hook for this.
+    layer_utils.check_cpu_sgl_kernel = lambda *_: False
+    return library
+
+
+def fill_slots(starts: Tensor, positions: Tensor, block_table: Tensor, slots: Tensor, block_size: int) -> None:
+    """Where in the paged cache each token of the batch belongs. Request i has tokens starts[i] to starts[i + 1]."""
+    requests = torch.repeat_interleave(starts.diff().long())
+    positions = positions[: len(requests)]
+    slots[: len(requests)] = block_table[requests, positions // block_size].long() * block_size + positions % block_size

@@ -1,0 +1,125 @@
+"""The server's methods for a policy that writes tokens. docs/tokens.md describes each."""
+
+import asyncio
+import dataclasses
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from omni_rollout.errors import InputError, UnavailableError
+from omni_rollout.request import Request
+from omni_rollout.server.engine import Ticket
+from omni_rollout.server.lifecycle import Lifecycle
+from omni_rollout.tokens.output import TokenChunk, TokenOutput
+from omni_rollout.validation import as_dict
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from omni_rollout.tokens.engine import TokenEngine
+
+T = TypeVar("T")
+
+
+class TokenMethods:
+    _life: Lifecycle
+
+    async def generate_for_partial(
+        self, prompt_ids: Any, sampling_params: Any, request_id: str, image_data: Any = None, video_data: Any = None
+    ) -> tuple[list[int], list[float], bool]:
+        """(token ids, log-probs, whether it was cancelled). To go on, send the prompt followed by those tokens."""
+        engine = self._token_engine("generate_for_partial")
+        settings = as_dict(sampling_params, "sampling_params") | {"logprobs": True}
+        with self._life.call(request_id) as call:
+            if call.interrupted.is_set():
+                self._life.counts["aborted"] += 1
+                return [], [], True
+            job = await engine.prepare(Request(prompt_ids, settings, request_id, image_data, video_data))
+            if job.settings.n != 1:
+                raise InputError("must be 1, since generate_for_partial returns one completion", "n")
+            output = await self._life.run(call, job)
+        return output.token_ids, output.log_probs, output.stop_reason == "aborted"
+
+    async def generate_stream(
+        self, prompt_ids: Any = None, sampling_params: Any = None, request_id: str = "", **arguments: Any
+    ) -> AsyncIterator[TokenChunk]:
+        """As `generate`, in chunks. The last one holds the whole output."""
+        engine = self._token_engine("generate_stream")
+        request = _request(prompt_ids, sampling_params, request_id, arguments)
+        chunks: asyncio.Queue[TokenChunk | None] = asyncio.Queue()
+
+        async def write() -> TokenOutput:
+            with self._life.call(request_id, request.priority) as call:
+                job = await engine.prepare(request)
+                return await self._life.run(call, dataclasses.replace(job, listener=chunks.put_nowait))
+
+        # A task of its own, so that a slow reader holds up no cancel and no weight update.
+        writing = asyncio.ensure_future(write())
+        writing.add_done_callback(lambda _: chunks.put_nowait(None))
+        try:
+            while (chunk := await chunks.get()) is not None:
+                yield chunk
+            yield TokenChunk([], [], "", output=writing.result())
+        finally:
+            writing.cancel()
+
+    async def beam_search(
+        self, prompt_ids: Any = None, beam_params: Any = None, request_id: str = "", **arguments: Any
+    ) -> list[TokenOutput]:
+        """The best `beam_width` completions, best first. `arguments` are those of `generate`."""
+        engine = self._token_engine("beam_search")
+        request = _request(prompt_ids, beam_params, request_id, arguments)
+        return await self._run_whole(request, engine.prepare_beams, engine.search)
+
+    async def encode(
+        self, prompt_ids: Any = None, pooling_params: Any = None, request_id: str = "", **arguments: Any
+    ) -> "Tensor":
+        """What a pooling model makes of a prompt: an embedding, or scores."""
+        engine = self._token_engine("encode")
+        request = _request(prompt_ids, pooling_params, request_id, arguments)
+        return await self._run_whole(request, engine.prepare_pooling, engine.pool)
+
+    async def render(self, request: Any) -> Any:
+        """A chat request as one that `generate` takes, or a completion request as a list of them."""
+        return await self._token_engine("render").renderer.render(request)
+
+    async def get_tokenizer(self) -> Any:
+        return self._token_engine("get_tokenizer").llm.get_tokenizer()
+
+    async def get_model_config(self) -> Any:
+        """vLLM's `ModelConfig`."""
+        return self._token_engine("get_model_config").vllm_config.model_config
+
+    async def get_decoding_config(self) -> Any:
+        """vLLM's `StructuredOutputsConfig`, which it used to call `DecodingConfig`."""
+        return self._token_engine("get_decoding_config").vllm_config.structured_outputs_config
+
+    def _token_engine(self, method: str) -> "TokenEngine":
+        engine: Any = self._life.engine
+        # isinstance would import vLLM's whole server for the sake of an error.
+        if not hasattr(engine, "llm"):
+            raise InputError(
+                f"{method} needs a policy that writes tokens: set engine_kwargs.vllm_omni.output_mode to ar"
+            )
+        return engine
+
+    async def _run_whole(
+        self,
+        request: Request,
+        prepare: Callable[[Request], Awaitable[Any]],
+        run: Callable[[Any, Ticket], Awaitable[T]],
+    ) -> T:
+        """Work that cannot be resumed, and so has no use for being cut short."""
+        request.refuse("resume_from", model="this method")
+        with self._life.call(request.request_id, request.priority) as call:
+            job = await prepare(request)
+            async with self._life.admit(call, job.cost) as ticket:
+                result = None if ticket is None else await self._life.watchdog.guard(run(job, ticket))
+            aborted = result is None or call.interrupted.is_set()
+        self._life.counts["aborted" if aborted else "completed"] += 1
+        if result is None or aborted:
+            raise UnavailableError("the request was aborted: send it again once the server has resumed")
+        return result
+
+
+def _request(prompt_ids: Any, settings: Any, request_id: str, arguments: dict[str, Any]) -> Request:
+    return Request.of({**arguments, "prompt_ids": prompt_ids, "sampling_params": settings, "request_id": request_id})

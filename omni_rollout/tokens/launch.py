@@ -1,0 +1,55 @@
+"""A rollout config as the arguments of vLLM's engine."""
+
+from typing import Any
+
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.platforms import current_platform
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from omni_rollout.engine.arguments import FIELD, parse_command_line, to_command_line
+from omni_rollout.errors import InputError
+from omni_rollout.server.config import ServerConfig
+
+# The values that rollouts can work with, and why.
+FIXED = {
+    "logprobs_mode": ("processed_logprobs", "log-probs are those of the distribution that was sampled"),
+    "data_parallel_size": (1, "use more replicas"),
+    "pipeline_parallel_size": (1, "use tensor_parallel_size"),
+    "enable_lora": (False, "send the adapter with update_weights"),
+    "skip_tokenizer_init": (False, "outputs carry their text"),
+    "worker_extension_cls": ("omni_rollout.tokens.extension.TokenExtension", "weight sync needs it"),
+}
+TRAINER_KEYS = ("max_model_len", "max_num_batched_tokens", "enable_chunked_prefill", "enable_prefix_caching")
+MAX_BEAM_WIDTH = 64
+
+
+def engine_arguments(config: ServerConfig) -> AsyncEngineArgs:
+    rollout = config.rollout
+    overrides = {key: value for key, value in config.engine_overrides.items() if value is not None}
+    # An option of vLLM's HTTP server, not of its engine. The renderer reads it.
+    overrides.pop("chat_template", None)
+    for key, (allowed, reason) in FIXED.items():
+        if overrides.setdefault(key, allowed) != allowed:
+            raise InputError(f"cannot be changed: {reason}", f"{FIELD}.{key}")
+    options: dict[str, Any] = {
+        "model": config.model.path,
+        "trust_remote_code": config.model.trust_remote_code,
+        "dtype": rollout.dtype,
+        "load_format": "dummy" if config.weights_arrive_by_sync else rollout.load_format,
+        "enforce_eager": rollout.enforce_eager,
+        "max_num_seqs": rollout.max_num_seqs,
+        "tensor_parallel_size": rollout.tensor_model_parallel_size,
+        "enable_sleep_mode": rollout.enable_sleep_mode and current_platform.is_sleep_mode_available(),
+        "gpu_memory_utilization": rollout.gpu_memory_utilization,
+        "seed": rollout.seed,
+        "scheduling_policy": "priority",
+        "max_logprobs": 2 * MAX_BEAM_WIDTH,
+        # The engine holds one backend. With `auto`, a schema that xgrammar cannot read would be checked by another.
+        "structured_outputs_config": {"backend": "xgrammar"},
+        "additional_config": {"threads": config.options.threads},
+        **{key: config.given.get(key) for key in TRAINER_KEYS},
+    }
+    if batched := overrides.get("max_num_batched_tokens", options["max_num_batched_tokens"]):
+        options["max_num_seqs"] = min(rollout.max_num_seqs, batched) if isinstance(batched, int) else None
+    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+    return AsyncEngineArgs.from_cli_args(parse_command_line(parser, to_command_line(options | overrides, parser)))

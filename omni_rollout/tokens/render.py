@@ -1,0 +1,183 @@
+"""Chat and completion requests, as requests that an engine can run. This needs no accelerator and no weights."""
+
+import asyncio
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+from vllm.config import VllmConfig
+from vllm.entrypoints.chat_utils import load_chat_template
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.entrypoints.scale_out.token_in_token_out.mm_features import extract_mm_features
+from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest
+from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.renderers import ChatParams, renderer_from_config
+from vllm.renderers.hf import resolve_chat_template, safe_apply_chat_template
+from vllm.renderers.online_renderer import OnlineRenderer
+
+from omni_rollout.errors import InputError, did_you_mean
+from omni_rollout.media import read_images
+from omni_rollout.server.config import ServerConfig
+from omni_rollout.tokens.chat import check_messages, with_images
+from omni_rollout.tokens.faults import refusing
+from omni_rollout.tokens.launch import engine_arguments
+from omni_rollout.tokens.placeholders import expand_mask
+from omni_rollout.tokens.rendered import rendered_settings
+from omni_rollout.tokens.settings import TokenSettings, read_settings
+
+Rendered = dict[str, Any]
+
+
+class Renderer:
+    def __init__(self, config: ServerConfig, renderer: Any) -> None:
+        self._renderer, self._model, self._defaults = renderer, renderer.model_config, config.options.sampling
+        self.model_name: str = self._model.served_model_name
+        self._names = {self.model_name, config.model.path}
+        with refusing("engine_kwargs.vllm_omni.chat_template"):
+            self._template = load_chat_template(config.engine_overrides.get("chat_template"))
+        self._online = OnlineRenderer(
+            self._model,
+            renderer,
+            request_logger=None,
+            chat_template=self._template,
+            chat_template_content_format="auto",
+        )
+
+    @classmethod
+    def open(cls, config: Any, model_config: Any) -> "Renderer":
+        """Load the tokenizer and the processor of a server that has these configs."""
+        parsed = ServerConfig.read(config, model_config)
+        arguments = engine_arguments(parsed)
+        with refusing("model_config"):
+            model = arguments.create_model_config()
+            # It would be checked against a device that is not going to be used.
+            model.quantization = None
+            return cls(parsed, renderer_from_config(VllmConfig(model_config=model)))
+
+    async def render(self, request: Any) -> Rendered | list[Rendered]:
+        """One rendered request for a chat, and a list of them for a completion request."""
+        if not isinstance(request, Mapping) or ("messages" in request) == ("prompt" in request):
+            raise InputError("must be a mapping with either `messages` or `prompt`", "request")
+        return await (self.render_chat if "messages" in request else self.render_completion)(request)
+
+    async def render_chat(self, body: Mapping[str, Any]) -> Rendered:
+        check_messages(body.get("messages"), self._may_fetch)
+        request = self._parse(ChatCompletionRequest, body)
+        with refusing("messages"):
+            conversation, (engine_input,) = _unless_error(await self._online.render_chat(request, skip_mm_cache=True))
+            rendered = await asyncio.to_thread(self._rendered, request, body, engine_input)
+            if request.return_assistant_tokens_mask:
+                mask = engine_input.get("assistant_tokens_mask")
+                mask = mask or await asyncio.to_thread(self._mask_by_turns, request, conversation)
+                places = [(p.offset, p.length) for ps in engine_input.get("mm_placeholders", {}).values() for p in ps]
+                rendered["assistant_tokens_mask"] = expand_mask(mask, places, len(rendered["token_ids"]))
+        return rendered
+
+    async def render_completion(self, body: Mapping[str, Any]) -> list[Rendered]:
+        prompt = body.get("prompt")
+        if not prompt or (isinstance(prompt, list) and any(part in ("", []) for part in prompt)):
+            raise InputError("is empty", "prompt")
+        request = self._parse(CompletionRequest, body)
+        with refusing("prompt"):
+            inputs = _unless_error(await self._online.render_completion(request, skip_mm_cache=True))
+            return [self._rendered(request, body, engine_input) for engine_input in inputs]
+
+    def tokenize(self, prompt: Any, image_data: Any = None) -> dict[str, Any]:
+        """The prompt arguments of `generate`. A text is one user's turn, unless the model has no chat template."""
+        images, tokenizer = read_images(image_data), self._renderer.get_tokenizer()
+        if images and self._renderer.mm_processor is None:
+            raise InputError(f"{self.model_name} cannot use it", "image_data")
+        if isinstance(prompt, str) and not prompt.strip() and not images:
+            raise InputError("is empty", "prompt")
+        if isinstance(prompt, str) and not resolve_chat_template(
+            tokenizer, self._template, None, model_config=self._model
+        ):
+            return {"prompt_ids": tokenizer.encode(prompt)} | ({"image_data": images} if images else {})
+        messages = with_images([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, images)
+        check_messages(messages, self._may_fetch, "prompt")
+        options = {"add_generation_prompt": True, "tokenize": True}
+        with refusing("prompt"):
+            _, made = self._renderer.render_messages(messages, ChatParams(self._template, chat_template_kwargs=options))
+        media = made.get("multi_modal_data") or {}
+        # vLLM wraps what it has decoded itself.
+        unwrapped = {f"{kind}_data": [getattr(item, "media", item) for item in items] for kind, items in media.items()}
+        return {"prompt_ids": list(made["prompt_token_ids"]), **unwrapped}
+
+    def check_model(self, body: Mapping[str, Any]) -> None:
+        if body.get("model") not in (None, *self._names):
+            raise InputError(f"{body['model']!r} is not served here: the model is {self.model_name!r}", "model")
+
+    @property
+    def _may_fetch(self) -> bool:
+        return bool(self._model.allowed_media_domains)
+
+    def _parse(self, kind: Any, body: Mapping[str, Any]) -> Any:
+        self.check_model(body)
+        if body.get("use_beam_search"):
+            raise InputError("a beam search cannot be rendered: call the server's beam_search", "use_beam_search")
+        known = kind.model_fields.keys() | TokenSettings.model_fields.keys()
+        for key in body.keys() - known:
+            raise InputError(f"unknown key{did_you_mean(str(key), known)}", str(key))
+        with refusing("request"):
+            try:
+                # A completion's max_tokens would be 16.
+                return kind.model_validate({"max_tokens": None, **body})
+            except ValidationError as error:
+                fault = error.errors()[0]
+                raise InputError(fault["msg"], ".".join(map(str, fault["loc"][:1])) or "request") from None
+
+    def _rendered(self, request: Any, body: Mapping[str, Any], engine_input: dict[str, Any]) -> Rendered:
+        token_ids, limit = list(engine_input.get("prompt_token_ids") or ()), self._model.max_model_len
+        if not 0 < len(token_ids) < limit:
+            raise InputError(f"has {len(token_ids)} tokens, and needs 1 to {limit - 1} (max_model_len)", "prompt")
+        room = limit - len(token_ids)
+        rendered = GenerateRequest(
+            request_id=uuid.uuid4().hex,
+            token_ids=token_ids,
+            features=extract_mm_features(engine_input),
+            sampling_params=request.to_sampling_params(room, {}),
+            model=self.model_name,
+            stream=bool(request.stream),
+            priority=request.priority,
+            token_offsets=engine_input.get("prompt_token_offsets"),
+        ).model_dump(mode="json")
+        asked = rendered_settings(rendered["sampling_params"])
+        # What the request spells out wins over the server's defaults, even where it is vLLM's default.
+        asked |= {key: body[key] for key in TokenSettings.model_fields.keys() - asked.keys() if key in body}
+        asked["max_tokens"] = body.get("max_completion_tokens") or request.max_tokens
+        settings = read_settings(self._defaults, {key: value for key, value in asked.items() if value != []})
+        resolved = settings.model_dump(mode="json") | {"max_tokens": min(room, settings.max_tokens or room)}
+        # Each run of a request that names no seed draws its own.
+        rendered["sampling_params"] = resolved | ({} if "seed" in settings.model_fields_set else {"seed": None})
+        for kind, places in engine_input.get("mm_placeholders", {}).items():
+            for sent, place in zip(rendered["features"]["mm_placeholders"][kind], places, strict=True):
+                sent["is_embed"] = [True] * place.length if place.is_embed is None else place.is_embed.tolist()
+        return rendered
+
+    def _mask_by_turns(self, request: Any, conversation: list[Any]) -> list[int]:
+        """For a template with no generation marks: a turn is what it adds to the prompt that asks for it."""
+        options = request.build_chat_params(self._template, "auto").get_apply_chat_template_kwargs()
+        options |= {"tokenize": True, "tools": request.tools and [tool.model_dump() for tool in request.tools]}
+
+        def tokens(turns: int, **changes: Any) -> list[int]:
+            tokenizer = self._renderer.get_tokenizer()
+            return safe_apply_chat_template(self._model, tokenizer, conversation[:turns], **options | changes)
+
+        whole = tokens(len(conversation))
+        mask = [0] * len(whole)
+        for turn in (index for index, message in enumerate(conversation) if message["role"] == "assistant"):
+            asking = tokens(turn, add_generation_prompt=True, continue_final_message=False)
+            answered = tokens(turn + 1, add_generation_prompt=False, continue_final_message=False)[: len(whole)]
+            if whole[: len(answered)] != answered or answered[: len(asking)] != asking:
+                message = "the chat template rewrites earlier turns: give it {% generation %} marks"
+                raise InputError(message, "return_assistant_tokens_mask")
+            mask[len(asking) : len(answered)] = [1] * (len(answered) - len(asking))
+        return mask
+
+
+def _unless_error(result: Any) -> Any:
+    if isinstance(result, ErrorResponse):
+        raise InputError(result.error.message, result.error.param)
+    return result

@@ -1,0 +1,130 @@
+"""The replay check for tokens: recompute a rollout's log-probs as a trainer would, with transformers."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.video_utils import VideoMetadata
+
+from omni_rollout.errors import InputError
+from omni_rollout.media import read_images
+from omni_rollout.replay import Replay
+from omni_rollout.request import Request
+from omni_rollout.token_ids import drop_masked, normalize_token_ids
+from omni_rollout.tokens.distribution import sampled_log_probs
+from omni_rollout.tokens.output import TokenOutput
+from omni_rollout.tokens.placeholders import find_runs
+from omni_rollout.tokens.reference import auto_class
+from omni_rollout.tokens.settings import read_settings
+from omni_rollout.tokens.video import read_videos
+from omni_rollout.validation import as_dict
+
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-2, torch.bfloat16: 5e-1}
+"""The default bound on one token's gap. A half-precision logit near 20 is itself rounded by up to 0.008 or 0.06."""
+TOKEN_TYPES = {"image": 1, "video": 2}
+BEAM_KEYS = ("beam_width", "length_penalty")
+
+
+class TokenReplayCheck:
+    """`model` is a checkpoint. `policy` is a trainer's own model, used in the place of the checkpoint's weights."""
+
+    def __init__(
+        self,
+        model: str | Path,
+        *,
+        policy: Any = None,
+        dtype: torch.dtype | str = torch.float32,
+        device: torch.device | str | None = None,
+    ) -> None:
+        try:
+            config = transformers.AutoConfig.from_pretrained(model)
+            self._processor = transformers.AutoProcessor.from_pretrained(model)
+            if policy is None:
+                place = device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
+                policy = auto_class(config).from_pretrained(model, dtype=dtype).to(place)
+        except (OSError, ValueError) as error:
+            raise InputError(f"transformers cannot load {model}: {error}", "model") from error
+        self.policy = policy
+
+    @torch.no_grad()
+    def __call__(self, output: TokenOutput, tolerance: float | None = None, **request: Any) -> Replay:
+        """`request` is the keyword arguments that `generate` was given. The replay's timesteps are token positions."""
+        if not output.token_ids or output.log_probs is None:
+            raise InputError("has no tokens or no log-probs: sample with logprobs on", "output")
+        settings = read_settings({key: value for key, value in output.settings.items() if key not in BEAM_KEYS})
+        if settings.structured_outputs or settings.bad_words:
+            raise InputError("was sampled with structured_outputs or bad_words, whose masks are not replayed", "output")
+        tolerance = TOLERANCES[self.policy.dtype] if tolerance is None else tolerance
+        prompt, media = self._read(Request.of(request))
+        logits = self._logits(prompt, media, output.token_ids)
+        replayed = sampled_log_probs(logits, prompt, output.token_ids, settings, self._end_tokens())
+        gaps = (replayed - torch.tensor(output.log_probs)).abs().nan_to_num(nan=math.inf, posinf=math.inf).tolist()
+        cause = None
+        if (length := output.extra_fields.get("num_prompt_tokens", len(prompt))) != len(prompt):
+            cause = f"prompt: the rollout's had {length} tokens, and the replay's has {len(prompt)}"
+        elif max(gaps) > tolerance:
+            cause = "prediction: the prompt's length agrees, so its content, the weights or the settings differ"
+        return Replay([float(position) for position in range(len(gaps))], gaps, tolerance, cause)
+
+    def _logits(self, prompt: list[int], media: dict[str, Tensor], written: list[int]) -> Tensor:
+        def batch(token_ids: list[int]) -> Tensor:
+            return torch.tensor([token_ids], device=self.policy.device)
+
+        # Qwen-VL remembers the position offset of the last prompt that had an image.
+        for module in self.policy.modules():
+            if hasattr(module, "rope_deltas"):
+                module.rope_deltas = None
+        # In two passes, so that a placeholder token that the policy wrote is not taken for an image's.
+        first = self.policy(input_ids=batch(prompt), **media, use_cache=True, logits_to_keep=1)
+        logits = [first.logits[0, -1:]]
+        if len(written) > 1:
+            logits.append(self.policy(input_ids=batch(written[:-1]), past_key_values=first.past_key_values).logits[0])
+        return torch.cat(logits).float().cpu()
+
+    def _read(self, request: Request) -> tuple[list[int], dict[str, Tensor]]:
+        """The prompt with its placeholders expanded by transformers' processor, and that processor's tensors."""
+        given = request.prompt_ids
+        media = {"image": read_images(request.image_data), "video": read_videos(request.video_data)}
+        media = {kind: items for kind, items in media.items() if items}
+        if isinstance(given, Mapping) and "token_ids" in given:
+            if given.get("features") and not media:
+                raise InputError("is needed to replay a rendered request, whose tensors are vLLM's", "image_data")
+            given = given["token_ids"]
+        prompt = drop_masked(normalize_token_ids(given), request.prompt_mask)
+        options = as_dict(request.mm_processor_kwargs, "mm_processor_kwargs")
+        tensors: dict[str, Any] = {}
+        fillers = {}
+        for kind, items in media.items():
+            if not hasattr(self._processor, f"{kind}_token"):
+                raise InputError("this model cannot use it", f"{kind}_data")
+            fillers[kind] = self._processor.tokenizer.convert_tokens_to_ids(getattr(self._processor, f"{kind}_token"))
+            runs = [self._process(kind, [item], options)["input_ids"][0].tolist() for item in items]
+            if find_runs(prompt, runs) is None:
+                rest = iter(runs)
+                prompt = [
+                    new for token in prompt for new in (next(rest, [token]) if token == fillers[kind] else [token])
+                ]
+            tensors |= self._process(kind, items, options)
+        if "mm_token_type_ids" in tensors:
+            tensors["mm_token_type_ids"] = sum(
+                TOKEN_TYPES[k] * (torch.tensor([prompt]) == f) for k, f in fillers.items()
+            )
+        kept = tensors.keys() - {"input_ids", "attention_mask"}
+        return prompt, {name: torch.as_tensor(tensors[name]).to(self.policy.device) for name in kept}
+
+    def _process(self, kind: str, items: list[Any], options: dict[str, Any]) -> dict[str, Any]:
+        inputs: dict[str, Any] = {f"{kind}s": [item[0] if isinstance(item, tuple) else item for item in items]}
+        if all(isinstance(item, tuple) for item in items):
+            known = VideoMetadata.__dataclass_fields__
+            inputs["video_metadata"] = [{k: v for k, v in item[1].items() if k in known} for item in items]
+        text = getattr(self._processor, f"{kind}_token") * len(items)
+        return dict(self._processor(text=[text], **inputs, **options, add_special_tokens=False, return_tensors="pt"))
+
+    def _end_tokens(self) -> set[int]:
+        configured = self.policy.generation_config.eos_token_id
+        own = getattr(self._processor, "tokenizer", self._processor).eos_token_id
+        return {own, *(configured if isinstance(configured, list) else [configured])} - {None}

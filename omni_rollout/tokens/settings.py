@@ -1,0 +1,92 @@
+"""The sampling settings of a token request, under vLLM's names."""
+
+import secrets
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt
+
+from omni_rollout.errors import InputError
+from omni_rollout.validation import parse
+
+SEEDS = 2**63
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Texts = Annotated[
+    list[Annotated[str, Field(min_length=1)]],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
+
+
+class Guidance(BaseModel):
+    """vLLM's `structured_outputs`, of which one constraint may be set."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, serialize_by_alias=True)
+
+    json_schema: str | dict[str, Any] | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+
+
+class TokenSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    n: Annotated[int, Field(ge=1, le=4096)] = 1
+    temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] = 0
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
+    # Always drawn: replicas start from one engine seed, and would write the same unseeded samples.
+    seed: Annotated[int, Field(ge=0, lt=SEEDS)] = Field(default_factory=lambda: secrets.randbelow(SEEDS))
+    max_tokens: PositiveInt | None = None
+    min_tokens: NonNegativeInt = 0
+    stop: Texts = []
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    allowed_token_ids: Annotated[list[int], Field(min_length=1)] | None = None
+    blocked_token_ids: list[int] = []
+    bad_words: Texts = []
+    structured_outputs: Guidance | None = None
+    logprobs: bool = False
+
+    @property
+    def can_be_continued(self) -> bool:
+        """False where the engine keeps state about the output, which tokens moved into the prompt would not have."""
+        return not (self.structured_outputs or self.bad_words or self.presence_penalty or self.frequency_penalty)
+
+
+class BeamSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    beam_width: PositiveInt
+    max_tokens: PositiveInt | None = None
+    length_penalty: float = 1.0
+    ignore_eos: bool = False
+    temperature: Annotated[float, Field(ge=0, le=2)] = 0.0
+    skip_special_tokens: bool = True
+
+
+def read_settings(*layers: Mapping[str, Any]) -> TokenSettings:
+    """Later layers win, except where they say None."""
+    given: dict[str, Any] = {}
+    for layer in layers:
+        given |= {key: value for key, value in layer.items() if value is not None}
+        if "max_new_tokens" in given:
+            given["max_tokens"] = given.pop("max_new_tokens")
+    # verl adds its step to every request.
+    given.pop("global_steps", None)
+    # To vLLM a number counts the alternatives, so 0 also asks for the sampled token's.
+    if type(count := given.get("logprobs")) is int:
+        if count not in (0, 1):
+            raise InputError(f"only the sampled token's is returned: pass True, not {count}", "logprobs")
+        given["logprobs"] = True
+    if isinstance(given.get("temperature"), float) and 0 < given["temperature"] < 0.01:
+        raise InputError("must be 0, or at least 0.01, to which the engine would raise it", "temperature")
+    return parse(TokenSettings, given)

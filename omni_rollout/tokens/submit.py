@@ -1,0 +1,42 @@
+"""One request's time in `AsyncLLM`."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Coroutine, Iterable
+from typing import Any, TypeVar
+
+from omni_rollout.server.engine import Ticket
+from omni_rollout.tokens.faults import engine_call
+
+T = TypeVar("T")
+
+
+async def submit(
+    llm: Any, engine_input: dict[str, Any], parameters: Any, ticket: Ticket, priority: int
+) -> AsyncGenerator[Any, None]:
+    """The engine's outputs, of which the last is finished. All of a ticket's requests end when its key is aborted."""
+    with engine_call("the request"):
+        outputs = await llm.add_request(ticket.key, engine_input, parameters, priority=priority)
+        finished = False
+        try:
+            # The engine forgets an abort that comes before the request.
+            if ticket.interrupted.is_set():
+                await llm.abort(ticket.key)
+            while not finished:
+                output = await outputs.get()
+                finished = output.finished
+                yield output
+        finally:
+            if not finished and not llm.errored:
+                await llm.abort(outputs.request_id, internal=True)
+
+
+async def all_or_none(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """If one fails, the others are ended before this raises, so that none outlasts its ticket."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    except Exception:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        raise
