@@ -8,6 +8,7 @@ from omni_rollout.token_ids import normalize_token_ids
 
 if TYPE_CHECKING:
     from omni_rollout.files.folder import load_rollouts
+    from omni_rollout.http.client import RolloutClient
     from omni_rollout.local_ray import start_local_ray
     from omni_rollout.pool.failure import SamplingError
     from omni_rollout.pool.pool import RolloutPool
@@ -24,6 +25,7 @@ __all__ = [
     "GroupOutput",
     "InputError",
     "ReplayCheck",
+    "RolloutClient",
     "RolloutError",
     "RolloutMode",
     "RolloutPool",
@@ -44,6 +46,7 @@ _MODULES = {
     "DiffusionOutput": "server.outputs",
     "GroupOutput": "server.outputs",
     "ReplayCheck": "replay",
+    "RolloutClient": "http.client",
     "RolloutMode": "server.config",
     "RolloutPool": "pool.pool",
     "RolloutServer": "server.actor",

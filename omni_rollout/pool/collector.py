@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 WITHOUT_LOG_PROBS = ("diffusion_nft", "dpo")
 PAUSE_SECONDS = 0.05
+SEED_PERIOD = 2**63
+"""Where a token engine's seeds wrap round."""
 
 
 @dataclass(frozen=True)
@@ -51,16 +53,8 @@ class Collector:
 
     async def collect(self) -> None:
         """Fill `samples`, or raise the error that stood in the way."""
-        policy = self._policy
-        retrying = tenacity.AsyncRetrying(
-            stop=tenacity.stop_after_attempt(policy.max_attempts),
-            wait=tenacity.wait_exponential_jitter(policy.backoff, policy.max_backoff, jitter=policy.backoff),
-            retry=tenacity.retry_if_exception(_is_worth_retrying),
-            before_sleep=self._note_retry,
-            reraise=True,
-        )
         try:
-            await retrying(self._round)
+            await retrying(self._policy, before_sleep=self._note_retry)(self._round)
         except RolloutError as error:
             if not self._transport.has_spare or not _is_worth_retrying(error):
                 raise
@@ -112,7 +106,7 @@ class Collector:
         try:
             reply = await self._transport.ask(call)
         except EngineError as error:
-            if len(piece) == 1 or self._order.branch_points or not _is_worth_retrying(error):
+            if not call.can_be_halved or not _is_worth_retrying(error):
                 raise
             self._metrics.count("splits")
             return await self._ask_each([piece[: len(piece) // 2], piece[len(piece) // 2 :]])
@@ -132,7 +126,7 @@ class Collector:
         if sample.request_id != call.request_id:
             raise BadReply(f"the reply to {call.request_id} belongs to another request, {sample.request_id!r}")
         seed = self._order.seed_of(index)
-        if "resume_from" not in call.arguments and sample.settings.get("seed", seed) != seed:
+        if "resume_from" not in call.arguments and (sample.settings.get("seed", seed) - seed) % SEED_PERIOD:
             raise BadReply(f"seed {seed} was asked for, and the sample has {sample.settings['seed']}")
         asked = self._order.settings.get("logprobs") or sample.settings.get("logprobs")
         possible = sample.stop_reason == "completed" and sample.settings.get("algorithm") not in WITHOUT_LOG_PROBS
@@ -162,6 +156,16 @@ class Collector:
             self._partials.pop(index, None)
             self.samples[index] = None
             self._metrics.count("stale")
+
+
+def retrying(policy: RetryPolicy, **hooks: Any) -> tenacity.AsyncRetrying:
+    return tenacity.AsyncRetrying(
+        stop=tenacity.stop_after_attempt(policy.max_attempts),
+        wait=tenacity.wait_exponential_jitter(policy.backoff, policy.max_backoff, jitter=policy.backoff),
+        retry=tenacity.retry_if_exception(_is_worth_retrying),
+        reraise=True,
+        **hooks,
+    )
 
 
 def _is_worth_retrying(error: BaseException) -> bool:

@@ -10,7 +10,7 @@ from cachetools import FIFOCache
 
 from omni_rollout.errors import InputError, RolloutError
 from omni_rollout.pool.collector import Collector, Transport
-from omni_rollout.pool.failure import Failure, status_of
+from omni_rollout.pool.failure import Aborted, Failure, status_of
 from omni_rollout.pool.metrics import Metrics
 from omni_rollout.pool.options import SamplerOptions
 from omni_rollout.pool.order import Order
@@ -39,6 +39,7 @@ class Desk:
     def __init__(self, transport: Transport, options: SamplerOptions, metrics: Metrics) -> None:
         self._transport, self._options, self._metrics = transport, options, metrics
         self._shared: dict[Hashable, _Shared] = {}
+        self._abortable: dict[asyncio.Future, str] = {}
         self._seeds: FIFOCache = FIFOCache(SEEDS_REMEMBERED)
         self._warned_at: Hashable = None
 
@@ -47,6 +48,13 @@ class Desk:
         self._metrics.count("requests")
         self._metrics.count("failures")
         return Outcome([None], Failure(index, "", "", 1, 0, "invalid", str(error), error.field))
+
+    def abort(self, request_id: str | None) -> bool:
+        """None ends every request."""
+        found = [aborted for aborted, name in self._abortable.items() if request_id in (name, None)]
+        for aborted in found:
+            aborted.cancel()
+        return bool(found)
 
     async def fill(self, index: int, order: Order, step: Hashable) -> Outcome:
         """`step` changes whenever the same request could rightly give other samples."""
@@ -58,15 +66,21 @@ class Desk:
         else:
             collector = Collector(order, self._transport, self._options, self._metrics)
             self._shared[key] = _Shared(collector, asyncio.create_task(collector.collect()))
-        shared, error = self._shared[key], None
+        shared, aborted = self._shared[key], asyncio.get_running_loop().create_future()
+        self._abortable[aborted] = order.request_id
         shared.waiting += 1
+        error = None
         began = self._metrics.begin_request()
         try:
-            await asyncio.shield(shared.task)
+            await asyncio.wait([shared.task, aborted], return_when=asyncio.FIRST_COMPLETED)
+            if not shared.task.done():
+                raise Aborted("it was aborted")
+            shared.task.result()
         except RolloutError as raised:
             error = raised
         finally:
             self._metrics.end_request(began)
+            del self._abortable[aborted]
             shared.waiting -= 1
             if not shared.waiting:
                 del self._shared[key]

@@ -57,7 +57,7 @@ class Dispatcher:
             await replica.probe()
             if replica.fault is not None:
                 return self._reroute(replica, call)
-            if not call.is_group or "branch_points" in call.arguments:
+            if not call.can_be_halved:
                 call.route.avoid = replica
             raise
         return Reply(output.samples() if call.is_group else [output])

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import secrets
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,8 +52,20 @@ class Call:
         return "n" in self.arguments
 
     @property
+    def can_be_halved(self) -> bool:
+        return self.size > 1 and not self.arguments["branch_points"]
+
+    @property
     def size(self) -> int:
         return self.arguments.get("n", 1)
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What the config says for a request that does not."""
+
+    seed: int | None = None
+    branch_points: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -68,7 +80,7 @@ class Order:
     resume_from: Any
 
     @classmethod
-    def read(cls, request: Any, grouped: bool, default_seed: int | None = None) -> "Order":
+    def read(cls, request: Any, grouped: bool, defaults: Defaults) -> "Order":
         """The seed is fixed here, so that every attempt at a sample gives the same one."""
         if not isinstance(request, Mapping):
             raise InputError(f"must be a mapping of generate's arguments, not {type(request).__name__}", "request")
@@ -76,6 +88,8 @@ class Order:
         if not grouped and arguments.keys() & {"n", "branch_points"}:
             raise InputError("asks for a group: use generate_groups or stream_groups", "n")
         n, branch_points = plain(arguments.pop("n", 1)), plain(arguments.pop("branch_points", None))
+        if branch_points is None:
+            branch_points = list(defaults.branch_points) if grouped else []
         if type(n) is not int or not 1 <= n <= MAX_GROUP:
             raise InputError(f"must be an integer from 1 to {MAX_GROUP} (got {n!r:.80})", "n")
         if not isinstance(Request.of(arguments).priority, int):
@@ -86,7 +100,10 @@ class Order:
         if resume_from is not None and (n > 1 or branch_points):
             raise InputError("continues one sample, not a group", "resume_from")
         settings = arguments["sampling_params"] = as_dict(arguments.get("sampling_params"), "sampling_params")
-        seed = default_seed if settings.get("seed") is None else settings["seed"]
+        # A rendered request brings settings of its own.
+        rendered = arguments["prompt_ids"] if isinstance(arguments.get("prompt_ids"), Mapping) else {}
+        seeds = settings.get("seed"), as_dict(rendered.get("sampling_params"), "prompt_ids").get("seed"), defaults.seed
+        seed = next((seed for seed in seeds if seed is not None), None)
         if seed is not None and type(seed) is not int:
             raise InputError(f"must be an integer (got {seed!r:.80})", "seed")
         # 62 bits, so that counting up stays within the signed 64 that vLLM takes.
@@ -106,9 +123,9 @@ class Order:
         arguments = self.arguments | {"request_id": request_id, "sampling_params": settings}
         if partial is not None:
             return arguments | {"resume_from": partial}
-        if self.branch_points:
-            return arguments | {"n": self.n, "branch_points": self.branch_points}
-        return arguments | {"n": len(samples)} if len(samples) > 1 else arguments
+        if self.branch_points or len(samples) > 1:
+            return arguments | {"n": len(samples), "branch_points": self.branch_points}
+        return arguments
 
     def prompt_hash(self) -> str:
         return _digest({name: value for name, value in self.arguments.items() if name not in NOT_THE_PROMPT})

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +16,7 @@ from omni_rollout.pool.ledger import Update
 from omni_rollout.pool.loop import twins
 from omni_rollout.pool.metrics import Metrics
 from omni_rollout.pool.options import PoolOptions
+from omni_rollout.pool.order import Defaults
 from omni_rollout.pool.ray_cluster import RayCluster
 from omni_rollout.pool.replica import Cluster
 from omni_rollout.pool.sampler import Sampler
@@ -42,7 +43,8 @@ class RolloutPool(Sampler):
             raise InputError(f"must be a positive integer (got {replicas!r:.80})", "replicas")
         chosen, metrics = parse(PoolOptions, options), Metrics()
         server = _with_absolute_path(ServerConfig.read(with_options(config, pixel_dtype="uint8"), model_config))
-        self.model, self.default_seed = server.model.path, server.sampling_defaults.get("seed")
+        self.model = server.model.path
+        self._defaults = Defaults(server.sampling_defaults.get("seed"), server.options.branch_points)
         self._fleet = Fleet(cluster or RayCluster(server, replicas, ray_address, chosen), replicas, chosen, metrics)
         self._dispatcher, self._fan_out = Dispatcher(self._fleet), FanOut(self._fleet)
         self._starting: asyncio.Task | None = None
@@ -171,7 +173,7 @@ class RolloutPool(Sampler):
             "policy_version": self.policy_version,
             "fingerprint": fleet.ledger.report and fleet.ledger.report["fingerprint"],
             "global_steps": self.global_steps,
-            "default_seed": self.default_seed,
+            "defaults": asdict(self._defaults),
         }
 
     tokenize, tokenize_async = twins(_tokenize)

@@ -21,11 +21,9 @@ from omni_rollout.errors import EngineError, InputError, RolloutError, Unavailab
 from omni_rollout.local_ray import start_local_ray
 from omni_rollout.pool.failure import ReplicaLost
 from omni_rollout.pool.options import PoolOptions
-from omni_rollout.server.actor import RolloutServer
+from omni_rollout.server.actor import MAX_CONCURRENCY, RolloutServer
 from omni_rollout.server.config import ServerConfig, with_options
 
-# Waiting calls each hold one of an actor's slots, and a health check or a cancel must always find a free one.
-MAX_CONCURRENCY = 100_000
 CONNECT_SECONDS = 10
 
 

@@ -17,7 +17,7 @@ from omni_rollout.pool.failure import SamplingError
 from omni_rollout.pool.loop import LoopOwner, LoopThread, twins
 from omni_rollout.pool.metrics import Metrics
 from omni_rollout.pool.options import RetryPolicy, SamplerOptions
-from omni_rollout.pool.order import Order
+from omni_rollout.pool.order import Defaults, Order
 
 logger = logging.getLogger(__name__)
 
@@ -27,8 +27,7 @@ Streamed = tuple[int, list[Any] | RolloutError]
 
 class Sampler(LoopOwner, abc.ABC):
     model: str | None
-    default_seed: int | None
-    """The seed of a request that names none, where the config has one."""
+    _defaults: Defaults
 
     def __init__(self, transport: Transport, options: SamplerOptions, metrics: Metrics) -> None:
         self._thread = LoopThread()
@@ -58,6 +57,10 @@ class Sampler(LoopOwner, abc.ABC):
         """A list of `n` samples for each request, in order. A group's seeds count up from its seed."""
         return await self._gather(requests, True, return_exceptions)
 
+    async def _abort(self, request_id: str) -> bool:
+        """End the requests of this id for good: they fail with the samples that they have. False if there are none."""
+        return self._desk.abort(request_id)
+
     async def _read_metrics(self) -> dict[str, float]:
         """Counters since the start, and the latencies of recent requests in seconds."""
         self._metrics.gauges = await self._read_gauges()
@@ -70,6 +73,7 @@ class Sampler(LoopOwner, abc.ABC):
 
     generate, generate_async = twins(_generate)
     generate_groups, generate_groups_async = twins(_generate_groups)
+    abort, abort_async = twins(_abort)
     metrics, metrics_async = twins(_read_metrics)
     prometheus, prometheus_async = twins(_prometheus)
 
@@ -107,7 +111,7 @@ class Sampler(LoopOwner, abc.ABC):
 
     def _read(self, request: Any, grouped: bool) -> Order | InputError:
         try:
-            return Order.read(request, grouped, self.default_seed)
+            return Order.read(request, grouped, self._defaults)
         except InputError as error:
             return error
 

@@ -1,0 +1,70 @@
+"""`omni-rollout serve`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from omni_rollout.cli.quiet import quiet_libraries
+
+
+def serve(
+    overrides: Annotated[list[str] | None, typer.Argument(help="Settings, as key=value.", show_default=False)] = None,
+    model: Annotated[str | None, typer.Option(help="A checkpoint's folder, or its name on the hub.")] = None,
+    config: Annotated[str | None, typer.Option(help="A YAML file, or a shipped recipe's name.")] = None,
+    host: Annotated[str, typer.Option(help="Any address but loopback needs an API key.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="OMNI_ROLLOUT_API_KEY", help="Guards every route but /health.")
+    ] = None,
+    weights_dir: Annotated[
+        Path | None, typer.Option(exists=True, file_okay=False, help="The only folder that updates may name.")
+    ] = None,
+    replicas: Annotated[int, typer.Option(min=1, help="How many engines to run.")] = 1,
+    ray_address: Annotated[str | None, typer.Option(help="A Ray cluster to use, instead of a local one.")] = None,
+    backfill: Annotated[bool, typer.Option("--backfill", help="Keep a spare engine for when retries run out.")] = False,
+    max_staleness: Annotated[
+        int | None, typer.Option(min=0, help="Begin a sample again if it is more versions behind than this.")
+    ] = None,
+    max_body_mb: Annotated[int, typer.Option(min=1, help="The largest request body, in MiB.")] = 256,
+    max_samples: Annotated[int, typer.Option(min=1, help="The most samples in one request.")] = 256,
+    max_queued: Annotated[int, typer.Option(min=1, help="The most samples in all open requests.")] = 4096,
+    drain_seconds: Annotated[int, typer.Option(min=0, help="How long open requests get after SIGTERM.")] = 120,
+    render_only: Annotated[
+        bool, typer.Option("--render-only", help="Only render a token policy's requests: no weights, no GPU.")
+    ] = False,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Show the engines' logs.")] = False,
+) -> None:
+    """Serve rollouts over HTTP, for trainers that do not use Ray."""
+    if not verbose:
+        quiet_libraries()
+
+    from omni_rollout.errors import InputError
+    from omni_rollout.files.recipes import load_recipe
+    from omni_rollout.http.service import Service
+
+    recipe = load_recipe(config, overrides or ())
+    if model is not None:
+        recipe["model"] |= {"path": model, "local_path": None}
+    if not (recipe["model"].get("path") or recipe["model"].get("local_path")):
+        raise InputError("is needed, unless --config names a model", "--model")
+
+    with Service(host, port, api_key, max_body_mb * 2**20, drain_seconds) as service:
+
+        def announce() -> None:
+            print(f"Serving on {service.url}", flush=True)
+
+        if render_only:
+            from omni_rollout.tokens.render_app import build_render_app
+
+            service.run(build_render_app(recipe["rollout"], recipe["model"]), announce)
+            return
+
+        from omni_rollout.http.app import build_pool_app
+        from omni_rollout.pool.pool import RolloutPool
+        from omni_rollout.runs.cluster import Cluster
+
+        pool = RolloutPool(recipe["rollout"], recipe["model"], replicas, backfill=backfill, max_staleness=max_staleness)
+        with Cluster(replicas + backfill, ray_address, verbose).connect(), pool:
+            # Paused work could never finish, since a draining service takes no call to resume it.
+            service.run(build_pool_app(pool, weights_dir, max_samples, max_queued), announce, pool.resume_async)

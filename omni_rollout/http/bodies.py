@@ -1,0 +1,89 @@
+"""The request bodies, which may come as JSON or as safetensors, and their OpenAPI description."""
+
+import asyncio
+from typing import Any, Literal, TypeVar
+
+from fastapi import Request, Response
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+
+from omni_rollout.errors import InputError
+from omni_rollout.http.wire import JSON, SAFETENSORS, pack, unpack
+from omni_rollout.validation import parse
+
+IMAGES = 'A list of encoded images, each {"$bytes": BASE64}, or of tensors. Never a URL or a path.'
+BINARY = {"schema": {"type": "string", "format": "binary", "description": "The JSON is in the metadata, under `json`."}}
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class SampleBody(Body):
+    prompt_ids: Any = Field(None, description="Token ids in the model's template, as /v1/tokenize gives them.")
+    sampling_params: dict[str, Any] = {}
+    request_id: str | None = Field(None, description="What /v1/abort takes.")
+    image_data: Any = Field(None, description=IMAGES)
+    video_data: Any = None
+    audio_data: Any = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+    negative_prompt_ids: Any = None
+    prompt_mask: Any = None
+    extra_prompt_ids: dict[str, Any] | None = None
+    negative_extra_prompt_ids: dict[str, Any] | None = None
+    priority: int = Field(0, description="Lower goes first.")
+    resume_from: Any = Field(None, description="The `partial` of an aborted output.")
+
+
+class GroupBody(SampleBody):
+    n: PositiveInt = 1
+    branch_points: list[int] | None = None
+
+
+class TokenizeBody(Body):
+    prompt: str | list[dict[str, Any]] = Field(description="Text, or chat messages for a policy that writes tokens.")
+    negative_prompt: str | None = None
+    image_data: Any = Field(None, description=IMAGES)
+
+
+class AbortBody(Body):
+    request_id: str
+
+
+class WakeBody(Body):
+    tags: list[Literal["weights", "kv_cache"]] | None = None
+
+
+class StepBody(Body):
+    global_steps: int
+
+
+class VersionBody(Body):
+    version: int | None = Field(None, description="The new policy version: one more than the last by default.")
+
+
+class WeightsBody(VersionBody):
+    path: str | None = Field(None, description="A safetensors file or folder inside --weights-dir.")
+    tensors: dict[str, Any] | None = Field(None, description="A state dict, in a safetensors body.")
+    peft_config: dict[str, Any] | None = None
+
+
+B = TypeVar("B", bound=Body)
+
+
+def documented(kind: type[Body]) -> dict[str, Any]:
+    """The options of a route that reads its body with `read_body`."""
+    return {
+        "openapi_extra": {"requestBody": {"content": {JSON: {"schema": kind.model_json_schema()}, SAFETENSORS: BINARY}}}
+    }
+
+
+async def read_body(request: Request, kind: type[B]) -> B:
+    values = await asyncio.to_thread(unpack, await request.body(), request.headers.get("content-type"))
+    if not isinstance(values, dict):
+        raise InputError(f"must be an object, not a {type(values).__name__}", "body")
+    return parse(kind, values)
+
+
+async def packed_response(value: Any, status: int = 200) -> Response:
+    body, media_type = await asyncio.to_thread(pack, value)
+    return Response(body, status, media_type=media_type)

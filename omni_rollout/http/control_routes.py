@@ -1,0 +1,83 @@
+"""The routes that change the pool or report on it."""
+
+import asyncio
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse, PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from omni_rollout.errors import InputError
+from omni_rollout.http.bodies import StepBody, VersionBody, WakeBody, WeightsBody, documented, read_body
+from omni_rollout.http.weight_paths import confine
+from omni_rollout.pool.pool import RolloutPool
+
+
+def add_control_routes(app: FastAPI, pool: RolloutPool, weights_dir: Path | None) -> None:
+    @app.post("/v1/pause")
+    async def pause() -> dict[str, Any]:
+        """Stop all work at its next step. Open requests wait, and continue after /v1/resume."""
+        await pool.cancel_async()
+        return await pool.status_async()
+
+    @app.post("/v1/resume")
+    async def resume() -> dict[str, Any]:
+        await pool.resume_async()
+        return await pool.status_async()
+
+    @app.post("/v1/sleep")
+    async def sleep() -> dict[str, Any]:
+        """Finish what the replicas hold, then give their devices' memory back."""
+        await pool.sleep_async()
+        return await pool.status_async()
+
+    @app.post("/v1/wake", **documented(WakeBody))
+    async def wake(request: Request) -> dict[str, Any]:
+        await pool.wake_up_async((await read_body(request, WakeBody)).tags)
+        return await pool.status_async()
+
+    @app.post("/v1/reset_prefix_cache")
+    async def reset_prefix_cache() -> dict[str, Any]:
+        await pool.reset_prefix_cache_async()
+        return await pool.status_async()
+
+    @app.post("/v1/global_steps", **documented(StepBody))
+    async def set_global_steps(request: Request) -> dict[str, Any]:
+        await pool.set_global_steps_async((await read_body(request, StepBody)).global_steps)
+        return await pool.status_async()
+
+    @app.post("/v1/weights", **documented(WeightsBody))
+    async def update_weights(request: Request) -> dict[str, Any]:
+        """Load full weights or an adapter into every replica, or into none."""
+        body = await read_body(request, WeightsBody)
+        if (body.path is None) == (body.tensors is None):
+            raise InputError("must have either a path or tensors", "body")
+        weights = body.tensors if body.path is None else await asyncio.to_thread(confine, body.path, weights_dir)
+        return dict(await pool.update_weights_async(weights, body.peft_config, body.version))
+
+    @app.post("/v1/remove_lora", **documented(VersionBody))
+    async def remove_lora(request: Request) -> dict[str, Any]:
+        return dict(await pool.remove_lora_async((await read_body(request, VersionBody)).version))
+
+
+def add_report_routes(app: FastAPI, pool: RolloutPool) -> None:
+    @app.get("/health", responses={503: {"description": "No replica is up"}})
+    async def health() -> Response:
+        """It needs no key, and so tells only the state."""
+        status = await pool.status_async()
+        return JSONResponse({"state": status["state"]}, 200 if status["replicas_ready"] else 503)
+
+    @app.get("/v1/status")
+    async def status() -> dict[str, Any]:
+        return await pool.status_async()
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        model = {"id": pool.model, "object": "model", "created": 0, "owned_by": "omni-rollout"}
+        return {"object": "list", "data": [model]}
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        """In Prometheus's text format."""
+        return Response(await pool.prometheus_async(), media_type=CONTENT_TYPE_LATEST)
