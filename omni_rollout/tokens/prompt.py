@@ -17,6 +17,7 @@ from omni_rollout.token_ids import check_vocabulary, drop_masked, normalize_toke
 from omni_rollout.tokens.faults import refusing
 from omni_rollout.tokens.placeholders import find_runs
 from omni_rollout.tokens.video import read_videos
+from omni_rollout.tokens.video_timing import timed_as_by_a_trainer
 from omni_rollout.validation import as_dict
 
 UNUSED = ("audio_data", "negative_prompt_ids", "extra_prompt_ids", "negative_extra_prompt_ids")
@@ -67,6 +68,7 @@ class PromptMaker:
         expanded = await self.process(token_ids, media, options)
         engine_input = _as_given(token_ids, expanded) or expanded
         _refuse_leftovers(engine_input)
+        engine_input = timed_as_by_a_trainer(engine_input, self.model, media.get("video", ()))
         return Prompt(engine_input, bool(options or self.model.multimodal_config.mm_processor_kwargs))
 
     async def process(self, token_ids: list[int], media: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:

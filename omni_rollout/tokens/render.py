@@ -122,8 +122,8 @@ class Renderer:
             raise InputError(f"unknown key{did_you_mean(str(key), known)}", str(key))
         with refusing("request"):
             try:
-                # A completion's max_tokens would be 16.
-                return kind.model_validate({"max_tokens": None, **body})
+                # As in generate, max_tokens is cut to the room left, where vLLM would refuse it or make it 16.
+                return kind.model_validate({**body, "max_tokens": 1, "min_tokens": 0, "max_completion_tokens": None})
             except ValidationError as error:
                 fault = error.errors()[0]
                 raise InputError(fault["msg"], ".".join(map(str, fault["loc"][:1])) or "request") from None
@@ -146,8 +146,9 @@ class Renderer:
         asked = rendered_settings(rendered["sampling_params"])
         # What the request spells out wins over the server's defaults, even where it is vLLM's default.
         asked |= {key: body[key] for key in TokenSettings.model_fields.keys() - asked.keys() if key in body}
-        asked["max_tokens"] = body.get("max_completion_tokens") or request.max_tokens
-        settings = read_settings(self._defaults, {key: value for key, value in asked.items() if value != []})
+        asked = {key: value for key, value in asked.items() if value != [] and key != "max_tokens"}
+        lengths = [{"max_tokens": body.get(key)} for key in ("max_tokens", "max_completion_tokens")]
+        settings = read_settings(self._defaults, asked, *lengths)
         resolved = settings.model_dump(mode="json") | {"max_tokens": min(room, settings.max_tokens or room)}
         # Each run of a request that names no seed draws its own.
         rendered["sampling_params"] = resolved | ({} if "seed" in settings.model_fields_set else {"seed": None})

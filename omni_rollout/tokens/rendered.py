@@ -18,6 +18,7 @@ from omni_rollout.request import Request
 from omni_rollout.token_ids import check_vocabulary, normalize_token_ids
 from omni_rollout.tokens.faults import refusing
 from omni_rollout.tokens.prompt import UNUSED, Prompt, PromptMaker
+from omni_rollout.tokens.video_timing import timed_as_by_a_trainer
 from omni_rollout.validation import as_dict
 
 # What vLLM's renderer says about delivery, which is the server's business.
@@ -79,7 +80,8 @@ class RenderedReader:
                 places[kind] = [_checked_range(place, token_ids, filler) for place in ranges]
             if not items:
                 return Prompt(tokens_input(token_ids))
-            return Prompt(mm_input(token_ids, MultiModalKwargsItems(items), hashes, places), needs_trial=True)
+            engine_input = mm_input(token_ids, MultiModalKwargsItems(items), hashes, places)
+            return Prompt(timed_as_by_a_trainer(engine_input, model), needs_trial=True)
 
     async def _example(self, kind: str) -> tuple[Any, int]:
         """An item from this engine's own processor, and the token that its embeddings replace."""

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers.video_utils import VideoMetadata
 
 from omni_rollout.errors import InputError
 from omni_rollout.media import read_images
@@ -20,7 +19,7 @@ from omni_rollout.tokens.output import TokenOutput
 from omni_rollout.tokens.placeholders import find_runs
 from omni_rollout.tokens.reference import auto_class
 from omni_rollout.tokens.settings import read_settings
-from omni_rollout.tokens.video import read_videos
+from omni_rollout.tokens.video import describe, read_videos
 from omni_rollout.validation import as_dict
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-2, torch.bfloat16: 5e-1}
@@ -39,13 +38,15 @@ class TokenReplayCheck:
         policy: Any = None,
         dtype: torch.dtype | str = torch.float32,
         device: torch.device | str | None = None,
+        trust_remote_code: bool = False,
     ) -> None:
+        trust = {"trust_remote_code": trust_remote_code}
         try:
-            config = transformers.AutoConfig.from_pretrained(model)
-            self._processor = transformers.AutoProcessor.from_pretrained(model)
+            config = transformers.AutoConfig.from_pretrained(model, **trust)
+            self._processor = transformers.AutoProcessor.from_pretrained(model, **trust)
             if policy is None:
                 place = device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
-                policy = auto_class(config).from_pretrained(model, dtype=dtype).to(place)
+                policy = auto_class(config).from_pretrained(model, dtype=dtype, **trust).to(place)
         except (OSError, ValueError) as error:
             raise InputError(f"transformers cannot load {model}: {error}", "model") from error
         self.policy = policy
@@ -119,8 +120,7 @@ class TokenReplayCheck:
     def _process(self, kind: str, items: list[Any], options: dict[str, Any]) -> dict[str, Any]:
         inputs: dict[str, Any] = {f"{kind}s": [item[0] if isinstance(item, tuple) else item for item in items]}
         if all(isinstance(item, tuple) for item in items):
-            known = VideoMetadata.__dataclass_fields__
-            inputs["video_metadata"] = [{k: v for k, v in item[1].items() if k in known} for item in items]
+            inputs["video_metadata"] = [describe(*item) for item in items]
         text = getattr(self._processor, f"{kind}_token") * len(items)
         return dict(self._processor(text=[text], **inputs, **options, add_special_tokens=False, return_tensors="pt"))
 

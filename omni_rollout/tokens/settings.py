@@ -82,6 +82,9 @@ def read_settings(*layers: Mapping[str, Any]) -> TokenSettings:
             given["max_tokens"] = given.pop("max_new_tokens")
     # verl adds its step to every request.
     given.pop("global_steps", None)
+    if type(seed := given.get("seed")) is int and -SEEDS <= seed < 2 * SEEDS:
+        # Trainers hash their way to any 64 bits. -1 is vLLM's word for no seed.
+        given["seed"] = None if seed == -1 else seed % SEEDS
     # To vLLM a number counts the alternatives, so 0 also asks for the sampled token's.
     if type(count := given.get("logprobs")) is int:
         if count not in (0, 1):

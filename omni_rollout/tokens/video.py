@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from transformers.video_utils import VideoMetadata
 
 from omni_rollout.errors import InputError
 from omni_rollout.media import read_images
@@ -17,6 +18,11 @@ def read_videos(video_data: Any) -> list[Any]:
     several = is_list and all(isinstance(item, list | tuple) or getattr(item, "ndim", 0) == 4 for item in video_data)
     videos = video_data if several or getattr(video_data, "ndim", 0) == 5 else [video_data]
     return [_read_video(video, f"video_data[{index}]") for index, video in enumerate(videos)]
+
+
+def describe(frames: Any, metadata: dict[str, Any]) -> VideoMetadata:
+    known = {key: value for key, value in metadata.items() if key in VideoMetadata.__dataclass_fields__}
+    return VideoMetadata(**{"total_num_frames": len(frames), **known})
 
 
 def _has_metadata(video: Any) -> bool:

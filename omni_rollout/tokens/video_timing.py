@@ -1,0 +1,41 @@
+"""The time between a video's patches, from which Qwen2.5-VL takes their positions."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems
+
+from omni_rollout.errors import InputError
+from omni_rollout.tokens.faults import refusing
+from omni_rollout.tokens.video import describe
+
+SECONDS = "second_per_grid_ts"
+
+
+def timed_as_by_a_trainer(engine_input: dict[str, Any], model: Any, videos: Sequence[Any] = ()) -> dict[str, Any]:
+    """vLLM drops a video's frame rate, and keeps fractions of a second that transformers drops."""
+    items = engine_input.get("mm_kwargs", {}).get("video", ())
+    if not items or SECONDS not in items[0]:
+        return engine_input
+    vision, timed, hashes, span = model.hf_config.vision_config, [], [], 0
+    for index, item in enumerate(items):
+        with refusing("video_data"):
+            seconds = item[SECONDS].data.item()
+            if videos and isinstance(videos[index], tuple):
+                seconds = vision.temporal_patch_size / describe(*videos[index]).sampled_fps
+            seconds = math.floor(seconds)
+        span += seconds * vision.tokens_per_second * (int(item["video_grid_thw"].data[0]) - 1)
+        # A position beyond the rotary table would end the engine.
+        if not 0 <= seconds <= model.max_model_len or span > model.max_model_len:
+            raise InputError(
+                f"{seconds} s between patches does not fit in {model.max_model_len} positions", "video_data"
+            )
+        element = replace(item[SECONDS], data=item[SECONDS].data.new_full(item[SECONDS].data.shape, seconds))
+        timed.append(MultiModalKwargsItem({**item, SECONDS: element}))
+        hashes.append(f"{engine_input['mm_hashes']['video'][index]}-{seconds}")
+    return engine_input | {
+        "mm_kwargs": MultiModalKwargsItems({**engine_input["mm_kwargs"], "video": timed}),
+        "mm_hashes": engine_input["mm_hashes"] | {"video": hashes},
+    }
