@@ -32,7 +32,8 @@ class FamilyConformance:
     image_count = 0
 
     @pytest.fixture(scope="class")
-    def server(self, checkpoint: Path) -> Iterator[BlockingServer]:
+    @classmethod
+    def server(cls, checkpoint: Path) -> Iterator[BlockingServer]:
         with BlockingServer({"dtype": "float32"}, {"path": checkpoint}) as server:
             yield server
 

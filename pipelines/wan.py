@@ -10,6 +10,7 @@ from PIL.Image import Image
 from torch import Tensor
 from torch.nn import functional as F
 
+from omni_rollout.errors import InputError
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Prompt, TextInput, with_mask
 from omni_rollout.sampling.plan import Schedule
@@ -38,6 +39,9 @@ class Wan(Family):
         self.frame_stride = vae.get("scale_factor_temporal") or 4
         self.pixel_stride = vae.get("scale_factor_spatial") or 8
         self.size_multiple = self.pixel_stride * self.config["patch_size"][1]
+        if (head_width := self.config["attention_head_dim"]) // 3 % 2:
+            message = f"vllm-omni and diffusers split the rotary embedding of a head of width {head_width} differently"
+            raise InputError(f"{message}, so its rollouts would not replay", "model")
 
     @cached_property
     def tokenizer(self) -> Any:

@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from omni_rollout.cli import bench, demo, doctor, prompts, sample, serve, tiny_model, verify
 from omni_rollout.errors import RolloutError
 
 app = typer.Typer(
@@ -12,6 +13,17 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+for command in (
+    demo.demo,
+    sample.sample,
+    verify.verify,
+    prompts.prompts,
+    tiny_model.tiny_model,
+    bench.bench,
+    serve.serve,
+    doctor.doctor,
+):
+    app.command()(command)
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ import uuid
 from typing import Any
 
 from fastapi import FastAPI
-from vllm.entrypoints.openai.api_server import build_app
+from vllm.entrypoints.launchers.app import build_app
 from vllm_omni.entrypoints.openai.api_server import omni_init_app_state, router
 
 from omni_rollout.http.images import add_image_route
@@ -14,13 +14,14 @@ KEPT_ROUTES = {"/health", "/v1/models"}
 
 
 async def build_image_app(omni: Any, arguments: Any, server: Any) -> FastAPI:
-    app = build_app(arguments)
+    app = build_app(arguments, ("generate",))
     await omni_init_app_state(omni, app.state, arguments)
     app.router.routes[:] = [route for route in router.routes if route.path in KEPT_ROUTES]
 
     async def generate(prompt: str, negative_prompt: str | None, settings: dict[str, Any], n: int) -> list[Any]:
         request = await server.tokenize(prompt, negative_prompt)
-        group = await server.generate_group(**request, sampling_params=settings, request_id=uuid.uuid4().hex, n=n)
+        request |= {"sampling_params": settings, "request_id": uuid.uuid4().hex}
+        group = await server.generate_group(**request, n=n, branch_points=())
         return group.samples()
 
     add_image_route(app, generate)

@@ -14,7 +14,7 @@ from typing import IO, Any, Self
 
 from omni_rollout.errors import InputError, RolloutError
 from omni_rollout.files.codec import json_bytes
-from omni_rollout.files.group import Group, load_group, pack_group
+from omni_rollout.files.group import RECORD, Group, load_group, pack_group, record_with_gaps
 
 __all__ = ["FolderWriter", "Group", "RolloutFolder", "load_rollouts"]
 
@@ -107,6 +107,12 @@ class FolderWriter:
         with self._staged(f"group {group.index}", pack_group(group)) as staged:
             staged.rename(target)
             _sync(target.parent)
+
+    def set_gaps(self, index: int, gaps: list[list[float]]) -> None:
+        """Record a stored group's replay gaps, whole or not at all."""
+        target = group_path(self.path, index)
+        with self._staged(f"the gaps of group {index}", {RECORD: record_with_gaps(target, gaps)}) as staged:
+            (staged / RECORD).replace(target / RECORD)
 
     @contextlib.contextmanager
     def _staged(self, what: str, files: Mapping[str, bytes]) -> Iterator[Path]:

@@ -97,6 +97,11 @@ def open_group(folder: Path) -> Iterator[tuple[dict[str, Any], Unpacker]]:
         raise InputError(message, str(folder)) from None
 
 
+def record_with_gaps(folder: Path, gaps: list[list[float]]) -> bytes:
+    with open_group(folder) as (record, _):
+        return json_bytes(record | {"gaps": Packer().encode(gaps, "gaps")})
+
+
 def load_group(folder: Path) -> Group:
     with open_group(folder) as (record, unpacker):
         samples: list[Any] = []

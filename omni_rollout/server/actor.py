@@ -13,13 +13,16 @@ from omni_rollout.server.controls import Controls
 from omni_rollout.server.lifecycle import Lifecycle
 from omni_rollout.server.outputs import GroupOutput
 from omni_rollout.server.syncing import WeightSyncing
+from omni_rollout.server.token_methods import TokenMethods
 from omni_rollout.server.web import WebServer, free_ports, replica_host
 from omni_rollout.validation import plain
 
 MAX_GROUP = 4096
+MAX_CONCURRENCY = 100_000
+"""For the actor's options. At Ray's default of 1,000, waiting requests would keep control calls out."""
 
 
-class RolloutServer(Controls, WeightSyncing):
+class RolloutServer(Controls, WeightSyncing, TokenMethods):
     """One replica of a policy. docs/server.md describes each method."""
 
     def __init__(
@@ -99,7 +102,9 @@ class RolloutServer(Controls, WeightSyncing):
             {**arguments, "prompt_ids": prompt_ids, "sampling_params": sampling_params, "request_id": request_id}
         )
         with self._life.call(request_id, request.priority) as call:
-            jobs = await self._life.engine.prepare_group(request, n, plain(branch_points) or ())
+            engine = self._life.engine
+            splits = engine.config.options.branch_points if branch_points is None else plain(branch_points)
+            jobs = await engine.prepare_group(request, n, splits)
             # All of them end before the call does, whichever fails.
             samples = await asyncio.gather(*(self._life.run(call, job) for job in jobs), return_exceptions=True)
         for sample in samples:

@@ -14,8 +14,8 @@ def _transformer(size: Size, channels: int = 16) -> Any:
         in_channels=channels,
         out_channels=channels,
         num_layers=size.layers,
-        num_attention_heads=size.heads,
-        attention_head_dim=size.head_width,
+        num_attention_heads=max(2, size.heads // 2),
+        attention_head_dim=2 * size.head_width,
         text_dim=size.text_width,
         ffn_dim=4 * size.heads * size.head_width,
     )

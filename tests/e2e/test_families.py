@@ -8,8 +8,9 @@ from omni_rollout.tiny.build import build_tiny_model
 
 class BuiltIn(FamilyConformance):
     @pytest.fixture(scope="class")
-    def checkpoint(self, tmp_path_factory):
-        return build_tiny_model(self.family, tmp_path_factory.mktemp(self.family))
+    @classmethod
+    def checkpoint(cls, tmp_path_factory):
+        return build_tiny_model(cls.family, tmp_path_factory.mktemp(cls.family))
 
     def test_shapes_are_the_contracts(self, server):
         output = server.generate(**self.request(server, output_type="both"))

@@ -1,0 +1,19 @@
+# @package actor_rollout_ref
+# DanceGRPO on Wan 2.2, with the settings of verl-omni's recipe. A group shares its first latent.
+model:
+  path: Wan-AI/Wan2.2-TI2V-5B-Diffusers
+  algorithm: dance_grpo
+rollout:
+  name: omni_rollout
+  n: 8
+  load_format: safetensors
+  tensor_model_parallel_size: 1
+  pipeline:
+    height: 704
+    width: 1280
+    num_frames: 9
+    num_inference_steps: 10
+    max_sequence_length: 1024
+    guidance_scale: 5.0
+    true_cfg_scale: 5.0  # verl-omni's trainer reads the guidance from here
+  algo: {sde_type: dance_sde, noise_level: 1.2, sde_window_size: 2, sde_window_range: [0, 5]}

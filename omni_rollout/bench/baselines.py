@@ -1,0 +1,84 @@
+"""What people run today. Each is an actor that times itself, so it pays nothing for sending its results."""
+
+import asyncio
+import time
+import uuid
+from typing import Any
+
+import torch
+
+from omni_rollout.bench.meter import PeakMemory, bytes_in
+from omni_rollout.bench.work import NEGATIVE_PROMPT, Work
+from omni_rollout.errors import EngineError
+from omni_rollout.pipelines.reference import PASSED_ON, load_diffusers, run_diffusers
+from omni_rollout.pipelines.registry import open_family
+
+
+class DiffusersLoop(PeakMemory):
+    """One encoding for each prompt, and a group to a batch. It is spared the noise and the log-probs."""
+
+    def start(self, work: Work) -> None:
+        torch.set_num_threads(work.threads)
+        self.work = work
+        self.device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        self.pipeline = load_diffusers(open_family(work.model), getattr(torch, work.dtype), self.device)
+
+    def run(self) -> tuple[float, int]:
+        work, started = self.work, time.perf_counter()
+        groups = [
+            run_diffusers(self.pipeline, work.settings, prompt, NEGATIVE_PROMPT, work.images, count=work.n)
+            for prompt in work.prompts
+        ]
+        pixels = [(group * 255).round().to(torch.uint8).cpu() for group in groups]
+        return time.perf_counter() - started, bytes_in(pixels)
+
+    def sleep(self) -> None:
+        self.pipeline.to("cpu")
+        if torch.accelerator.is_available():
+            torch.accelerator.empty_cache()
+
+    def wake_up(self) -> None:
+        self.pipeline.to(self.device)
+
+
+class StockPipeline(PeakMemory):
+    """vllm-omni's own pipeline, which returns pictures only."""
+
+    async def start(self, work: Work, step_execution: bool) -> None:
+        from vllm_omni.entrypoints.async_omni import AsyncOmni
+
+        self.work, self.outputs_per_request = work, 1 if step_execution else work.n
+        self.omni = await asyncio.to_thread(
+            AsyncOmni,
+            model=work.model,
+            dtype=work.dtype,
+            enforce_eager=work.enforce_eager,
+            step_execution=step_execution,
+            max_num_seqs=work.n // self.outputs_per_request,
+            enable_sleep_mode=True,
+        )
+        torch.set_num_threads(work.threads)
+
+    async def run(self) -> tuple[float, int]:
+        started, repeats = time.perf_counter(), self.work.n // self.outputs_per_request
+        pictures = await asyncio.gather(*(self._generate(prompt) for prompt in self.work.prompts for _ in range(repeats)))
+        return time.perf_counter() - started, bytes_in(pictures)
+
+    async def sleep(self) -> None:
+        await self.omni.sleep(level=1)
+
+    async def wake_up(self) -> None:
+        await self.omni.wake_up()
+
+    async def _generate(self, text: str) -> Any:
+        from vllm_omni.inputs.data import OmniDiffusionSamplingParams
+
+        prompt: dict[str, Any] = {"prompt": text, "negative_prompt": NEGATIVE_PROMPT}
+        if self.work.images:
+            prompt["multi_modal_data"] = {"image": self.work.images}
+        settings = self.work.settings.model_dump(include=PASSED_ON)
+        parameters = OmniDiffusionSamplingParams(**settings, num_outputs_per_prompt=self.outputs_per_request, seed=0)
+        outputs = [output async for output in self.omni.generate(prompt, parameters, uuid.uuid4().hex)]
+        if not len(outputs[-1].images):
+            raise EngineError(f"the stock pipeline made no picture: {outputs[-1].error}")
+        return outputs[-1].images

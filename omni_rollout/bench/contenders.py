@@ -1,0 +1,124 @@
+"""The things to time, each behind the same three calls."""
+
+import contextlib
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from omni_rollout.bench.baselines import DiffusersLoop, StockPipeline
+from omni_rollout.bench.meter import bytes_in
+from omni_rollout.bench.work import NEGATIVE_PROMPT, Work
+from omni_rollout.server.actor import MAX_CONCURRENCY, RolloutServer
+
+Run = Callable[[], tuple[float, int]]
+"""Does the work once, and gives the seconds that it took and the bytes that it returned."""
+
+TAIL_STEPS = 2
+SHARED_WINDOW_START = 2
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    actor: Any
+    run: Run
+    same_samples: bool = True
+    in_worker: bool = False
+    """Whether it computes in an engine's worker, and not in the actor itself."""
+
+    def ask(self, method: str) -> Any:
+        if self.in_worker:
+            return ray.get(self.actor.collective_rpc.remote(method))[0]
+        return ray.get(getattr(self.actor, method).remote())
+
+
+@contextlib.contextmanager
+def awake(actor: Any) -> Iterator[None]:
+    """One device may not hold two of the models. Sleep also empties our caches, so no run profits from the last."""
+    ray.get(actor.wake_up.remote())
+    yield
+    ray.get(actor.sleep.remote())
+
+
+def diffusers_loop(work: Work) -> Contender:
+    actor = _actor(DiffusersLoop).remote()
+    ray.get(actor.start.remote(work))
+    ray.get(actor.sleep.remote())
+    return Contender("diffusers loop", actor, lambda: ray.get(actor.run.remote()))
+
+
+def stock_pipeline(work: Work, step_execution: bool) -> Contender:
+    actor = _actor(StockPipeline).remote()
+    ray.get(actor.start.remote(work, step_execution))
+    ray.get(actor.sleep.remote())
+    name = f"vllm-omni stock, {'step' if step_execution else 'request'} mode"
+    return Contender(name, actor, lambda: ray.get(actor.run.remote()))
+
+
+class Ours:
+    def __init__(self, work: Work) -> None:
+        kwargs = {
+            "omni_rollout": {"pixel_dtype": "uint8", "threads": work.threads},
+            "vllm_omni": {"worker_extension_cls": "omni_rollout.bench.limit.BenchExtension"},
+        }
+        config = {"dtype": work.dtype, "enforce_eager": work.enforce_eager, "engine_kwargs": kwargs}
+        self.work = work
+        self.actor = _actor(RolloutServer, max_concurrency=MAX_CONCURRENCY).remote(config, {"path": work.model})
+        ray.get(self.actor.launch_server.remote())
+        self.prompts = ray.get([self.actor.tokenize.remote(text, NEGATIVE_PROMPT, work.images) for text in work.prompts])
+        self.batch_size = self._best_batch_size()
+        ray.get(self.actor.sleep.remote())
+
+    def contenders(self) -> list[Contender]:
+        settings = self.work.settings
+        window = (SHARED_WINDOW_START, SHARED_WINDOW_START + (settings.sde_window_size or 1))
+        shared = {"share_start": True, "sde_window_size": window[1] - window[0], "sde_window_range": window}
+        runs: list[tuple[str, Run, bool]] = [
+            ("omni-rollout, separate calls", self._separately, True),
+            ("omni-rollout, generate_group", self._in_groups, True),
+            (f"forward passes alone, batch {self.batch_size}", self._limit, True),
+        ]
+        if window[1] + TAIL_STEPS <= settings.num_inference_steps:
+            runs += [
+                ("omni-rollout, share_start", lambda: self._separately(**shared), False),
+                ("omni-rollout, share_start, short tail", lambda: self._separately(**shared, tail_steps=TAIL_STEPS), False),
+            ]
+        return [Contender(name, self.actor, run, same_samples, in_worker=True) for name, run, same_samples in runs]
+
+    def _requests(self, **changes: Any) -> list[dict[str, Any]]:
+        sampling = self.work.settings.model_dump() | changes
+        return [prompt | {"sampling_params": sampling, "request_id": uuid.uuid4().hex} for prompt in self.prompts]
+
+    def _separately(self, **changes: Any) -> tuple[float, int]:
+        groups = zip(*(self._requests(**changes, seed=seed) for seed in range(self.work.n)), strict=True)
+        return _timed(lambda: [self.actor.generate.remote(**request) for group in groups for request in group])
+
+    def _in_groups(self) -> tuple[float, int]:
+        requests = self._requests(seed=0)
+        return _timed(lambda: [self.actor.generate_group.remote(**request, n=self.work.n) for request in requests])
+
+    def _limit(self) -> tuple[float, int]:
+        return self._forward_passes(self.work.settings.num_inference_steps, self.batch_size), 0
+
+    def _forward_passes(self, steps: int, batch_size: int) -> float:
+        arguments = self._requests(), self.work.n, steps, batch_size
+        return ray.get(self.actor.collective_rpc.remote("time_forward_passes", args=arguments))[0]
+
+    def _best_batch_size(self) -> int:
+        sizes = sorted({min(2**power, self.work.n) for power in range(self.work.n.bit_length() + 1)})
+        return min(sizes, key=lambda size: min(self._forward_passes(1, size) for _ in range(3)))
+
+
+def _actor(kind: type, **options: Any) -> Any:
+    # Fractions put every contender on one GPU.
+    return ray.remote(kind).options(num_cpus=0, num_gpus=0.2 if ray.cluster_resources().get("GPU") else 0, **options)
+
+
+def _timed(submit: Callable[[], list[Any]]) -> tuple[float, int]:
+    started = time.perf_counter()
+    outputs = ray.get(submit())
+    return time.perf_counter() - started, bytes_in(outputs)

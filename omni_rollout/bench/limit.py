@@ -1,0 +1,40 @@
+"""The worker extension that times the engine's transformer alone."""
+
+import time
+from typing import Any
+
+import torch
+from vllm_omni.diffusion.forward_context import set_forward_context
+
+from omni_rollout.bench.meter import PeakMemory
+from omni_rollout.engine.extension import DiffusionExtension
+from omni_rollout.pipelines.family import Batch
+from omni_rollout.pipelines.requests import read_prompts
+from omni_rollout.request import Request
+from omni_rollout.sampling.settings import SamplingSettings
+
+
+class BenchExtension(DiffusionExtension, PeakMemory):
+    @torch.inference_mode()
+    def time_forward_passes(self, requests: list[dict[str, Any]], n: int, steps: int, batch_size: int) -> float:
+        """The seconds that `steps` steps of `n` samples of each request spend in the transformer."""
+        family, passes = self.model_runner.pipeline.family, []
+        for request in requests:
+            settings = SamplingSettings(**request["sampling_params"])
+            for prompt in filter(None, read_prompts(family, Request.of(request), settings)):
+                conditioning = family.encode(prompt, settings)
+                for rows in (min(batch_size, n - start) for start in range(0, n, batch_size)):
+                    latents = torch.randn(rows, *family.latent_shape(settings), dtype=family.dtype, device=family.device)
+                    timesteps = torch.full((rows,), 500.0, device=family.device)
+                    passes.append((latents, timesteps, Batch.stack([conditioning] * rows, prompt), settings))
+        with set_forward_context(vllm_config=self.model_runner.vllm_config, omni_diffusion_config=self.od_config):
+            started = _now()
+            for arguments in passes * steps:
+                family.predict(family.parts["transformer"], *arguments)
+            return _now() - started
+
+
+def _now() -> float:
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()
+    return time.perf_counter()

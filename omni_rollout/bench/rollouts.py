@@ -1,0 +1,71 @@
+"""Timing a GRPO group's rollout against the alternatives, interleaved in one run."""
+
+import statistics
+from collections import defaultdict
+from typing import Any
+
+import ray
+
+from omni_rollout.bench.contenders import Contender, Ours, awake, diffusers_loop, stock_pipeline
+from omni_rollout.bench.work import Work
+
+
+def measure(work: Work, repeats: int, stock: bool = True) -> dict[str, Any]:
+    ours, notes = Ours(work), []
+    contenders = [diffusers_loop(work), *ours.contenders()]
+    for contender in contenders:
+        _turn(contender)
+    if stock:
+        modes, notes = _better_stock_mode(work)
+        contenders[1:1] = modes
+
+    turns = defaultdict(list)
+    for round_number in range(repeats):
+        # Rotated, so that nobody always follows the same neighbour.
+        first = round_number % len(contenders)
+        for contender in contenders[first:] + contenders[:first]:
+            turns[contender.name].append(_turn(contender))
+    ray.get(ours.actor.shutdown.remote())
+
+    baseline = statistics.median(seconds for seconds, _, _ in turns[contenders[0].name])
+    rows = []
+    for contender in contenders:
+        seconds, returned, peaks = zip(*turns[contender.name], strict=True)
+        rows.append(
+            {
+                "contender": contender.name,
+                "same_samples": contender.same_samples,
+                "median_s": statistics.median(seconds),
+                "min_s": min(seconds),
+                "max_s": max(seconds),
+                "speedup": baseline / statistics.median(seconds),
+                "peak_mib": max(peaks) // 2**20,
+                "returned_kib": returned[0] // 2**10,
+            }
+        )
+    about = {"model": work.model, "dtype": work.dtype, "threads": work.threads, "samples": work.samples}
+    return {**about, "settings": work.settings.model_dump(exclude={"seed"}), "rows": rows, "notes": notes}
+
+
+def _turn(contender: Contender) -> tuple[float, int, int]:
+    with awake(contender.actor):
+        contender.ask("reset_peak_memory")
+        return *contender.run(), contender.ask("peak_memory")
+
+
+def _better_stock_mode(work: Work) -> tuple[list[Contender], list[str]]:
+    """Warm both modes up, and keep the faster. Upstream has a step mode for few models."""
+    timed, notes = [], []
+    for step_execution in (False, True):
+        try:
+            contender = stock_pipeline(work, step_execution)
+            _turn(contender)
+            timed.append((_turn(contender)[0], contender))
+        except ray.exceptions.RayError as error:
+            cause = str(getattr(error, "cause", error)).strip().splitlines()[-1]
+            notes.append(f"vllm-omni's stock pipeline did not run with step_execution={step_execution}: {cause:.300}")
+    timed.sort(key=lambda pair: pair[0])
+    for seconds, slower in timed[1:]:
+        notes.append(f"{slower.name} was the slower one, at {seconds:.2f} s")
+        ray.kill(slower.actor)
+    return [contender for _, contender in timed[:1]], notes

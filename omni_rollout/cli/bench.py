@@ -1,0 +1,104 @@
+"""`omni-rollout bench`."""
+
+import enum
+import json
+import pkgutil
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from omni_rollout.cli.quiet import quiet_libraries
+
+SCALED_RECIPE = {
+    "height": 256,
+    "width": 256,
+    "num_inference_steps": 10,
+    "true_cfg_scale": 4.0,
+    "guidance_scale": 4.0,
+    "max_sequence_length": 256,
+    "num_frames": 1,
+    "noise_level": 1.2,
+    "sde_window_size": 2,
+    "share_start": False,
+    "logprobs": True,
+}
+
+
+class Suite(enum.StrEnum):
+    ROLLOUTS = "rollouts"
+    REPLICAS = "replicas"
+    TOKENS = "tokens"
+
+
+OTHER_SUITES = {Suite.REPLICAS: ("replicas", "qwen-image"), Suite.TOKENS: ("token_overhead", "qwen-vl")}
+
+
+def bench(
+    overrides: Annotated[list[str] | None, typer.Argument(help="Settings, as key=value.", show_default=False)] = None,
+    suite: Annotated[Suite, typer.Option(help="Against other engines; replicas' scaling; or token overhead.")] = Suite.ROLLOUTS,
+    model: Annotated[str | None, typer.Option(help="A checkpoint: a small random one by default.")] = None,
+    family: Annotated[str | None, typer.Option(help="Of that random checkpoint, as in tiny-model.")] = None,
+    prompts: Annotated[int, typer.Option(min=1, help="How many prompts.")] = 2,
+    n: Annotated[int, typer.Option("-n", min=1, help="Samples of each prompt.")] = 8,
+    repeats: Annotated[int, typer.Option(min=1, help="Timed rounds, after the warm-up.")] = 5,
+    stock: Annotated[bool, typer.Option(help="Include vllm-omni's stock pipeline.")] = True,
+    out: Annotated[Path | None, typer.Option("--json", help="Also write the results to this file.")] = None,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Show the engines' logs.")] = False,
+) -> None:
+    """Time omni-rollout against a diffusers loop, vllm-omni's stock pipeline and the bare transformer."""
+    if not verbose:
+        quiet_libraries()
+
+    import torch
+    from ray._private.utils import get_num_cpus
+
+    from omni_rollout.bench import rollouts
+    from omni_rollout.bench.work import Work
+    from omni_rollout.errors import InputError
+    from omni_rollout.files.recipes import load_recipe
+    from omni_rollout.runs.cluster import Cluster
+    from omni_rollout.server.config import ServerConfig
+    from omni_rollout.tiny.build import build_tiny_model
+    from omni_rollout.tiny.size import BENCHMARK
+
+    if overrides and suite is not Suite.ROLLOUTS:
+        raise InputError(f"the {suite} suite has fixed work, and takes no settings", overrides[0])
+    recipe = load_recipe(None, ["dtype=float32", *(overrides or ())])
+    module, default_family = OTHER_SUITES.get(suite, (None, "qwen-image"))
+    with tempfile.TemporaryDirectory(prefix="omni-rollout-bench-") as scratch, Cluster(2, verbose=verbose).connect():
+        model = model or str(build_tiny_model(family or default_family, Path(scratch), BENCHMARK))
+        if module:
+            result = pkgutil.resolve_name(f"omni_rollout.bench.{module}:measure")(model, repeats)
+        else:
+            config = ServerConfig.read(recipe["rollout"], {**recipe["model"], "path": model})
+            work = Work.make(
+                model,
+                SCALED_RECIPE | config.sampling_defaults,
+                prompts,
+                n=n,
+                dtype=config.rollout.dtype,
+                enforce_eager=config.rollout.enforce_eager,
+                threads=config.options.threads or get_num_cpus(),
+            )
+            result = rollouts.measure(work, repeats, stock)
+    device = torch.accelerator.current_accelerator(check_available=True)
+    result = {"device": str(device or "cpu"), "repeats": repeats, **result}
+    _print(result)
+    if out is not None:
+        out.write_text(json.dumps(result, indent=2) + "\n")
+
+
+def _print(result: dict[str, Any]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    columns = list(dict.fromkeys(name for row in result["rows"] for name in row))
+    table = Table(*columns, box=box.MARKDOWN)
+    for row in result["rows"]:
+        values = (row.get(name, "") for name in columns)
+        table.add_row(*(f"{value:.3g}" if isinstance(value, float) else str(value) for value in values))
+    Console(width=200, markup=False).print(table)
+    print("\n".join(result.get("notes", ())))

@@ -1,0 +1,33 @@
+"""`omni-rollout demo`."""
+
+import itertools
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from omni_rollout.cli.quiet import quiet_libraries
+from omni_rollout.files.rows import PromptRow
+from omni_rollout.tiny.shapes import TOY_MODEL
+
+PROMPTS = ("a red circle", "a green square", "a blue triangle", "a yellow circle")
+
+
+def demo(
+    out: Annotated[Path | None, typer.Option(help="The rollout folder: a new one under rollouts/ by default.")] = None,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Show the engine's logs.")] = False,
+) -> None:
+    """Roll out a toy model through the real engine, replay it in diffusers, and write a report."""
+    if not verbose:
+        quiet_libraries()
+
+    from omni_rollout.files.recipes import load_recipe
+    from omni_rollout.runs.cluster import Cluster
+    from omni_rollout.runs.plan import RunPlan
+    from omni_rollout.runs.sampling import run_sampling
+
+    recipe = load_recipe("demo")
+    recipe["model"]["path"] = str(TOY_MODEL)
+    plan = RunPlan.make(recipe, lambda: map(PromptRow, PROMPTS), negative_prompt=" ")
+    folders = (Path("rollouts", "demo" if number == 1 else f"demo-{number}") for number in itertools.count(1))
+    run_sampling(plan, out or next(folder for folder in folders if not folder.exists()), Cluster(verbose=verbose))

@@ -1,0 +1,18 @@
+"""Keeping libraries' chatter out of a command's output."""
+
+import os
+import warnings
+
+QUIET = {
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "DIFFUSERS_VERBOSITY": "error",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "TQDM_DISABLE": "1",
+}
+
+
+def quiet_libraries() -> None:
+    """Call it before they are imported. Errors still show, and the user's own variables win."""
+    for name, value in QUIET.items():
+        os.environ.setdefault(name, value)
+    warnings.simplefilter("ignore", FutureWarning)

@@ -1,0 +1,71 @@
+"""`omni-rollout sample`."""
+
+import itertools
+import json
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from omni_rollout.cli import prompt_options as flags
+from omni_rollout.cli.quiet import quiet_libraries
+from omni_rollout.files.prompts import PromptOptions, PromptRow, read_prompts
+
+
+def sample(
+    prompts: Annotated[Path, typer.Option(help="A text, CSV, TSV, JSON, JSON Lines or Parquet file.")],
+    out: Annotated[Path, typer.Option(help="The rollout folder. The same command continues an interrupted run.")],
+    overrides: Annotated[list[str] | None, typer.Argument(help="Settings, as key=value.", show_default=False)] = None,
+    model: Annotated[str | None, typer.Option(help="A checkpoint's folder, or its name on the hub.")] = None,
+    config: Annotated[str | None, typer.Option(help="A YAML file, or a shipped recipe's name.")] = None,
+    n: Annotated[int | None, typer.Option("-n", min=1, help="Samples of each prompt: the config's, or 4.")] = None,
+    height: Annotated[int | None, typer.Option(help="In pixels.")] = None,
+    width: Annotated[int | None, typer.Option(help="In pixels.")] = None,
+    steps: Annotated[int | None, typer.Option(help="Denoising steps.")] = None,
+    seed: Annotated[int | None, typer.Option(help="The first sample's seed, from which the rest count up.")] = None,
+    negative_prompt: Annotated[str, typer.Option(help="For guidance, where the file has none.")] = " ",
+    limit: Annotated[int | None, typer.Option(min=1, help="Take only this many prompts from the start.")] = None,
+    replay: Annotated[bool, typer.Option(help="Recompute the log-probs as a trainer would.")] = True,
+    replicas: Annotated[int, typer.Option(min=1, help="How many engines to run.")] = 1,
+    ray_address: Annotated[str | None, typer.Option(help="A Ray cluster to use, instead of a local one.")] = None,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Show the engines' logs.")] = False,
+    column: flags.Column = None,
+    negative_column: flags.NegativeColumn = None,
+    image_column: flags.ImageColumn = None,
+    format: flags.Format = None,
+    encoding: flags.Encoding = None,
+    delimiter: flags.Delimiter = None,
+    header: flags.Header = True,
+    quotes: flags.Quotes = True,
+    skip_empty: flags.SkipEmpty = False,
+) -> None:
+    """Roll out a group for each prompt of a file, into a folder with a report."""
+    from omni_rollout.files.recipes import load_recipe
+
+    named = {"n": n, "height": height, "width": width, "num_inference_steps": steps, "seed": seed}
+    settings = [f"{key}={json.dumps(value)}" for key, value in named.items() if value is not None]
+    recipe = load_recipe(config, [*settings, *(overrides or ())])
+    if model is not None:
+        recipe["model"] |= {"path": model, "local_path": None}
+    options = PromptOptions(
+        column, negative_column, image_column, format, encoding, delimiter, header, quotes, skip_empty
+    )
+    rows = _rereadable(prompts, options, limit)
+    if not verbose:
+        quiet_libraries()
+
+    from omni_rollout.runs.cluster import Cluster
+    from omni_rollout.runs.plan import RunPlan
+    from omni_rollout.runs.sampling import run_sampling
+
+    plan = RunPlan.make(recipe, rows, negative_prompt, remote=ray_address is not None)
+    run_sampling(plan, out, Cluster(replicas, ray_address, verbose), replay)
+
+
+def _rereadable(path: Path, options: PromptOptions, limit: int | None) -> Callable[[], Iterable[PromptRow]]:
+    def read() -> Iterable[PromptRow]:
+        return itertools.islice(read_prompts(path, options), limit)
+
+    # A pipe can be read only once.
+    return read if path.is_file() else list(read()).copy

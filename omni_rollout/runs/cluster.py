@@ -1,0 +1,34 @@
+"""The Ray cluster that a command runs on."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import ray
+from ray._private.utils import get_num_cpus
+
+from omni_rollout.errors import InputError
+from omni_rollout.local_ray import start_local_ray
+
+
+@dataclass(frozen=True)
+class Cluster:
+    replicas: int = 1
+    ray_address: str | None = None
+    verbose: bool = False
+
+    @contextlib.contextmanager
+    def connect(self) -> Iterator[None]:
+        logs = {"log_to_driver": self.verbose, "logging_level": logging.INFO if self.verbose else logging.ERROR}
+        if self.ray_address is None:
+            start_local_ray(num_cpus=max(get_num_cpus(), self.replicas), **logs)
+        else:
+            try:
+                ray.init(self.ray_address, **logs)
+            except (ConnectionError, ValueError) as error:
+                raise InputError(f"cannot join Ray at {self.ray_address}: {error}", "--ray-address") from None
+        try:
+            yield
+        finally:
+            ray.shutdown()

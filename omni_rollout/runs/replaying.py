@@ -1,0 +1,61 @@
+"""The replay check over a rollout folder."""
+
+import pkgutil
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from omni_rollout.errors import InputError
+from omni_rollout.files.group import Group
+from omni_rollout.server.config import ServerConfig
+
+if TYPE_CHECKING:
+    from omni_rollout.replay import Replay
+
+CHECKS = {"diffusion": "omni_rollout.replay:ReplayCheck", "ar": "omni_rollout.tokens.replay:TokenReplayCheck"}
+
+
+@dataclass
+class Verdict:
+    samples: int = 0
+    tolerance: float = 0.0
+    gaps: dict[float, float] = field(default_factory=dict)
+    """The largest gap at each timestep, or at each token's position."""
+    causes: Counter[str] = field(default_factory=Counter)
+
+    def add(self, replay: "Replay") -> None:
+        self.samples += 1
+        self.tolerance = replay.tolerance
+        for timestep, gap in zip(replay.timesteps, replay.gaps, strict=True):
+            self.gaps[timestep] = max(gap, self.gaps.get(timestep, 0.0))
+        if replay.cause:
+            self.causes[replay.cause] += 1
+
+    @property
+    def summary(self) -> str:
+        gap = max(self.gaps.values(), default=0.0)
+        return f"Replayed {self.samples} samples: the largest gap is {gap:.1e}, and the tolerance {self.tolerance:.0e}"
+
+
+def can_replay(group: Group) -> bool:
+    return all(sample.log_probs is not None and sample.settings.get("trajectory", True) for sample in group.samples)
+
+
+def load_check(run: Mapping[str, Any], model: str | None = None) -> Callable[..., "Replay"]:
+    """The check for a folder's run, on `model` if that is given."""
+    if not {"config", "model_config"} <= run.keys():
+        raise InputError("was not written by `omni-rollout sample`: its run has no config and model_config", "folder")
+    config = ServerConfig.read(run["config"], run["model_config"])
+    architecture = {"architecture": config.model.architecture} if config.model.architecture else {}
+    kind = pkgutil.resolve_name(CHECKS[config.output_mode])
+    return kind(model or config.model.path, dtype=config.rollout.dtype, **architecture)
+
+
+def replay_group(
+    check: Callable[..., "Replay"], group: Group, verdict: Verdict, tolerance: float | None = None
+) -> list[list[float]]:
+    replays = [check(sample, tolerance=tolerance, **group.request) for sample in group.samples]
+    for replay in replays:
+        verdict.add(replay)
+    return [replay.gaps for replay in replays]

@@ -1,0 +1,41 @@
+"""Settings on which verl-omni's trainer and the rollout would disagree, with no error from either."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from omni_rollout.validation import as_dict
+
+# The trainer replays with its own copies of these, under `model.pipeline` and `model.algo`.
+COPIED = {
+    "pipeline": ("height", "width", "num_inference_steps", "true_cfg_scale", "guidance_scale"),
+    "algo": ("noise_level", "sde_type"),
+}
+
+
+def disagreements(rollout: Mapping[str, Any], model: Any, architecture: str | None = None) -> Iterator[str]:
+    """Each names the keys and says what to set. `architecture` is the checkpoint's, where the config has none."""
+    options = (rollout.get("engine_kwargs") or {}).get("omni_rollout") or {}
+    for section, keys in COPIED.items():
+        ours, theirs = rollout.get(section) or {}, as_dict(_get(model, section), f"model.{section}")
+        for key in keys:
+            if key in ours and key in theirs and ours[key] != theirs[key]:
+                yield (
+                    f"rollout.{section}.{key} is {ours[key]} and model.{section}.{key} is {theirs[key]}; "
+                    "set only the rollout's, which the model's follows"
+                )
+            if key in (options.get("sampling") or {}) and key not in ours:
+                yield f"the trainer never sees engine_kwargs.omni_rollout.sampling.{key}; set rollout.{section}.{key}"
+
+    pipeline = rollout.get("pipeline") or {}
+    if (architecture or _get(model, "architecture")) == "WanPipeline":
+        rolled = 5.0 if pipeline.get("guidance_scale") is None else pipeline["guidance_scale"]
+        trained = pipeline.get("true_cfg_scale") or 1.0
+        if max(rolled, 1) != max(trained, 1):
+            yield (
+                f"Wan rolls out with guidance_scale={rolled} and trains with true_cfg_scale={trained}; "
+                "set both in rollout.pipeline to one value"
+            )
+
+
+def _get(config: Any, key: str) -> Any:
+    return config.get(key) if hasattr(config, "get") else getattr(config, key, None)

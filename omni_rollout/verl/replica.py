@@ -1,0 +1,65 @@
+"""verl's handle on one replica: a `RolloutServer` actor on the GPUs of the trainer's workers."""
+
+import logging
+import os
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from verl.utils.device import get_resource_name
+from verl.workers.rollout.replica import RolloutReplica
+
+from omni_rollout.errors import InputError
+from omni_rollout.server.actor import MAX_CONCURRENCY, RolloutServer
+from omni_rollout.verl.agreement import disagreements
+from omni_rollout.verl.settings import server_config
+
+logger = logging.getLogger(__name__)
+
+
+class OmniRolloutReplica(RolloutReplica):
+    async def launch_servers(self) -> None:
+        if self.nnodes != 1:
+            raise InputError("a replica must fit on one node: lower it", "tensor_model_parallel_size")
+        config = server_config(self.config, self.rollout_mode)
+        for disagreement in disagreements(config, self.model_config):
+            logger.warning("The trainer's log-probs will not match the rollout's: %s", disagreement)
+        places = [await worker.__ray_call__.remote(_place) for worker in self.workers]
+        role = "reward_" if self.is_reward_model else "teacher_" if self.is_teacher_model else ""
+        environment = {
+            # The actor holds no GPU of its own, so Ray would hide the workers' from it.
+            "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+            "NCCL_CUMEM_ENABLE": os.environ.get("NCCL_CUMEM_ENABLE", "0"),
+        }
+        actor = ray.remote(RolloutServer).options(
+            name=f"{self.config.name}_server_{role}{self.replica_rank}_0{self.name_suffix}",
+            scheduling_strategy=NodeAffinitySchedulingStrategy(places[0][0], soft=False),
+            runtime_env={"env_vars": environment},
+            max_concurrency=MAX_CONCURRENCY,
+        )
+        server = self._server_handle = actor.remote(
+            config=config,
+            model_config=self.model_config,
+            rollout_mode=self.rollout_mode.value,
+            replica_rank=self.replica_rank,
+            gpus_per_node=self.gpus_per_replica_node,
+            cuda_visible_devices=",".join(device for _, devices in places for device in devices),
+        )
+        self.servers.append(server)
+        await server.launch_server.remote()
+        self._server_address = "{}:{}".format(*await server.get_server_address.remote())
+
+    async def abort_all_requests(self, reject_request: bool = False) -> dict[str, Any]:
+        return await self._server_handle.abort_all_requests.remote(reject_request=reject_request)
+
+    async def abort_request(self, request_id: str) -> dict[str, Any]:
+        return await self._server_handle.abort_request.remote(request_id)
+
+    async def release_kv_cache(self) -> None:
+        await self._server_handle.wait_for_requests_to_drain.remote()
+        await super().release_kv_cache()
+
+
+def _place(worker: Any) -> tuple[str, list[str]]:
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_accelerator_ids().get(get_resource_name(), [])[:1]
