@@ -44,8 +44,8 @@ def plan_step(starts: list[int], lengths: list[int], block_table: Tensor | None,
     """Done once for all the layers. Decoding requests share a batch, in which padding at most doubles the work."""
     groups: dict[tuple[bool, int], list[int]] = defaultdict(list)
     for request, length in enumerate(lengths):
-        if queries := starts[request + 1] - starts[request]:
-            groups[(True, length.bit_length()) if queries == 1 else (False, request)].append(request)
+        if count := starts[request + 1] - starts[request]:
+            groups[(True, length.bit_length()) if count == 1 else (False, request)].append(request)
     batches = []
     for requests in groups.values():
         queries = torch.arange(starts[requests[0] + 1] - starts[requests[0]])
@@ -105,9 +105,9 @@ class PagedSdpa(CPUAttentionBackendImpl):
                 keys, values = key[batch.rows], value[batch.rows]
             else:
                 keys, values = kv_cache[batch.slots[0], :, batch.slots[1]].chunk(2, -1)
-            heads_first = (tensor.transpose(1, 2) for tensor in (query[batch.rows], keys, values))
+            queries, keys, values = (tensor.transpose(1, 2) for tensor in (query[batch.rows], keys, values))
             output[batch.rows] = F.scaled_dot_product_attention(
-                *heads_first, attn_mask=batch.mask(self.sliding_window), scale=self.scale, enable_gqa=True
+                queries, keys, values, attn_mask=batch.mask(self.sliding_window), scale=self.scale, enable_gqa=True
             ).transpose(1, 2)
         return output
 

@@ -458,7 +458,7 @@ def test_a_full_update_resets_the_prefix_and_encoder_caches(server, replay, mode
     assert report["buckets"] > 1 and after.policy_version == before.policy_version + 1
     assert TokenReplayCheck(model, policy=trained)(after, **prompt).ok and not replay(after, **prompt).ok
 
-    with pytest.raises(WeightSyncError, match="no tensor model.nothing"):
+    with pytest.raises(WeightSyncError, match=r"no tensor model\.nothing"):
         server.update_weights({"model.nothing": torch.zeros(1)})
     with pytest.raises(UnavailableError, match="good weight update"):
         server.write(prompt)
