@@ -1,0 +1,97 @@
+import pickle
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from omni_rollout import InputError
+from tests.e2e.support import Counts, assert_same_sample, disturb, generate_together, request
+
+SHARED = {"share_start": True, "sde_window_size": 2, "sde_window_range": (2, 4)}
+
+
+def test_a_prompt_is_encoded_once_and_a_group_is_decoded_together(server):
+    counts = Counts(server)
+    samples = server.generate_group(**request(server), n=6).samples()
+    assert counts["encoder_calls"] == 2
+    assert counts["forward_rows"] == 6 * 6 * 2
+    assert counts["forward_passes"] < 6 * 3
+    assert counts["decoder_calls"] < 6
+    for seed, sample in enumerate(samples, start=1):
+        server.reset_prefix_cache()
+        assert_same_sample(sample, server.generate(**request(server, seed=seed)))
+
+
+def test_both_guidance_branches_share_a_pass(server):
+    counts = Counts(server)
+    server.generate(**request(server))
+    assert (counts["forward_passes"], counts["forward_rows"]) == (6, 12)
+
+
+def test_a_long_prompt_does_not_pad_short_ones(server):
+    counts = Counts(server)
+    generate_together(server, [request(server, "x " * 200, None), *(request(server, "a", None, seed=s) for s in range(4))])
+    assert counts["padding_tokens"] == 0
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_separate_calls_pay_once_for_a_shared_start(server, check, together):
+    requests = [request(server, seed=seed, **SHARED) for seed in range(4)]
+    counts = Counts(server)
+    outputs = generate_together(server, requests) if together else [server.generate(**sent) for sent in requests]
+    assert counts["forward_rows"] == 2 * (3 + 4 * 3)
+    starts, ends = (torch.stack([output.extra_fields["all_latents"][at] for output in outputs]) for at in (0, 1))
+    assert (len(starts.unique(dim=0)), len(ends.unique(dim=0))) == (1, 4)
+    for output, sent in zip(outputs, requests, strict=True):
+        assert check(output, **sent).ok
+        server.reset_prefix_cache()
+        assert_same_sample(output, server.generate(**sent))
+
+
+def test_another_step_or_group_seed_starts_elsewhere(server):
+    changes = [{}, {"global_steps": 1}, {"group_seed": 0}]
+    starts = [server.generate(**request(server, **SHARED, **change)).extra_fields["all_latents"][0] for change in changes]
+    assert len(torch.stack(starts).unique(dim=0)) == 3
+
+
+def test_an_update_invalidates_shared_steps(server, check):
+    server.generate(**request(server, **SHARED))
+    disturb(check.transformer.parameters())
+    server.update_weights(check.transformer.state_dict(), version=server.get_status()["policy_version"])
+    sent = request(server, seed=2, **SHARED)
+    try:
+        assert check(server.generate(**sent), **sent).ok
+    finally:
+        server.remove_lora()
+
+
+def test_a_tree_pays_for_each_node_once(server, check):
+    sent, counts = request(server, negative=None), Counts(server)
+    group = server.generate_group(**sent, n=4, branch_points=[1, 3])
+    assert counts["forward_rows"] == 2 * 1 + 2 * 2 + 2 * 4
+    assert [len({path[depth] for path in group.paths}) for depth in range(6)] == [1, 1, 2, 2, 4, 4]
+    assert all(group.parents[path[3]] == path[2] for path in group.paths)
+    assert all(check(sample, **sent).ok for sample in group.samples())
+    with pytest.raises(InputError, match=r"n: .* 4, 9, \.\.\. leaves, not 6"):
+        server.generate_group(**sent, n=6, branch_points=[1, 3])
+
+
+def test_a_short_tail_keeps_the_window_and_saves_passes(server, check):
+    sent, counts = request(server, num_inference_steps=10, tail_steps=2, **SHARED), Counts(server)
+    short = server.generate(**sent)
+    assert counts["forward_passes"] == 4 + 2
+    whole = server.generate(**request(server, num_inference_steps=10, **SHARED))
+    assert short.extra_fields["all_latents"].equal(whole.extra_fields["all_latents"])
+    assert not short.diffusion_output.equal(whole.diffusion_output)
+    assert check(short, **sent).ok
+
+
+def test_a_group_is_at_most_half_the_bytes_of_padded_outputs(server):
+    group = server.generate_group(**request(server, sde_window_size=2), n=16)
+    padded = 0
+    for sample in group.samples():
+        for name, embeds in sample.extra_fields.items():
+            if name.endswith("prompt_embeds"):
+                sample.extra_fields[name] = F.pad(embeds, (0, 0, 0, 256 - len(embeds)))
+        padded += len(pickle.dumps(sample))
+    assert len(pickle.dumps(group)) <= padded / 2

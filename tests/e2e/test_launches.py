@@ -1,0 +1,127 @@
+"""Tests that need an engine of their own."""
+
+import asyncio
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+import ray
+import torch
+from safetensors.torch import load_file, save_file
+
+from omni_rollout import EngineError, InputError, ReplayCheck, RolloutServer, UnavailableError, push_weights
+from omni_rollout.server.blocking import BlockingServer
+from omni_rollout.tiny.build import build_tiny_model
+from omni_rollout.tiny.size import Size
+from tests.e2e.support import LONG, Counts, Remote, add_lora, assert_same_sample, disturb, request, start_and_step
+
+FLOAT32 = {"dtype": "float32", "enforce_eager": True}
+
+
+@pytest.mark.parametrize(
+    ("config", "model", "message"),
+    [
+        ({}, {"path": "/no/such/model"}, "model: there is no folder"),
+        ({}, {"architecture": "UnknownPipeline"}, "no family runs 'UnknownPipeline'; the known ones are Flux"),
+        ({"pipeline_model_parallel_size": 2}, {}, "pipeline_model_parallel_size: must be 1"),
+        ({"engine_kwargs": {"vllm_omni": {"max_num_seq": 1}}}, {}, "did you mean 'max_num_seqs'"),
+        ({"algo": {"noise_levl": 1}}, {}, "did you mean 'noise_level'"),
+    ],
+)
+def test_a_bad_config_is_refused_at_the_launch(tiny_qwen, config, model, message):
+    with pytest.raises(InputError, match=message), BlockingServer(config, {"path": tiny_qwen} | model):
+        pass
+
+
+def test_generate_before_the_launch_is_refused(tiny_qwen):
+    with pytest.raises(UnavailableError, match="call launch_server first"):
+        asyncio.run(RolloutServer({}, {"path": tiny_qwen}).generate([1], {}, "a"))
+
+
+def test_bfloat16_runs_and_replays(tiny_qwen):
+    config = {"dtype": "bfloat16", "engine_kwargs": {"omni_rollout": {"pixel_dtype": "uint8"}}}
+    with BlockingServer(config, {"path": tiny_qwen}) as server:
+        sent = request(server)
+        samples = server.generate_group(**sent, n=3).samples()
+    check = ReplayCheck(tiny_qwen, dtype="bfloat16")
+    assert all(check(sample, **sent).ok for sample in samples)
+    fields = samples[0].extra_fields
+    assert (fields["all_latents"].dtype, fields["prompt_embeds"].dtype) == (torch.float32, torch.bfloat16)
+    assert samples[0].diffusion_output.dtype == torch.uint8
+    disturb(check.transformer.parameters())
+    assert not check(samples[0], **sent).ok
+
+
+def test_nan_weights_are_an_error_and_not_a_black_image(tiny_qwen, tmp_path):
+    broken = shutil.copytree(tiny_qwen, tmp_path / "broken")
+    [file] = broken.glob("transformer/*.safetensors")
+    weights = load_file(file)
+    save_file(weights | {"proj_out.bias": weights["proj_out.bias"] * torch.nan}, file)
+    with BlockingServer(FLOAT32, {"path": broken}) as server, pytest.raises(EngineError, match="latents hold NaN"):
+        server.generate(**request(server))
+
+
+def test_a_pass_is_capped_by_its_tokens_and_sleep_frees_the_weights(tmp_path):
+    folder = build_tiny_model("qwen-image", tmp_path / "wide", Size(layers=2, heads=8, head_width=64))
+    size = sum(file.stat().st_size for file in folder.glob("transformer/*.safetensors"))
+    config = FLOAT32 | {"engine_kwargs": {"omni_rollout": {"max_batch_tokens": 100}}}
+
+    def memory():
+        return psutil.Process().memory_info().rss
+
+    with BlockingServer(config, {"path": folder}) as server:
+        counts = Counts(server)
+        server.generate_group(**request(server, "a", None, num_inference_steps=2), n=12)
+        assert 1 < counts["largest_batch"] <= 100 // 16
+        if not torch.accelerator.is_available():
+            server.sleep()
+            asleep = memory()
+            server.wake_up()
+            print(f"sleep freed {(memory() - asleep) / 2**20:.0f} MiB of weights of {size / 2**20:.0f} MiB")
+            assert memory() - asleep > 0.9 * size
+
+
+@pytest.mark.skipif(torch.accelerator.device_count() == 1, reason="two ranks need two accelerators, or none")
+def test_two_ranks_from_a_dummy_load_to_a_workers_death(ray_cluster, tiny_qwen):
+    segments = set(Path("/dev/shm").iterdir())
+    server = Remote.launch(FLOAT32 | {"tensor_model_parallel_size": 2, "load_format": "dummy"}, tiny_qwen, gpus=2)
+    check, sent = ReplayCheck(tiny_qwen), request(server)
+    with pytest.raises(UnavailableError, match="no weights have been synced"):
+        server.generate(**sent)
+    assert push_weights(server.handle, check.transformer, bucket_bytes=2**16)["buckets"] > 2
+    assert check(server.generate(**sent), **sent).cause is None
+
+    long = request(server, **LONG)
+    running = start_and_step(server, long)
+    server.cancel()
+    server.resume()
+    with BlockingServer(FLOAT32, {"path": tiny_qwen}) as another:
+        assert_same_sample(another.generate(**long, resume_from=running.result().partial), another.generate(**long))
+
+    for seed in range(2):
+        add_lora(check.transformer, seed)
+        assert not check(server.generate(**sent), **sent).ok
+        assert push_weights(server.handle, check.transformer, bucket_bytes=2**12)["buckets"] > 2
+        server.sleep()
+        server.wake_up()
+        assert check(server.generate(**sent), **sent).cause is None
+
+    workers = [psutil.Process(pid) for pid in server.collective_rpc("ping")]
+    family = psutil.Process(ray.get(server.handle.__ray_call__.remote(lambda _: os.getpid()))).children(recursive=True)
+    running = start_and_step(server, request(server, num_inference_steps=1000, sde_window_size=2))
+    workers[1].send_signal(signal.SIGKILL)
+    with pytest.raises(EngineError):
+        running.result(timeout=60)
+    with pytest.raises(EngineError):
+        push_weights(server.handle, check.transformer)
+    assert server.errored()
+    assert isinstance(server.dead_error(), EngineError)
+
+    server.shutdown()
+    engines = [process for process in family if process.is_running() and "resource_tracker" not in str(process.cmdline())]
+    assert not [process for process in psutil.wait_procs(engines, 10)[1] if process.status() != psutil.STATUS_ZOMBIE]
+    assert set(Path("/dev/shm").iterdir()) <= segments
+    ray.kill(server.handle)

@@ -1,0 +1,87 @@
+"""The server under verl's own registry, server adapter and weight sender."""
+
+import asyncio
+from dataclasses import asdict
+
+import pytest
+import ray
+import torch
+from peft import get_peft_model_state_dict
+from verl.workers.config import RolloutConfig
+from verl.workers.config.rollout import CheckpointEngineConfig
+from verl.workers.rollout.base import get_rollout_class
+from verl.workers.rollout.replica import get_rollout_replica_class
+
+from omni_rollout import ReplayCheck, UnavailableError, WeightSyncError
+from tests.e2e.support import Remote, add_lora, disturb, request
+
+
+@ray.remote
+class TrainerWorker:
+    """Stands where the trainer's worker would: the replica asks it only for its node and its GPU."""
+
+
+class WorkerGroup:
+    def __init__(self):
+        self.workers = [TrainerWorker.options(num_gpus=0.1 if ray.cluster_resources().get("GPU") else 0).remote()]
+
+
+def test_verls_colocated_training_loop(ray_cluster, tiny_qwen, monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("RAY_LOCAL_WORLD_SIZE", "1")
+    config = RolloutConfig(
+        name="omni_rollout",
+        dtype="float32",
+        enforce_eager=True,
+        load_format="dummy",
+        tensor_model_parallel_size=1,
+        checkpoint_engine=CheckpointEngineConfig(update_weights_bucket_megabytes=1),
+    )
+    check = ReplayCheck(tiny_qwen)
+    transformer = check.transformer
+
+    def named(weights, prefix="transformer."):
+        return ((prefix + name, tensor) for name, tensor in weights.items())
+
+    async def train():
+        replica = get_rollout_replica_class("omni_rollout")(0, config, {"path": str(tiny_qwen)}, gpus_per_node=1)
+        await replica.init_hybrid(WorkerGroup())
+        adapter = get_rollout_class("omni_rollout", "async")(config, None, None)
+        server = Remote(replica.server_handle)
+        assert replica.server_address.startswith("127.0.0.1:")
+
+        async def step(number, weights, **options):
+            await replica.sleep()
+            await adapter.resume(["weights"])
+            await adapter.update_weights(weights, global_steps=number, **options)
+            await adapter.resume(["kv_cache"])
+            sent = request(server)
+            output = server.generate(**sent)
+            assert output.diffusion_output.dtype == torch.uint8
+            assert output.extra_fields["global_steps"] == number
+            assert check(output, **sent).cause is None
+            assert not ReplayCheck(tiny_qwen)(output, **sent).ok
+
+        disturb(transformer.parameters())
+        base = dict(transformer.state_dict())
+        await step(1, named(base))
+        add_lora(transformer)
+        lora = {"peft_config": asdict(transformer.peft_config["default"]), "base_sync_done": True}
+        await step(2, named(get_peft_model_state_dict(transformer), "transformer.base_model.model."), **lora)
+
+        with pytest.raises(WeightSyncError, match=r"no tensor transformer\.unknown"):
+            await adapter.update_weights(named({"unknown": torch.ones(200_000), **base}))
+        with pytest.raises(UnavailableError):
+            server.generate(**request(server))
+        assert await replica.abort_all_requests() == {"aborted_count": 0, "request_ids": []}
+        await replica.release_kv_cache()
+        await replica.resume_generation()
+        await step(3, named(base))
+
+        # verl's sender has no timeout, and must be let go even by a server that has no engine.
+        server.shutdown()
+        with pytest.raises(UnavailableError):
+            await adapter.update_weights(named(base))
+        ray.kill(replica.server_handle)
+
+    asyncio.run(train())
