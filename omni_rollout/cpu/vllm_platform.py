@@ -49,6 +49,8 @@ class PlainCpuPlatform(CpuPlatform):
             return
         # Upstream adds a process to bind threads in, which costs another round of imports.
         parallel.distributed_executor_backend = executor
+        # Binding wants a NUMA node for each rank. The worker shares out the cores itself.
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         if worker == "auto":
             parallel.worker_cls = "omni_rollout.cpu.token_worker.CpuTokenWorker"
         if not cache.user_specified_block_size:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
 from fastapi import FastAPI
 from torch import Tensor
 from vllm.pooling_params import PoolingParams
@@ -28,7 +27,7 @@ from omni_rollout.tokens.launch import engine_arguments
 from omni_rollout.tokens.output import TokenOutput
 from omni_rollout.tokens.prompt import Prompt
 from omni_rollout.tokens.render import Renderer
-from omni_rollout.tokens.settings import BeamSettings, read_settings
+from omni_rollout.tokens.settings import BeamSettings, PoolingSettings, read_settings
 from omni_rollout.tokens.submit import submit
 from omni_rollout.tokens.trial import MediaTrials
 from omni_rollout.tokens.writer import Writer
@@ -36,7 +35,6 @@ from omni_rollout.validation import as_dict, parse
 
 BATCHES_ADMITTED = 2
 """The engine holds a batch in waiting, so that a finished request's place is filled at the next step."""
-POOLING_KEYS = ("task", "dimensions", "use_activation")
 POOLING_TASKS = ("embed", "classify", "token_classify", "token_embed")
 
 
@@ -109,13 +107,11 @@ class TokenEngine(Engine):
         tasks = [task for task in POOLING_TASKS if task in self._tasks]
         if not tasks:
             raise InputError("encode needs a pooling model: launch with engine_kwargs.vllm_omni.runner set to pooling")
-        given = {"task": tasks[0]} | as_dict(request.sampling_params, "pooling_params")
-        for key in given.keys() - set(POOLING_KEYS):
-            raise InputError(f"unknown key: the keys are {', '.join(POOLING_KEYS)}", f"pooling_params.{key}")
-        if given["task"] not in tasks:
-            raise InputError(f"must be one of {', '.join(tasks)}, not {given['task']!r}", "pooling_params.task")
+        settings = parse(PoolingSettings, as_dict(request.sampling_params, "pooling_params"), "pooling_params.")
+        if settings.task not in (None, *tasks):
+            raise InputError(f"must be one of {', '.join(tasks)}, not {settings.task!r}", "pooling_params.task")
         with refusing("pooling_params"):
-            parameters = msgspec.convert(given, PoolingParams)
+            parameters = PoolingParams(**settings.model_dump() | {"task": settings.task or tasks[0]})
             parameters.clone().verify(self.vllm_config.model_config)
         prompt = await self.jobs.prompt(request)
         self.jobs.prompts.room_after(prompt, needed=0)

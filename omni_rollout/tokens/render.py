@@ -141,6 +141,7 @@ class Renderer:
             model=self.model_name,
             stream=bool(request.stream),
             priority=request.priority,
+            cache_salt=request.cache_salt,
             token_offsets=engine_input.get("prompt_token_offsets"),
         ).model_dump(mode="json")
         asked = rendered_settings(rendered["sampling_params"])

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from vllm.entrypoints.generate.base.protocol import validate_cache_salt
 from vllm.entrypoints.scale_out.token_in_token_out.mm_serde import decode_mm_kwargs_item
 from vllm.entrypoints.scale_out.token_in_token_out.protocol import MultiModalFeatures
 from vllm.inputs import mm_input, tokens_input
@@ -60,9 +61,11 @@ class RenderedReader:
             raise InputError("are not rendered: send them to the renderer first", "content_parts")
         token_ids = normalize_token_ids(rendered["token_ids"], "token_ids")
         check_vocabulary(token_ids, model.get_vocab_size(), "token_ids")
+        with refusing("cache_salt"):
+            validate_cache_salt(salt := rendered.get("cache_salt"))
         if not rendered.get("features"):
             self._prompts.check_media(token_ids, set())
-            return Prompt(tokens_input(token_ids))
+            return Prompt(tokens_input(token_ids, cache_salt=salt))
         with refusing("features"):
             features = MultiModalFeatures.model_validate(rendered["features"])
             self._prompts.check_media(token_ids, {kind for kind, hashes in features.mm_hashes.items() if hashes})
@@ -79,8 +82,8 @@ class RenderedReader:
                 ranges = rendered["features"]["mm_placeholders"][kind]
                 places[kind] = [_checked_range(place, token_ids, filler) for place in ranges]
             if not items:
-                return Prompt(tokens_input(token_ids))
-            engine_input = mm_input(token_ids, MultiModalKwargsItems(items), hashes, places)
+                return Prompt(tokens_input(token_ids, cache_salt=salt))
+            engine_input = mm_input(token_ids, MultiModalKwargsItems(items), hashes, places, cache_salt=salt)
             return Prompt(timed_as_by_a_trainer(engine_input, model), needs_trial=True)
 
     async def _example(self, kind: str) -> tuple[Any, int]:

@@ -73,6 +73,14 @@ class BeamSettings(BaseModel):
     skip_special_tokens: bool = True
 
 
+class PoolingSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    task: str | None = None
+    dimensions: PositiveInt | None = None
+    use_activation: bool | None = None
+
+
 def read_settings(*layers: Mapping[str, Any]) -> TokenSettings:
     """Later layers win, except where they say None."""
     given: dict[str, Any] = {}

@@ -3,6 +3,7 @@
 import base64
 import copy
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import psutil
@@ -12,7 +13,7 @@ import torch
 import transformers
 from PIL import Image, ImageDraw
 
-from omni_rollout import InputError, RolloutServer, UnavailableError
+from omni_rollout import InputError, RolloutPool, RolloutServer, UnavailableError
 from omni_rollout.server.blocking import BlockingServer
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tokens.replay import TokenReplayCheck
@@ -142,6 +143,23 @@ def test_two_ranks_start_empty_and_take_weights_and_a_lora(tmp_path):
         adapted = with_lora(check.policy)
         server.update_weights(adapted)
         assert gap(server, TokenReplayCheck(model, policy=adapted), prompt) < 1e-4 < gap(server, check, prompt)
+
+
+def test_the_pool_continues_cancelled_work_under_new_weights(ray_cluster, tmp_path):
+    model = build_tiny_model("qwen-vl", tmp_path)
+    config = {"dtype": "float32", "engine_kwargs": {"vllm_omni": {"output_mode": "ar"}}}
+    with RolloutPool(config, {"path": str(model)}, replicas=1) as pool, ThreadPoolExecutor(1) as thread:
+        request = pool.tokenize("What is this?", None, red_disc()) | {"sampling_params": GREEDY | {"max_tokens": 200}}
+        (whole,) = pool.generate([request])
+        running = thread.submit(pool.generate, [request])
+        while ray.get(pool.servers[0].get_stats.remote())["generated_tokens"] < 203 and not running.done():
+            pass
+        pool.cancel()
+        pool.update_weights(str(model))
+        pool.resume()
+        (resumed,) = running.result()
+    assert resumed.token_ids == whole.token_ids
+    assert [span["policy_version"] for span in resumed.extra_fields["policy_spans"]] == [0, 1]
 
 
 def test_bfloat16_replays_and_a_killed_actor_takes_its_engine_along(ray_cluster, tmp_path):

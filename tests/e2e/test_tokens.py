@@ -348,6 +348,17 @@ def test_a_rendered_request_gives_the_same_tokens(server, prompts, render_only, 
     assert server.generate(rendered, SAMPLED, "r").token_ids == server.write(prompts["text"]).token_ids
 
 
+def test_a_rendered_request_keeps_its_guidance_and_its_cache_salt(server):
+    schema = {"type": "json_schema", "json_schema": {"name": "side", "schema": {"enum": ["left", "right"]}}}
+    request = {"messages": [{"role": "user", "content": "Which way? " * 9}], "response_format": schema, "seed": 0}
+    hits = []
+    for salt in ("a", "b", "b"):
+        output = server.generate(server.render(request | {"cache_salt": salt}), request_id="salted")
+        assert json.loads(output.extra_fields["text"]) in ("left", "right")
+        hits.append(server.get_stats()["cached_prompt_tokens"])
+    assert hits[0] == hits[1] < hits[2]
+
+
 def test_rendering_as_a_function_with_a_template_that_marks_generation(model, processor):
     from omni_rollout.tokens.render_app import render
 
