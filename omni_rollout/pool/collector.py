@@ -161,7 +161,7 @@ class Collector:
 def retrying(policy: RetryPolicy, **hooks: Any) -> tenacity.AsyncRetrying:
     return tenacity.AsyncRetrying(
         stop=tenacity.stop_after_attempt(policy.max_attempts),
-        wait=tenacity.wait_exponential_jitter(policy.backoff, policy.max_backoff, jitter=policy.backoff),
+        wait=tenacity.wait_exponential(policy.backoff, policy.max_backoff) + tenacity.wait_random(0, policy.backoff),
         retry=tenacity.retry_if_exception(_is_worth_retrying),
         reraise=True,
         **hooks,

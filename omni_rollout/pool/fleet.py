@@ -130,8 +130,7 @@ class Fleet:
             await self.until(lambda: "weights" not in self.sleeping)
             self.launching.add(replica)
             await self._start_engine(replica)
-            watching = self._keepers.spawn(replica.watch(self.options.health_interval, self.options.health_timeout))
-            self._keepers.spawn(replica.gone.wait()).add_done_callback(lambda _: watching.cancel())
+            self._keepers.spawn(replica.watch(self.options.health_interval, self.options.health_timeout))
             async with self.turn:
                 await self.ledger.restore(replica)
                 if self.global_steps is not None:

@@ -80,6 +80,7 @@ class Replica:
         try:
             while True:
                 status = self.send("get_status")
+                status.add_done_callback(asyncio.Future.exception)  # Seen, even if the pool stops first.
                 # In two halves, so that a pause of this process is not taken for the replica's silence.
                 for _ in range(2):
                     await asyncio.wait([status], timeout=timeout / 2)

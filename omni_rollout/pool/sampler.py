@@ -99,6 +99,9 @@ class Sampler(LoopOwner, abc.ABC):
         if isinstance(requests, Mapping | str) or not isinstance(requests, Iterable):
             raise InputError(f"must be a list of requests, not a {type(requests).__name__}", "requests")
         await self._admit()
+        if not isinstance(requests, list):
+            # Off this loop, since a generator may itself call `tokenize`.
+            requests = await asyncio.to_thread(list, requests)
         orders = [self._read(request, grouped) for request in requests]
         outcomes = await asyncio.gather(*(self._fill(index, order) for index, order in enumerate(orders)))
         await self._report()

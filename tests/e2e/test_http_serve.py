@@ -1,0 +1,133 @@
+"""`omni-rollout serve` as a process of its own, on a tiny token model. The last test ends it."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import psutil
+import pytest
+import safetensors.torch
+from PIL import Image
+
+from omni_rollout import InputError, RolloutClient
+from omni_rollout.tiny.build import build_tiny_model
+
+KEY = "a key"
+GREEDY = {"temperature": 0, "max_tokens": 96, "ignore_eos": True, "logprobs": True}
+CONFIG = ["dtype=float32", "engine_kwargs.vllm_omni.output_mode=ar", "engine_kwargs.vllm_omni.max_model_len=512"]
+
+
+@contextlib.contextmanager
+def serve(model, *arguments):
+    command = [sys.executable, "-m", "omni_rollout", "serve", "--model", model, "--port", "0", *arguments, *CONFIG]
+    environment = os.environ | {"OMNI_ROLLOUT_API_KEY": KEY}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+def url_of(process):
+    return next(line.split()[-1] for line in process.stdout if line.startswith("Serving on http://127.0.0.1:"))
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return build_tiny_model("qwen-vl", tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def processes(model):
+    with serve(model, "--weights-dir", model) as engine, serve(model, "--render-only") as renderer:
+        yield engine, renderer
+
+
+@pytest.fixture(scope="module")
+def url(processes):
+    return url_of(processes[0])
+
+
+@pytest.fixture(scope="module")
+def client(url):
+    with RolloutClient(url, KEY) as client:
+        yield client
+
+
+def generated_tokens(url):
+    text = httpx.get(f"{url}/metrics", headers={"Authorization": f"Bearer {KEY}"}, timeout=60).text
+    lines = [line for line in text.splitlines() if line.startswith("omni_rollout_engine_generated_tokens")]
+    return float(lines[0].split()[1]) if lines else 0
+
+
+def start_writing(client, url, request, threads):
+    before = generated_tokens(url)
+    writing = threads.submit(client.generate, [request])
+    while generated_tokens(url) < before + 2:
+        assert not writing.done(), writing.result()
+        time.sleep(0.01)
+    return writing
+
+
+def test_a_token_group_with_an_image_equals_its_samples_alone(client):
+    prompt = client.tokenize("What is this?", image_data=[Image.new("RGB", (56, 56), "red")])
+    settings = {"max_tokens": 6, "ignore_eos": True, "logprobs": True}
+    [group] = client.generate_groups([prompt | {"sampling_params": settings | {"seed": 5}, "n": 2}])
+    [alone] = client.generate([prompt | {"sampling_params": settings | {"seed": 6}}])
+    assert group[0].token_ids != group[1].token_ids == alone.token_ids
+    assert group[1].log_probs == pytest.approx(alone.log_probs, abs=1e-4)
+
+
+def test_cancelled_tokens_continue_under_new_weights(client, url, model):
+    request = client.tokenize("Count to ten") | {"sampling_params": GREEDY}
+    [whole] = client.generate([request])
+    with ThreadPoolExecutor() as threads:
+        writing = start_writing(client, url, request, threads)
+        client.cancel()
+        try:
+            # The same values, so that only the version changes.
+            client.update_weights(safetensors.torch.load_file(model / "model.safetensors"))
+        finally:
+            client.resume()
+        [continued] = writing.result()
+    assert continued.token_ids == whole.token_ids
+    assert [span["policy_version"] for span in continued.extra_fields["policy_spans"]] == [0, 1]
+
+
+def test_a_rendered_request_gives_the_same_tokens(client, processes):
+    route = f"{url_of(processes[1])}/v1/chat/completions/render"
+    body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 6, "seed": 3}
+    assert httpx.post(route, json=body).status_code == 401
+    rendered = httpx.post(route, json=body, headers={"Authorization": f"Bearer {KEY}"}, timeout=60).json()
+    direct = client.tokenize("Hello") | {"sampling_params": {"max_tokens": 6, "seed": 3}}
+    first, second = client.generate([{"prompt_ids": rendered}, direct])
+    assert first.token_ids == second.token_ids
+
+
+def test_no_url_in_a_request_is_fetched(client):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        picture = f"http://127.0.0.1:{listener.getsockname()[1]}/cat.png"
+        with pytest.raises(InputError, match="is not fetched"):
+            client.tokenize([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": picture}}]}])
+        with pytest.raises(InputError, match="image_data"):
+            client.generate([client.tokenize("Hello") | {"image_data": [picture]}])
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+
+
+def test_sigterm_drains_and_leaves_no_process(client, url, processes):
+    children = psutil.Process(processes[0].pid).children(recursive=True)
+    with ThreadPoolExecutor() as threads:
+        writing = start_writing(client, url, client.tokenize("Count to ten") | {"sampling_params": GREEDY}, threads)
+        processes[0].send_signal(signal.SIGTERM)
+        assert len(writing.result()[0].token_ids) == GREEDY["max_tokens"]
+    assert processes[0].wait(120) == 0
+    _, alive = psutil.wait_procs(children, timeout=20)
+    assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []

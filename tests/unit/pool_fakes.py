@@ -1,0 +1,172 @@
+"""Replicas in memory, for the tests of retry logic and of the HTTP service. A sample is its seed and its weights."""
+
+import asyncio
+import contextlib
+import time
+
+import torch
+
+from omni_rollout import DiffusionOutput, GroupOutput, InputError, RolloutPool, WeightSyncError
+from omni_rollout.pool.failure import ReplicaLost
+
+QUICK = {"backoff": 0.001, "max_backoff": 0.01, "health_interval": 0.01}
+STEP_SECONDS = 0.005
+
+
+class FakeServer:
+    def __init__(self, cluster, rank):
+        self.cluster, self.rank, self.handle = cluster, rank, self
+        self.weights, self.adapter, self.version = dict(cluster.checkpoint), {}, 0
+        self.running, self.interrupted, self.tasks, self.told = set(), set(), set(), []
+        self.closed = self.frozen = self.killed = False
+        self.fault = self.global_steps = None
+
+    def call(self, method, *args, **kwargs):
+        task = asyncio.ensure_future(self._answer(method, args, kwargs))
+        self.tasks.add(task)
+        task.add_done_callback(self.tasks.discard)
+        return task
+
+    def kill(self):
+        self.killed = True
+        for task in self.tasks:
+            task.get_loop().call_soon_threadsafe(task.cancel)
+
+    async def _answer(self, method, args, kwargs):
+        if self.killed:
+            raise ReplicaLost("the process has gone")
+        self.told.append(method)
+        await self.cluster.before(self, method, kwargs)
+        result = await getattr(self, method)(*args, **kwargs) if hasattr(self, method) else None
+        if self.frozen:
+            await asyncio.Event().wait()
+        return result
+
+    async def generate(self, prompt_ids, sampling_params, request_id, resume_from=None, **_):
+        return (await self._run(prompt_ids, sampling_params, request_id, 1, resume_from))[0]
+
+    async def generate_group(self, prompt_ids, sampling_params, request_id, n, branch_points, **_):
+        samples = await self._run(prompt_ids, sampling_params, request_id, n, None, bool(branch_points))
+        return GroupOutput.gather(request_id, samples)
+
+    async def _run(self, prompt_ids, settings, request_id, n, partial, tree=False):
+        if not prompt_ids:
+            raise InputError("is empty", "prompt_ids")
+        seeds = [settings["seed"] + (0 if tree else index) for index in range(n)]
+        self.cluster.asked.append((self.rank, prompt_ids[0], seeds))
+        versions, steps = list(partial or ()), settings.get("steps", 1)
+        self.running.add(request_id)
+        try:
+            while len(versions) < steps and not self.closed and request_id not in self.interrupted:
+                await asyncio.sleep(STEP_SECONDS)
+                versions.append(self.version)
+                self.cluster.steps_taken += 1
+        finally:
+            self.running.discard(request_id)
+        samples = [self._sample(settings | {"seed": seed}, request_id, versions, steps) for seed in seeds]
+        return self.cluster.after(self, samples)
+
+    def _sample(self, settings, request_id, versions, steps):
+        fields = {"policy_version": self.version, "versions": versions, "truncated": settings.get("truncate_prompt")}
+        sample = DiffusionOutput(torch.empty(0), extra_fields=fields, request_id=request_id, settings=settings)
+        if len(versions) < steps:
+            sample.stop_reason, sample.partial = "aborted", versions or None
+            return sample
+        fields.update(weights=self.weights | self.adapter, first_policy_version=versions[0], rank=self.rank)
+        sample.diffusion_output = torch.full((3, 2, 2), settings["seed"] % 256, dtype=torch.uint8)
+        sample.log_probs = torch.zeros(1) if settings.get("logprobs") else None
+        return sample
+
+    async def tokenize(self, prompt, negative_prompt, image_data):
+        return {"prompt_ids": list(prompt.encode())}
+
+    async def update_weights(self, tensors, peft_config, version):
+        if peft_config is not None:
+            self.adapter = {}
+        for name, tensor in tensors.items():
+            if tensor.isnan().any():
+                raise WeightSyncError(f"{name} holds NaN")
+            (self.weights if peft_config is None else self.adapter)[name] = tensor.item()
+        return self._report(version)
+
+    async def remove_lora(self, version):
+        self.adapter = {}
+        return self._report(version)
+
+    def _report(self, version):
+        self.version = version
+        return {"missing": 0, "fingerprint": repr((self.weights, self.adapter)), "policy_version": version}
+
+    async def abort_request(self, request_id, reset_prefix_cache):
+        self.interrupted.add(request_id)
+
+    async def cancel(self):
+        self.closed = True
+        while self.running:
+            await asyncio.sleep(0.001)
+
+    async def resume(self):
+        self.closed = False
+
+    async def set_global_steps(self, global_steps):
+        self.global_steps = global_steps
+
+    async def get_status(self):
+        return {"dead": self.fault is not None, "fault": self.fault}
+
+    async def get_stats(self):
+        return {"prompt_cache_hits": 3, "forward_passes": 2, "forward_rows": 8, "largest_batch": 5 + self.rank}
+
+
+class FakeCluster:
+    """A test replaces `before` to act ahead of any call, and `after` to change a reply."""
+
+    launch_timeout = 5
+
+    def __init__(self):
+        self.checkpoint = {"a": 0.0, "b": 0.0}
+        self.servers, self.asked, self.steps_taken = [], [], 0
+
+    async def before(self, server, method, arguments):
+        pass
+
+    def after(self, server, samples):
+        return samples
+
+    def connect(self):
+        pass
+
+    disconnect = connect
+
+    async def place(self, rank, beside_the_caller):
+        self.servers.append(FakeServer(self, rank))
+        return self.servers[-1]
+
+    async def store(self, tensors):
+        return {name: tensor.clone() for name, tensor in tensors.items()}
+
+
+@contextlib.contextmanager
+def fake_pool(replicas=2, config=None, **options):
+    cluster = FakeCluster()
+    with RolloutPool(config, {"path": "a/model"}, replicas, cluster=cluster, **QUICK | options) as pool:
+        yield pool, cluster
+
+
+def request(prompt=1, n=None, **settings):
+    return {"prompt_ids": [prompt], "sampling_params": settings} | ({} if n is None else {"n": n})
+
+
+def weights(**values):
+    return {name: torch.tensor(float(value)) for name, value in values.items()}
+
+
+def seeds(samples):
+    return [sample and sample.settings["seed"] for sample in samples]
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.005)
