@@ -1,0 +1,164 @@
+"""The commands, as a user runs them."""
+
+import contextlib
+import ipaddress
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
+
+from omni_rollout import InputError, RolloutError, load_rollouts
+from omni_rollout.cli.main import app
+from omni_rollout.tiny.shapes import COLOURS, TOY_MODEL
+from tests.e2e.support import wait_until
+
+COMMAND = [sys.executable, "-m", "omni_rollout"]
+EXAMPLE = Path(__file__).parents[2] / "examples" / "flow_grpo.py"
+
+
+def in_process(*arguments):
+    """For commands that start no engine. It saves their imports."""
+    return CliRunner().invoke(app, list(map(str, arguments)))
+
+
+def descendants(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(process.pid).children(recursive=True)
+    return []
+
+
+def peers(processes):
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            yield from (connection.raddr.ip for connection in process.net_connections() if connection.raddr)
+
+
+def is_loopback(text):
+    address = ipaddress.ip_address(text)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    folder, contacted, started = tmp_path_factory.mktemp("demo"), set(), set()
+    with subprocess.Popen([*COMMAND, "demo"], cwd=folder, stdout=subprocess.PIPE, text=True) as process:
+        while process.poll() is None:
+            started.update(descendants(process))
+            contacted.update(peers(started))
+            time.sleep(0.5)
+        assert process.returncode == 0
+        return folder / "rollouts" / "demo", process.stdout.read(), contacted, started
+
+
+def test_the_demo_draws_replays_and_reports(demo):
+    folder, printed, contacted, started = demo
+    assert f"Report: {folder / 'report.html'}" in printed
+    assert "Replayed 32 samples" in printed
+    assert "a red circle" in (folder / "report.html").read_text()
+    for group in load_rollouts(folder):
+        assert max(map(max, group.gaps)) < 1e-5
+        pixels = torch.stack([sample.diffusion_output for sample in group.samples]).movedim(1, -1) / 255
+        cover = {name: ((pixels - torch.tensor(rgb)).norm(dim=-1) < 0.3).sum() for name, rgb in COLOURS.items()}
+        assert max(cover, key=cover.get) in group.row.prompt
+    assert contacted
+    assert all(map(is_loopback, contacted))
+    assert not [alive for alive in psutil.wait_procs(started, 10)[1] if alive.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_verify_prints_each_timestep_and_fails_on_other_weights(demo, tmp_path):
+    passed = in_process("verify", demo[0])
+    assert passed.exit_code == 0
+    assert [line.split()[0] for line in passed.stdout.splitlines()[:2]] == ["timestep", "1000"]
+    other = shutil.copytree(TOY_MODEL, tmp_path / "other")
+    [file] = other.glob("transformer/*.safetensors")
+    weights = load_file(file)
+    save_file(weights | {"proj_out.weight": weights["proj_out.weight"] * 1.05}, file)
+    failed = in_process("verify", demo[0], "--model", other)
+    assert isinstance(failed.exception, RolloutError)
+    assert "did not replay. prediction" in str(failed.exception)
+    assert "over" in failed.stdout
+
+
+def test_a_killed_run_continues_and_a_bad_prompt_fails_alone(demo, tmp_path):
+    prompts = [group.row.prompt for group in load_rollouts(demo[0])]
+    file, out = tmp_path / "prompts.txt", tmp_path / "out"
+    file.write_text("\n".join([*prompts, "long " * 600, *prompts * 8]))
+    command = [*COMMAND, "sample", "--model", TOY_MODEL, "--config", "demo", "--prompts", file, "--out", out]
+    with subprocess.Popen(command) as process:
+        wait_until(lambda: process.poll() is not None or any(out.glob("groups/*")), seconds=600)
+        started = descendants(process)
+        process.send_signal(signal.SIGKILL)
+    assert not [alive for alive in psutil.wait_procs(started, 60)[1] if alive.status() != psutil.STATUS_ZOMBIE]
+    kept = {picture: picture.stat().st_mtime_ns for picture in out.glob("groups/*/*.png")}
+    assert 0 < len(load_rollouts(out)) < 36
+
+    again = subprocess.run(command, capture_output=True, text=True)
+    assert again.returncode == 1
+    assert "Traceback" not in again.stderr
+    assert again.stderr.splitlines()[-1].startswith("error: 1 of 37 prompts failed (prompt 5: ")
+    assert load_rollouts(out).indices == [*range(4), *range(5, 37)]
+    assert all(picture.stat().st_mtime_ns == written for picture, written in kept.items())
+    for ours, uninterrupted in zip(load_rollouts(out), load_rollouts(demo[0]), strict=False):
+        for sample, expected in zip(ours.samples, uninterrupted.samples, strict=True):
+            torch.testing.assert_close(sample.diffusion_output, expected.diffusion_output, atol=1, rtol=0)
+    assert "holds another run" in str(in_process(*command[3:], "noise_level=0.5").exception)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--model", "/no/such/model"], "there is no folder"),
+        (["--model", TOY_MODEL, "--height", 70], "height: 70 is not a multiple of 16"),
+        (["--model", TOY_MODEL, "noise_levl=1"], "did you mean 'noise_level'"),
+        ([], "--model: is needed"),
+    ],
+)
+def test_a_mistake_is_reported_before_anything_starts(tmp_path, arguments, message):
+    (tmp_path / "prompts.txt").write_text("a red circle")
+    result = in_process("sample", "--prompts", tmp_path / "prompts.txt", "--out", tmp_path / "out", *arguments)
+    assert isinstance(result.exception, InputError)
+    assert message in str(result.exception)
+    assert not (tmp_path / "out").exists()
+
+
+def test_doctor_passes_a_sound_setup_and_says_how_to_mend_another(tmp_path):
+    model = tmp_path / "sd3"
+    assert in_process("tiny-model", "--family", "sd3", "--out", model).exit_code == 0
+    sound = in_process("doctor", "--model", model, "--config", "sd35_flow_grpo")
+    assert (sound.exit_code, "FAIL" in sound.stdout) == (0, False)
+
+    [weights] = model.glob("vae/*.safetensors")
+    os.truncate(weights, 1000)
+    changes = "model.algo.noise_level=0.5", "rollout.max_prompt_embed_length=null"
+    broken = in_process("doctor", "--model", model, "--config", "sd35_flow_grpo", *changes)
+    assert broken.exit_code == 1
+    for advice in ("download it again", "model.algo.noise_level is 0.5", "max_prompt_embed_length=333"):
+        assert advice in broken.stdout
+
+
+def test_the_example_learns(tmp_path):
+    subprocess.run([sys.executable, EXAMPLE, "--out", tmp_path, "--steps", "10"], check=True)
+    history = json.loads((tmp_path / "history.json").read_text())
+    (_, before, noise), (_, after, _) = history["held_out"]
+    assert after > before + 5 * noise
+    assert max(history["first_ratio_error"]) < 1e-4
+    assert (tmp_path / "reward.png").stat().st_size
+
+
+@pytest.mark.slow
+def test_the_benchmark_times_every_contender(tiny_qwen, tmp_path):
+    arguments = ["--model", tiny_qwen, "-n", "2", "--repeats", "1", "--json", tmp_path / "out.json", "height=64", "width=64"]
+    subprocess.run([*COMMAND, "bench", *arguments], check=True)
+    rows = json.loads((tmp_path / "out.json").read_text())["rows"]
+    assert len(rows) == 7
+    assert all(row["median_s"] > 0 and row["peak_mib"] > 0 for row in rows)

@@ -1,0 +1,119 @@
+"""The families without an engine."""
+
+import importlib
+import json
+import shutil
+import subprocess
+import sys
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from diffusers.pipelines.qwenimage.pipeline_qwenimage import calculate_shift
+from hypothesis import given
+from hypothesis import strategies as st
+
+from omni_rollout.errors import InputError
+from omni_rollout.files.recipes import load_recipe, shipped_recipes
+from omni_rollout.pipelines.packing import pack, unpack
+from omni_rollout.pipelines.qwen_image import QwenImage
+from omni_rollout.pipelines.registry import ENTRY_POINT_GROUP, open_family
+from omni_rollout.pipelines.single_frame import flatten_convolutions
+from omni_rollout.sampling.plan import make_plan
+from omni_rollout.sampling.settings import resolve_settings
+from omni_rollout.server.config import ServerConfig
+from omni_rollout.tiny.build import build_tiny_model
+from omni_rollout.tiny.shapes import TOY_MODEL
+from omni_rollout.verl.agreement import disagreements
+
+RECIPES = {
+    "demo": ("qwen-image", 8, 10, 2, False),
+    "qwen_image_flow_grpo": ("qwen-image", 16, 10, 2, False),
+    "sd35_flow_grpo": ("sd3", 8, 10, 3, False),
+    "wan22_dance_grpo": ("wan-ti2v", 8, 10, 2, True),
+    "flux_dance_grpo": ("flux", 12, 16, 15, True),
+    "flux_mix_grpo": ("flux", 12, 25, 4, True),
+    "flux_branch_grpo": ("flux", 16, 20, 19, True),
+}
+
+
+@pytest.fixture(scope="module")
+def families(tmp_path_factory):
+    names = {name for name, *_ in RECIPES.values()}
+    return {name: open_family(build_tiny_model(name, tmp_path_factory.mktemp(name))) for name in names}
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_every_shipped_recipe_plans_what_was_published(families, name):
+    family, recipe = families[RECIPES[name][0]], load_recipe(name)
+    config = ServerConfig.read(recipe["rollout"], recipe["model"] | {"path": "unused"})
+    settings = family.check_settings(resolve_settings(config.sampling_defaults, family.defaults))
+    plan = make_plan(settings, family.schedule(settings), 0, tuple((at, 0) for at in config.options.branch_points))
+    assert (recipe["rollout"]["n"], len(plan.steps), len(plan.window), settings.share_start) == RECIPES[name][1:]
+    assert not list(disagreements(recipe["rollout"], recipe["model"], family.checkpoint.architecture))
+
+
+@given(st.sampled_from(["qwen-image", "flux", "sd3"]), st.integers(2, 60), st.integers(1, 64), st.integers(1, 64))
+def test_timesteps_are_bit_equal_to_diffusers(families, name, steps, rows, columns):
+    family = families[name]
+    scheduler = family.checkpoint.load("scheduler")
+    if name == "sd3":
+        scheduler.set_timesteps(steps)
+    else:
+        keys = "base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift"
+        shift = calculate_shift(rows * columns, *(scheduler.config[key] for key in keys))
+        scheduler.set_timesteps(sigmas=np.linspace(1.0, 1 / steps, steps), mu=shift)
+    ours = family.schedule(resolve_settings({"num_inference_steps": steps, "height": 16 * rows, "width": 16 * columns}, {}))
+    assert (list(ours.timesteps), list(ours.sigmas)) == (scheduler.timesteps.tolist(), scheduler.sigmas.tolist())
+
+
+@given(st.integers(2, 60))
+def test_wans_timesteps_are_bit_equal_to_the_trainers(families, steps):
+    even = torch.from_numpy(np.linspace(1.0, 0.0, steps + 1)).float()
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    scheduler.set_timesteps(steps, sigmas=(5.0 * even / (1 + 4.0 * even))[:steps].numpy())
+    ours = families["wan-ti2v"].schedule(resolve_settings({"num_inference_steps": steps}, {}))
+    assert list(ours.timesteps) == scheduler.timesteps.tolist()
+
+
+def test_wan_rounds_frames_and_refuses_a_head_that_would_not_replay(families, tmp_path):
+    wan = families["wan-ti2v"]
+    rounded = [wan.check_frames(resolve_settings({"num_frames": count}, {})).num_frames for count in (1, 5, 7, 8, 9)]
+    assert rounded == [1, 5, 5, 9, 9]
+    odd = shutil.copytree(wan.checkpoint.folder, tmp_path / "odd")
+    (odd / "transformer/config.json").write_text(json.dumps(wan.config | {"attention_head_dim": 64}))
+    with pytest.raises(InputError, match="would not replay"):
+        open_family(odd)
+
+
+@given(st.integers(1, 5), st.integers(1, 5))
+def test_packing_is_diffusers(rows, columns):
+    latents = torch.arange(2 * 3 * 4 * rows * columns).view(2, 3, 2 * rows, 2 * columns)
+    assert pack(latents).equal(diffusers.QwenImagePipeline._pack_latents(latents, 2, 3, 2 * rows, 2 * columns))
+    assert unpack(pack(latents), rows, columns).equal(latents)
+
+
+@torch.no_grad()
+def test_two_dimensional_convolutions_decode_the_same_frame(families):
+    vae, latents = families["qwen-image"].checkpoint.load("vae"), torch.linspace(-2, 2, 768).view(2, 16, 1, 4, 6)
+    expected = vae.decode(latents).sample
+    flatten_convolutions(vae)
+    torch.testing.assert_close(vae.decoder(vae.post_quant_conv(latents)).clamp(-1, 1), expected, atol=1e-5, rtol=0)
+
+
+def test_another_package_adds_a_family_through_an_entry_point(tmp_path, monkeypatch):
+    (tmp_path / "outside.py").write_text(f"from {QwenImage.__module__} import QwenImage\nclass Mine(QwenImage): ...")
+    info = tmp_path / "outside-1.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Name: outside\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(f"[{ENTRY_POINT_GROUP}]\nMyPipeline = outside:Mine\n")
+    with pytest.raises(InputError, match="no family runs 'MyPipeline'"):
+        open_family(TOY_MODEL, "MyPipeline")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert type(open_family(TOY_MODEL, "MyPipeline")) is importlib.import_module("outside").Mine
+
+
+def test_the_replay_check_loads_neither_vllm_nor_ray():
+    code = "import sys, omni_rollout.replay; sys.exit(' '.join({'vllm', 'vllm_omni', 'ray'} & set(sys.modules)) or 0)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
