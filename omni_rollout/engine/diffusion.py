@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import multiprocessing
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -119,6 +120,8 @@ class DiffusionEngine(Engine):
     def shutdown(self) -> None:
         if self.omni is not None:
             self.omni.shutdown()
+            # This reaps a worker that had died, which the engine leaves as a zombie.
+            multiprocessing.active_children()
 
     async def _submit(self, key: str, job: DiffusionJob | None) -> dict[str, Any]:
         # The same for every request, so that the scheduler batches them all. The settings are in the job.

@@ -111,6 +111,8 @@ def test_two_ranks_from_a_dummy_load_to_a_workers_death(ray_cluster, tiny_qwen):
 
     workers = [psutil.Process(pid) for pid in server.collective_rpc("ping")]
     family = psutil.Process(ray.get(server.handle.__ray_call__.remote(lambda _: os.getpid()))).children(recursive=True)
+    # Python's own helper lives as long as the actor.
+    engines = [process for process in family if "resource_tracker" not in str(process.cmdline())]
     running = start_and_step(server, request(server, num_inference_steps=1000, sde_window_size=2))
     workers[1].send_signal(signal.SIGKILL)
     with pytest.raises(EngineError):
@@ -121,7 +123,6 @@ def test_two_ranks_from_a_dummy_load_to_a_workers_death(ray_cluster, tiny_qwen):
     assert isinstance(server.dead_error(), EngineError)
 
     server.shutdown()
-    engines = [process for process in family if process.is_running() and "resource_tracker" not in str(process.cmdline())]
-    assert not [process for process in psutil.wait_procs(engines, 10)[1] if process.status() != psutil.STATUS_ZOMBIE]
+    assert not psutil.wait_procs(engines, 10)[1]
     assert set(Path("/dev/shm").iterdir()) <= segments
     ray.kill(server.handle)

@@ -47,6 +47,11 @@ def test_verls_colocated_training_loop(ray_cluster, tiny_qwen, monkeypatch):
         replica = get_rollout_replica_class("omni_rollout")(0, config, {"path": str(tiny_qwen)}, gpus_per_node=1)
         await replica.init_hybrid(WorkerGroup())
         adapter = get_rollout_class("omni_rollout", "async")(config, None, None)
+        if not torch.cuda.is_available():
+            # verl takes any machine for a CUDA one, and calls these even when it sends through shared memory.
+            adapter.use_shm = True
+            for name in ("synchronize", "ipc_collect"):
+                monkeypatch.setattr(torch.cuda, name, lambda: None)
         server = Remote(replica.server_handle)
         assert replica.server_address.startswith("127.0.0.1:")
 
