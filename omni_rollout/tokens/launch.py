@@ -9,6 +9,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from omni_rollout.engine.arguments import FIELD, parse_command_line, to_command_line
 from omni_rollout.errors import InputError
 from omni_rollout.server.config import ServerConfig
+from omni_rollout.tokens.loader import LOAD_FORMAT
 
 # The values that rollouts can work with, and why.
 FIXED = {
@@ -28,6 +29,8 @@ def engine_arguments(config: ServerConfig) -> AsyncEngineArgs:
     overrides = {key: value for key, value in config.engine_overrides.items() if value is not None}
     # An option of vLLM's HTTP server, not of its engine. The renderer reads it.
     overrides.pop("chat_template", None)
+    if config.weights_arrive_by_sync:
+        overrides["load_format"] = LOAD_FORMAT
     for key, (allowed, reason) in FIXED.items():
         if overrides.setdefault(key, allowed) != allowed:
             raise InputError(f"cannot be changed: {reason}", f"{FIELD}.{key}")
@@ -35,7 +38,7 @@ def engine_arguments(config: ServerConfig) -> AsyncEngineArgs:
         "model": config.model.path,
         "trust_remote_code": config.model.trust_remote_code,
         "dtype": rollout.dtype,
-        "load_format": "dummy" if config.weights_arrive_by_sync else rollout.load_format,
+        "load_format": rollout.load_format,
         "enforce_eager": rollout.enforce_eager,
         "max_num_seqs": rollout.max_num_seqs,
         "tensor_parallel_size": rollout.tensor_model_parallel_size,

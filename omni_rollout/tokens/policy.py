@@ -11,6 +11,7 @@ from transformers.core_model_loading import WeightRenaming
 from vllm.config import CompilationMode, CUDAGraphMode
 
 from omni_rollout.errors import WeightSyncError
+from omni_rollout.tokens.loader import LOAD_FORMAT
 from omni_rollout.tokens.reference import auto_class
 from omni_rollout.weights.lora import Site
 from omni_rollout.weights.lora_config import LoraSettings
@@ -29,7 +30,7 @@ class TokenPolicy(Policy):
         self._tied = {name: owners[parameter] for name, parameter in everywhere if owners[parameter] != name}
         self._targets = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
         shapes = {name: tensor.shape for name, tensor in reference.state_dict().items() if name not in self._tied}
-        super().__init__(shapes, owners.values() if vllm_config.load_config.load_format == "dummy" else ())
+        super().__init__(shapes, owners.values() if vllm_config.load_config.load_format == LOAD_FORMAT else ())
 
     def canonical(self, name: str) -> str:
         name = super().canonical(name)

@@ -15,7 +15,7 @@ def arguments(folder, overrides, **config):
 def test_the_trainers_keys_arrive_and_the_engines_win(tmp_path):
     trainer = {"max_model_len": 99, "enable_prefix_caching": False, "load_format": "dummy_dtensor", "max_num_seqs": 8}
     made = arguments(tmp_path, {"max-num-seqs": 4, "mm_processor_kwargs": {"fps": 1}}, **trainer)
-    assert (made.max_model_len, made.enable_prefix_caching, made.load_format) == (99, False, "dummy")
+    assert (made.max_model_len, made.enable_prefix_caching, made.load_format) == (99, False, "dummy_parameters")
     assert (made.max_num_seqs, made.mm_processor_kwargs, made.logprobs_mode) == (4, {"fps": 1}, "processed_logprobs")
 
 
