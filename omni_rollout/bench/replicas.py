@@ -34,6 +34,9 @@ class SimulatedServer:
     async def get_status(self) -> dict[str, Any]:
         return {"dead": False}
 
+    async def get_stats(self) -> dict[str, float]:
+        return {}
+
     async def launch_server(self) -> None:
         pass
 

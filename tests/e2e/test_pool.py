@@ -28,6 +28,7 @@ from omni_rollout.http.app import build_pool_app
 from omni_rollout.http.service import Service
 from omni_rollout.local_ray import guarded_environment
 from omni_rollout.tiny.shapes import TOY_MODEL
+from tests.e2e.pool_probes import assert_same, has_ended, inside, process_of, start_batch, status, wait_until, worker_of
 
 SETTINGS = {"height": 64, "width": 64, "num_inference_steps": 32, "sde_window_size": 2, "logprobs": True}
 TINY = {"height": 32, "width": 32, "num_inference_steps": 2, "output_type": "latent", "true_cfg_scale": 1.0}
@@ -37,47 +38,6 @@ WEIGHTS = {
 }
 ADAPTED = "transformer_blocks.0.attn.to_v"
 NODE_CPUS = 16
-
-
-def wait_until(condition, seconds=600):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
-
-
-def inside(server, function):
-    return ray.get(server.__ray_call__.remote(function))
-
-
-def status(server):
-    return ray.get(server.get_status.remote())
-
-
-def worker_of(server):
-    return psutil.Process(ray.get(server.collective_rpc.remote("ping"))[0])
-
-
-def process_of(server):
-    return psutil.Process(inside(server, lambda _: os.getpid()))
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-def assert_same(groups, reference, version):
-    assert list(map(len, groups)) == list(map(len, reference))
-    for sample, expected in zip(itertools.chain(*groups), itertools.chain(*reference), strict=True):
-        assert (sample.stop_reason, sample.settings["seed"]) == ("completed", expected.settings["seed"])
-        assert sample.extra_fields["first_policy_version"] == sample.policy_version == version
-        assert (sample.diffusion_output.int() - expected.diffusion_output.int()).abs().max() <= 1
-        torch.testing.assert_close(sample.log_probs, expected.log_probs, atol=1e-5, rtol=0)
-        latents = sample.extra_fields["all_latents"], expected.extra_fields["all_latents"]
-        torch.testing.assert_close(*latents, atol=1e-4, rtol=0)
 
 
 @pytest.fixture(scope="module")
@@ -139,16 +99,6 @@ def threads():
     executor = ThreadPoolExecutor()
     yield executor
     executor.shutdown(wait=False)
-
-
-def start_batch(pool, requests, threads):
-    """Returns once every replica is part of the way through a group."""
-    servers = pool.servers
-    before = [ray.get(server.get_stats.remote()).get("steps", 0) for server in servers]
-    batch = threads.submit(pool.generate_groups, requests)
-    for server, steps in zip(servers, before, strict=True):
-        wait_until(lambda s=server, steps=steps: ray.get(s.get_stats.remote()).get("steps", 0) > steps, 60)
-    return batch
 
 
 def test_replicas_start_together_on_two_nodes_and_share_the_cores(pool):
