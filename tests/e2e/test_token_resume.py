@@ -1,0 +1,96 @@
+"""Cancelling, resuming and preempting token rollouts."""
+
+import json
+import re
+import time
+
+import pytest
+import ray
+
+from omni_rollout import InputError, UnavailableError
+from tests.e2e.test_token_fixtures import (
+    GREEDY,
+    LONG,
+    PIXELS,
+    SAMPLED,
+    letters,
+)
+
+pytest_plugins = ["tests.e2e.test_token_fixtures"]
+
+
+@pytest.mark.parametrize("kind", ["text", "image"])
+def test_generate_for_partial_continues_to_the_uninterrupted_output(token_server, token_prompts, kind):
+    ids, images, settings = (
+        token_prompts[kind]["prompt_ids"],
+        token_prompts[kind].get("image_data"),
+        GREEDY | {"max_tokens": LONG},
+    )
+    whole, whole_log_probs, cancelled = token_server.generate_for_partial(ids, settings, "whole", images)
+    assert (len(whole), cancelled) == (LONG, False)
+    first, first_log_probs, cancelled = token_server.cut_short(
+        lambda: token_server.actor.generate_for_partial.remote(ids, settings, "first", images)
+    )
+    assert cancelled and 0 < len(first) < LONG
+    left = settings | {"max_tokens": LONG - len(first)}
+    rest, rest_log_probs, cancelled = token_server.generate_for_partial(ids + first, left, "rest", images)
+    assert (first + rest, cancelled) == (whole, False)
+    assert first_log_probs + rest_log_probs == pytest.approx(whole_log_probs, abs=1e-4)
+
+
+def test_a_cancel_before_or_during_prefill_is_not_lost(token_server, token_prompts):
+    ids, settings = token_prompts["image"]["prompt_ids"] + [9] * 500, GREEDY | {"max_tokens": 400}
+    for delay in (0, 0.002, 0.01, 0.05):
+        token_server.reset_prefix_cache()
+        call = token_server.actor.generate_for_partial.remote(ids, settings, "early", PIXELS[3])
+        time.sleep(delay)
+        token_server.cancel()
+        token_ids, log_probs, cancelled = ray.get(call)
+        assert cancelled and len(token_ids) == len(log_probs) < 400
+        assert token_server.generate_for_partial(ids, settings, "closed", PIXELS[3]) == ([], [], True)
+        with pytest.raises(UnavailableError, match="aborted"):
+            token_server.beam_search([1], {"beam_width": 2}, "closed")
+        token_server.resume()
+
+
+def test_a_partial_resumes_to_the_whole_completion(token_server, token_prompts, token_model):
+    prompt, settings = token_prompts["image"], SAMPLED | {"max_tokens": LONG, "n": 2}
+    whole, before = token_server.write(prompt, **settings), token_server.get_status()["policy_version"]
+    cut = token_server.cut_short(lambda: token_server.start(prompt, **settings), tokens=6)
+    assert cut.stop_reason == "aborted" and 0 < len(cut.token_ids) < LONG
+    partial = json.loads(json.dumps(cut.partial))
+    with pytest.raises(InputError, match="another prompt"):
+        token_server.write(prompt | {"image_data": PIXELS[2], "resume_from": partial})
+    token_server.update_weights(str(token_model))
+    resumed = token_server.write(prompt | {"resume_from": partial})
+    assert [sample.token_ids for sample in resumed.samples()] == [sample.token_ids for sample in whole.samples()]
+    assert resumed.log_probs == pytest.approx(whole.log_probs, abs=1e-4)
+    assert (resumed.extra_fields["text"], resumed.num_preempted) == (whole.extra_fields["text"], 1)
+    assert resumed.extra_fields["policy_spans"] == [
+        {"start": 0, "end": len(cut.token_ids), "policy_version": before},
+        {"start": len(cut.token_ids), "end": LONG, "policy_version": before + 1},
+    ]
+
+
+def test_a_stop_string_across_the_seam_is_seen(token_server, token_prompts, token_processor):
+    settings = SAMPLED | letters(token_processor) | {"max_tokens": LONG}
+    text = token_server.write(token_prompts["text"], **settings).extra_fields["text"]
+    cut = token_server.cut_short(lambda: token_server.start(token_prompts["text"], **settings))
+    seam = len(cut.token_ids)
+    cut.partial["settings"]["stop"] = [text[seam - 3 : seam + 2]]
+    resumed = token_server.write(token_prompts["text"] | {"resume_from": cut.partial})
+    assert (resumed.extra_fields["text"], len(resumed.token_ids)) == (text[: seam - 3], seam + 2)
+
+
+def test_guided_output_starts_again_and_stays_valid(token_server, token_prompts):
+    settings = SAMPLED | {"structured_outputs": {"regex": "[0-9]{60}"}, "ignore_eos": False, "max_tokens": 100}
+    cut = token_server.cut_short(lambda: token_server.start(token_prompts["text"], **settings))
+    resumed = token_server.write(token_prompts["text"] | {"resume_from": cut.partial})
+    assert cut.token_ids and re.fullmatch("[0-9]{60}", resumed.extra_fields["text"])
+
+
+def test_preemption_is_counted_and_takes_the_lowest_priority(token_server, token_replay):
+    requests = [{"prompt_ids": [20 + rank] * 470, "priority": -rank} for rank in range(3)]
+    outputs = ray.get([token_server.start(request, **SAMPLED | {"max_tokens": LONG}) for request in requests])
+    assert outputs[0].num_preempted > 0 == outputs[2].num_preempted
+    assert token_replay(outputs[0], **requests[0]).ok
