@@ -59,7 +59,9 @@ class FamilyConformance:
         device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
         pipeline = load_diffusers(open_family(checkpoint), torch.float32, device)
         first = output.extra_fields["all_latents"][:1].to(device)
-        expected = run_diffusers(pipeline, resolve_settings(output.settings, {}), PROMPT, NEGATIVE, self.images(), first)
+        expected = run_diffusers(
+            pipeline, resolve_settings(output.settings, {}), PROMPT, NEGATIVE, self.images(), first
+        )
         assert_close(output.diffusion_output, expected[0].cpu(), atol=2e-4, rtol=0)
         assert torch.equal(output.extra_fields["all_timesteps"], pipeline.scheduler.timesteps[:-1].cpu())
 
@@ -132,7 +134,10 @@ class FamilyConformance:
         _assert_same(resumed, server.generate(**request))
 
     def test_media_that_the_model_cannot_use_is_refused(self, server: BlockingServer) -> None:
-        for field, media in (("image_data", [Image.new("RGB", (32, 32))] * 9), ("video_data", [torch.zeros(2, 3, 8, 8)])):
+        for field, media in (
+            ("image_data", [Image.new("RGB", (32, 32))] * 9),
+            ("video_data", [torch.zeros(2, 3, 8, 8)]),
+        ):
             with pytest.raises(InputError, match=field):
                 server.generate(**self.request(server) | {field: media})
 

@@ -61,7 +61,9 @@ class StockPipeline(PeakMemory):
 
     async def run(self) -> tuple[float, int]:
         started, repeats = time.perf_counter(), self.work.n // self.outputs_per_request
-        pictures = await asyncio.gather(*(self._generate(prompt) for prompt in self.work.prompts for _ in range(repeats)))
+        pictures = await asyncio.gather(
+            *(self._generate(prompt) for prompt in self.work.prompts for _ in range(repeats))
+        )
         return time.perf_counter() - started, bytes_in(pictures)
 
     async def sleep(self) -> None:

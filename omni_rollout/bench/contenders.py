@@ -69,7 +69,9 @@ class Ours:
         self.work = work
         self.actor = _actor(RolloutServer, max_concurrency=MAX_CONCURRENCY).remote(config, {"path": work.model})
         ray.get(self.actor.launch_server.remote())
-        self.prompts = ray.get([self.actor.tokenize.remote(text, NEGATIVE_PROMPT, work.images) for text in work.prompts])
+        self.prompts = ray.get(
+            [self.actor.tokenize.remote(text, NEGATIVE_PROMPT, work.images) for text in work.prompts]
+        )
         self.batch_size = self._best_batch_size()
         ray.get(self.actor.sleep.remote())
 
@@ -85,7 +87,11 @@ class Ours:
         if window[1] + TAIL_STEPS <= settings.num_inference_steps:
             runs += [
                 ("omni-rollout, share_start", lambda: self._separately(**shared), False),
-                ("omni-rollout, share_start, short tail", lambda: self._separately(**shared, tail_steps=TAIL_STEPS), False),
+                (
+                    "omni-rollout, share_start, short tail",
+                    lambda: self._separately(**shared, tail_steps=TAIL_STEPS),
+                    False,
+                ),
             ]
         return [Contender(name, self.actor, run, same_samples, in_worker=True) for name, run, same_samples in runs]
 

@@ -24,7 +24,9 @@ class BenchExtension(DiffusionExtension, PeakMemory):
             for prompt in filter(None, read_prompts(family, Request.of(request), settings)):
                 conditioning = family.encode(prompt, settings)
                 for rows in (min(batch_size, n - start) for start in range(0, n, batch_size)):
-                    latents = torch.randn(rows, *family.latent_shape(settings), dtype=family.dtype, device=family.device)
+                    latents = torch.randn(
+                        rows, *family.latent_shape(settings), dtype=family.dtype, device=family.device
+                    )
                     timesteps = torch.full((rows,), 500.0, device=family.device)
                     passes.append((latents, timesteps, Batch.stack([conditioning] * rows, prompt), settings))
         with set_forward_context(vllm_config=self.model_runner.vllm_config, omni_diffusion_config=self.od_config):

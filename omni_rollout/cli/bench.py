@@ -37,7 +37,9 @@ OTHER_SUITES = {Suite.REPLICAS: ("replicas", "qwen-image"), Suite.TOKENS: ("toke
 
 def bench(
     overrides: Annotated[list[str] | None, typer.Argument(help="Settings, as key=value.", show_default=False)] = None,
-    suite: Annotated[Suite, typer.Option(help="Against other engines; replicas' scaling; or token overhead.")] = Suite.ROLLOUTS,
+    suite: Annotated[
+        Suite, typer.Option(help="Against other engines; replicas' scaling; or token overhead.")
+    ] = Suite.ROLLOUTS,
     model: Annotated[str | None, typer.Option(help="A checkpoint: a small random one by default.")] = None,
     family: Annotated[str | None, typer.Option(help="Of that random checkpoint, as in tiny-model.")] = None,
     prompts: Annotated[int, typer.Option(min=1, help="How many prompts.")] = 2,

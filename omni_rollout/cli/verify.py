@@ -14,7 +14,9 @@ ROWS_SHOWN = 60
 def verify(
     folder: Annotated[Path, typer.Argument(help="A rollout folder.")],
     model: Annotated[str | None, typer.Option(help="Replay on this checkpoint, instead of the run's own.")] = None,
-    tolerance: Annotated[float | None, typer.Option(min=0, help="The largest gap allowed: by default, the dtype's.")] = None,
+    tolerance: Annotated[
+        float | None, typer.Option(min=0, help="The largest gap allowed: by default, the dtype's.")
+    ] = None,
 ) -> None:
     """Recompute a folder's log-probs as a trainer would, and fail if they differ."""
     quiet_libraries()

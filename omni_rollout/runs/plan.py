@@ -56,7 +56,9 @@ class RunPlan:
         sampling = {"logprobs": True, "seed": 0} if tokens else _diffusion_sampling(server, remote)
         if (seed := server.sampling_defaults.get("seed")) is not None:
             sampling["seed"] = seed
-        return cls(config, model, rows, count, digest.hexdigest(), n, None if tokens else negative_prompt, sampling, tokens)
+        return cls(
+            config, model, rows, count, digest.hexdigest(), n, None if tokens else negative_prompt, sampling, tokens
+        )
 
     @property
     def description(self) -> dict[str, Any]:

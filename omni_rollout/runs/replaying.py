@@ -13,7 +13,11 @@ from omni_rollout.server.config import ServerConfig
 if TYPE_CHECKING:
     from omni_rollout.replay import Replay
 
-CHECKS = {"diffusion": "omni_rollout.replay:ReplayCheck", "ar": "omni_rollout.tokens.replay:TokenReplayCheck"}
+CHECKS = {
+    "diffusion": ("omni_rollout.replay:ReplayCheck", "architecture"),
+    "ar": ("omni_rollout.tokens.replay:TokenReplayCheck", "trust_remote_code"),
+}
+"""Each kind of engine's check, and the key of the model config that it reads beside the path."""
 
 
 @dataclass
@@ -47,9 +51,9 @@ def load_check(run: Mapping[str, Any], model: str | None = None) -> Callable[...
     if not {"config", "model_config"} <= run.keys():
         raise InputError("was not written by `omni-rollout sample`: its run has no config and model_config", "folder")
     config = ServerConfig.read(run["config"], run["model_config"])
-    architecture = {"architecture": config.model.architecture} if config.model.architecture else {}
-    kind = pkgutil.resolve_name(CHECKS[config.output_mode])
-    return kind(model or config.model.path, dtype=config.rollout.dtype, **architecture)
+    name, model_key = CHECKS[config.output_mode]
+    options = {"dtype": config.rollout.dtype, model_key: getattr(config.model, model_key)}
+    return pkgutil.resolve_name(name)(model or config.model.path, **options)
 
 
 def replay_group(

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -21,7 +20,6 @@ class Watchdog:
         self.cause: str | None = None
         self._on_death = on_death
         self._guarded: set[asyncio.Future] = set()
-        self._last_answer = time.monotonic()
         self._tasks: list[asyncio.Task] = []
 
     def watch(self, engine: Engine, is_generating: Callable[[], bool]) -> None:
@@ -48,7 +46,6 @@ class Watchdog:
             if self.cause is None:
                 await asyncio.wait([over], timeout=deadline)
             if task.done() and not task.cancelled():
-                self._last_answer = time.monotonic()
                 return task.result()
             self.declare_dead(f"{what} got no answer from the engine within {deadline} s")
             raise EngineError(str(self.cause))
@@ -71,7 +68,7 @@ class Watchdog:
         while True:
             await asyncio.sleep(interval)
             # Workers answer between steps, so a ping that waits too long means a step that never ends.
-            if is_generating() and time.monotonic() - self._last_answer > interval:
+            if is_generating():
                 try:
                     await self.guard(engine.rpc("ping"), "a ping (stall_timeout)", deadline)
                 except RolloutError as error:

@@ -97,5 +97,7 @@ def assert_same_sample(output, expected):
     exact = output.extra_fields["prompt_embeds"].dtype == torch.float32
     atol = 1e-4 if exact else 0.25
     torch.testing.assert_close(output.diffusion_output, expected.diffusion_output, atol=atol, rtol=0)
-    torch.testing.assert_close(output.extra_fields["all_latents"], expected.extra_fields["all_latents"], atol=atol, rtol=0)
+    torch.testing.assert_close(
+        output.extra_fields["all_latents"], expected.extra_fields["all_latents"], atol=atol, rtol=0
+    )
     torch.testing.assert_close(output.log_probs, expected.log_probs, atol=1e-5, rtol=0)

@@ -157,7 +157,18 @@ def test_the_example_learns(tmp_path):
 
 @pytest.mark.slow
 def test_the_benchmark_times_every_contender(tiny_qwen, tmp_path):
-    arguments = ["--model", tiny_qwen, "-n", "2", "--repeats", "1", "--json", tmp_path / "out.json", "height=64", "width=64"]
+    arguments = [
+        "--model",
+        tiny_qwen,
+        "-n",
+        "2",
+        "--repeats",
+        "1",
+        "--json",
+        tmp_path / "out.json",
+        "height=64",
+        "width=64",
+    ]
     subprocess.run([*COMMAND, "bench", *arguments], check=True)
     rows = json.loads((tmp_path / "out.json").read_text())["rows"]
     assert len(rows) == 7

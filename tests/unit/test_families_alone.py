@@ -64,7 +64,9 @@ def test_timesteps_are_bit_equal_to_diffusers(families, name, steps, rows, colum
         keys = "base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift"
         shift = calculate_shift(rows * columns, *(scheduler.config[key] for key in keys))
         scheduler.set_timesteps(sigmas=np.linspace(1.0, 1 / steps, steps), mu=shift)
-    ours = family.schedule(resolve_settings({"num_inference_steps": steps, "height": 16 * rows, "width": 16 * columns}, {}))
+    ours = family.schedule(
+        resolve_settings({"num_inference_steps": steps, "height": 16 * rows, "width": 16 * columns}, {})
+    )
     assert (list(ours.timesteps), list(ours.sigmas)) == (scheduler.timesteps.tolist(), scheduler.sigmas.tolist())
 
 

@@ -38,7 +38,9 @@ def transfer(tensors, take, bucket_bytes):
             assert not link.path(0).exists()
 
 
-@given(st.lists(st.tuples(DTYPES, st.lists(st.integers(1, 5), max_size=3)), min_size=1, max_size=6), st.integers(1, 400))
+@given(
+    st.lists(st.tuples(DTYPES, st.lists(st.integers(1, 5), max_size=3)), min_size=1, max_size=6), st.integers(1, 400)
+)
 def test_tensors_arrive_whole_in_any_number_of_buckets(layouts, bucket_bytes):
     sent = {f"t{index}": (torch.rand(shape) * 100).to(dtype) for index, (dtype, shape) in enumerate(layouts)}
     received = {}

@@ -6,7 +6,12 @@ from omni_rollout import ReplayCheck
 from omni_rollout.pipelines.checkpoint import locate
 from tests.e2e.support import Remote
 
-ENGINE_KWARGS = {"max_num_seqs": 24, "vae_use_slicing": True, "request_batch_max_wait_ms": 5, "mm_processor_cache_gb": 0}
+ENGINE_KWARGS = {
+    "max_num_seqs": 24,
+    "vae_use_slicing": True,
+    "request_batch_max_wait_ms": 5,
+    "mm_processor_cache_gb": 0,
+}
 
 
 @pytest.fixture(scope="package")

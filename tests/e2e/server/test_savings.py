@@ -30,7 +30,9 @@ def test_both_guidance_branches_share_a_pass(server):
 
 def test_a_long_prompt_does_not_pad_short_ones(server):
     counts = Counts(server)
-    generate_together(server, [request(server, "x " * 200, None), *(request(server, "a", None, seed=s) for s in range(4))])
+    generate_together(
+        server, [request(server, "x " * 200, None), *(request(server, "a", None, seed=s) for s in range(4))]
+    )
     assert counts["padding_tokens"] == 0
 
 
@@ -50,7 +52,9 @@ def test_separate_calls_pay_once_for_a_shared_start(server, check, together):
 
 def test_another_step_or_group_seed_starts_elsewhere(server):
     changes = [{}, {"global_steps": 1}, {"group_seed": 0}]
-    starts = [server.generate(**request(server, **SHARED, **change)).extra_fields["all_latents"][0] for change in changes]
+    starts = [
+        server.generate(**request(server, **SHARED, **change)).extra_fields["all_latents"][0] for change in changes
+    ]
     assert len(torch.stack(starts).unique(dim=0)) == 3
 
 
