@@ -1,12 +1,15 @@
 """The things to time, each behind the same three calls."""
 
 import contextlib
+import os
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import psutil
 import ray
 
 from omni_rollout.bench.baselines import DiffusersLoop, StockPipeline
@@ -30,6 +33,10 @@ class Contender:
     in_worker: bool = False
     """Whether it computes in an engine's worker, and not in the actor itself."""
 
+    @cached_property
+    def process(self) -> psutil.Process:
+        return psutil.Process(ray.get(self.actor.__ray_call__.remote(lambda _: os.getpid())))
+
     def ask(self, method: str) -> Any:
         if self.in_worker:
             return ray.get(self.actor.collective_rpc.remote(method))[0]
@@ -42,6 +49,17 @@ def awake(actor: Any) -> Iterator[None]:
     ray.get(actor.wake_up.remote())
     yield
     ray.get(actor.sleep.remote())
+
+
+@contextlib.contextmanager
+def alone(contender: Contender, contenders: list[Contender]) -> Iterator[None]:
+    """An idle engine polls a thousand times a second, which would slow whoever is being timed."""
+    others = {other.process for other in contenders} - {contender.process}
+    with contextlib.ExitStack() as stack:
+        for process in others:
+            process.suspend()
+            stack.callback(process.resume)
+        yield
 
 
 def diffusers_loop(work: Work) -> Contender:

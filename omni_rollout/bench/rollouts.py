@@ -6,14 +6,15 @@ from typing import Any
 
 import ray
 
-from omni_rollout.bench.contenders import Contender, Ours, awake, diffusers_loop, stock_pipeline
+from omni_rollout.bench.contenders import Contender, Ours, alone, awake, diffusers_loop, stock_pipeline
 from omni_rollout.bench.work import Work
 
 
 def measure(work: Work, repeats: int, stock: bool = True) -> dict[str, Any]:
     ours, notes = Ours(work), []
     contenders = [diffusers_loop(work), *ours.contenders()]
-    for contender in contenders:
+    # One turn warms an actor up for all of its contenders.
+    for contender in contenders[:2]:
         _turn(contender)
     if stock:
         modes, notes = _better_stock_mode(work)
@@ -24,7 +25,8 @@ def measure(work: Work, repeats: int, stock: bool = True) -> dict[str, Any]:
         # Rotated, so that nobody always follows the same neighbour.
         first = round_number % len(contenders)
         for contender in contenders[first:] + contenders[:first]:
-            turns[contender.name].append(_turn(contender))
+            with alone(contender, contenders):
+                turns[contender.name].append(_turn(contender))
     ray.get(ours.actor.shutdown.remote())
 
     baseline = statistics.median(seconds for seconds, _, _ in turns[contenders[0].name])
@@ -59,7 +61,6 @@ def _better_stock_mode(work: Work) -> tuple[list[Contender], list[str]]:
     for step_execution in (False, True):
         try:
             contender = stock_pipeline(work, step_execution)
-            _turn(contender)
             timed.append((_turn(contender)[0], contender))
         except ray.exceptions.RayError as error:
             cause = str(getattr(error, "cause", error)).strip().splitlines()[-1]

@@ -1,11 +1,12 @@
 """Sleep for a CPU worker, whose weights have nowhere to go but the disk."""
 
-import ctypes
 import tempfile
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+
+from omni_rollout.cpu.heap import return_freed_memory
 
 
 class Offload:
@@ -21,7 +22,7 @@ class Offload:
         self.freed_bytes = self._file.tell()
         for tensor, _, _ in self._layouts:
             tensor.data = tensor.new_empty(0)
-        _trim_heap()
+        return_freed_memory()
 
     def restore(self) -> None:
         with self._file:
@@ -30,9 +31,3 @@ class Offload:
                 values = tensor.new_empty(shape.numel())
                 self._file.readinto(values.view(torch.uint8).numpy().data)
                 tensor.data = tensor.new_empty_strided(shape, strides).copy_(values.view(shape))
-
-
-def _trim_heap() -> None:
-    # glibc keeps freed blocks for itself unless asked.
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

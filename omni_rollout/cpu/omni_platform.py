@@ -12,8 +12,8 @@ from omni_rollout.cpu.cores import usable_cores
 
 class CpuOmniPlatform(OmniPlatform, CpuPlatform):
     _omni_enum = OmniPlatformEnum.OOT
-    max_batch_tokens = 2560
-    """A larger pass falls out of the processor's caches, and runs slower."""
+    max_batch_tokens = 4096
+    """A larger pass runs no faster."""
 
     @classmethod
     def get_torch_device(cls, local_rank: int | None = None) -> torch.device:
@@ -65,6 +65,7 @@ class CpuOmniPlatform(OmniPlatform, CpuPlatform):
 
     @classmethod
     def supports_torch_inductor(cls) -> bool:
+        # Compiled blocks measured no faster here, and took minutes to compile.
         return False
 
     @classmethod

@@ -46,7 +46,7 @@ class RayCluster:
         if self._address in (None, "local"):
             start_local_ray(num_cpus=max(_cores(), math.ceil(self._replicas * self._options.cpus_per_replica)))
         else:
-            _join(str(self._address))
+            join_ray(str(self._address))
         self._is_ours = True
 
     def disconnect(self) -> None:
@@ -130,12 +130,12 @@ async def _result(reference: Any) -> Any:
         raise UnavailableError(f"Ray could not complete the call: {error}") from error
 
 
-def _join(address: str) -> None:
+def join_ray(address: str, **options: Any) -> None:
     try:
         if found := re.fullmatch(r"\[?([^/]+?)\]?:(\d+)", address):
             # Ray itself would keep trying for minutes.
             socket.create_connection((found[1], int(found[2])), CONNECT_SECONDS).close()
-        ray.init(address=address)
+        ray.init(address=address, **options)
     except (OSError, ValueError, OverflowError) as error:
         raise InputError(f"no Ray cluster answers at {address}: {error}", "ray_address") from None
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import ray
 from ray._private.utils import get_num_cpus
 
-from omni_rollout.errors import InputError
 from omni_rollout.local_ray import start_local_ray
+from omni_rollout.pool.ray_cluster import join_ray
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,7 @@ class Cluster:
         if self.ray_address is None:
             start_local_ray(num_cpus=max(get_num_cpus(), self.replicas), **logs)
         else:
-            try:
-                ray.init(self.ray_address, **logs)
-            except (ConnectionError, ValueError) as error:
-                raise InputError(f"cannot join Ray at {self.ray_address}: {error}", "--ray-address") from None
+            join_ray(self.ray_address, **logs)
         try:
             yield
         finally:
