@@ -2,18 +2,12 @@
 
 import itertools
 import os
-import time
 
 import psutil
 import ray
 import torch
 
-
-def wait_until(condition, seconds=600):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
+from tests.e2e.support import wait_until
 
 
 def inside(server, function):

@@ -42,11 +42,11 @@ def request(server, prompt="a red fox", negative=" ", **settings):
     return server.tokenize(prompt, negative) | {"sampling_params": SMALL | settings, "request_id": uuid.uuid4().hex}
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=600):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.002)
+        time.sleep(0.005)
 
 
 def submit_together(server, requests):

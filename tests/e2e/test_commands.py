@@ -95,7 +95,7 @@ def test_a_killed_run_continues_and_a_bad_prompt_fails_alone(demo, tmp_path):
     file.write_text("\n".join([*prompts, "long " * 600, *prompts * 8]))
     command = [*COMMAND, "sample", "--model", TOY_MODEL, "--config", "demo", "--prompts", file, "--out", out]
     with subprocess.Popen(command) as process:
-        wait_until(lambda: process.poll() is not None or any(out.glob("groups/*")), seconds=600)
+        wait_until(lambda: process.poll() is not None or any(out.glob("groups/*")))
         started = descendants(process)
         process.send_signal(signal.SIGKILL)
     assert not [alive for alive in psutil.wait_procs(started, 60)[1] if alive.status() != psutil.STATUS_ZOMBIE]

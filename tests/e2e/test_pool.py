@@ -28,7 +28,8 @@ from omni_rollout.http.app import build_pool_app
 from omni_rollout.http.service import Service
 from omni_rollout.local_ray import guarded_environment
 from omni_rollout.tiny.shapes import TOY_MODEL
-from tests.e2e.pool_probes import assert_same, has_ended, inside, process_of, start_batch, status, wait_until, worker_of
+from tests.e2e.pool_probes import assert_same, has_ended, inside, process_of, start_batch, status, worker_of
+from tests.e2e.support import wait_until
 
 SETTINGS = {"height": 64, "width": 64, "num_inference_steps": 32, "sde_window_size": 2, "logprobs": True}
 TINY = {"height": 32, "width": 32, "num_inference_steps": 2, "output_type": "latent", "true_cfg_scale": 1.0}

@@ -8,15 +8,13 @@ import pytest
 import ray
 
 from omni_rollout import InputError, UnavailableError
-from tests.e2e.test_token_fixtures import (
+from tests.e2e.tokens.support import (
     GREEDY,
     LONG,
     PIXELS,
     SAMPLED,
     letters,
 )
-
-pytest_plugins = ["tests.e2e.test_token_fixtures"]
 
 
 @pytest.mark.parametrize("kind", ["text", "image"])

@@ -12,12 +12,10 @@ import torch
 
 from omni_rollout import EngineError, UnavailableError, WeightSyncError, push_weights
 from omni_rollout.tokens.replay import TokenReplayCheck
-from tests.e2e.test_token_fixtures import (
+from tests.e2e.tokens.support import (
     LONG,
     SAMPLED,
 )
-
-pytest_plugins = ["tests.e2e.test_token_fixtures"]
 
 
 def test_a_full_update_resets_the_prefix_and_encoder_caches(token_server, token_replay, token_model, token_prompts):

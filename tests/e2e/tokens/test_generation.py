@@ -9,7 +9,7 @@ import ray
 import torch
 
 from omni_rollout import EngineError, InputError
-from tests.e2e.test_token_fixtures import (
+from tests.e2e.tokens.support import (
     IMAGE,
     LONG,
     OTHER_IMAGE,
@@ -17,8 +17,6 @@ from tests.e2e.test_token_fixtures import (
     SAMPLED,
     letters,
 )
-
-pytest_plugins = ["tests.e2e.test_token_fixtures"]
 
 
 @pytest.mark.parametrize("kind", ["text", "image", "images", "video", "timed video"])

@@ -1,18 +1,12 @@
-"""A pytest plugin for the token tests: a tiny Qwen2.5-VL in one Ray actor, on vLLM's real engine."""
+"""What the token tests share."""
 
 import base64
 import io
 import uuid
 
 import numpy as np
-import pytest
 import ray
-import transformers
 from PIL import Image
-
-from omni_rollout import RolloutServer
-from omni_rollout.tiny.build import build_tiny_model
-from omni_rollout.tokens.replay import TokenReplayCheck
 
 # Prefill comes in chunks of 64 tokens, and the cache holds 1,536, so that chunking and preemption both happen.
 ENGINE = {"output_mode": "ar", "max_model_len": 1024, "max_num_batched_tokens": 64, "num_gpu_blocks_override": 48}
@@ -54,43 +48,6 @@ class Client:
         self.cancel()
         self.resume()
         return ray.get(call)
-
-
-@pytest.fixture(scope="session")
-def token_model(tmp_path_factory):
-    return build_tiny_model("qwen-vl", tmp_path_factory.mktemp("qwen-vl"))
-
-
-@pytest.fixture(scope="session")
-def token_server(ray_cluster, token_model):
-    client = Client(ray.remote(RolloutServer).remote(CONFIG, {"path": str(token_model)}))
-    client.launch_server()
-    yield client
-    client.shutdown()
-    ray.kill(client.actor)
-
-
-@pytest.fixture(scope="session")
-def token_replay(token_model):
-    return TokenReplayCheck(token_model)
-
-
-@pytest.fixture(scope="session")
-def token_processor(token_model):
-    return transformers.AutoProcessor.from_pretrained(token_model)
-
-
-@pytest.fixture(scope="session")
-def token_prompts(token_server, token_processor):
-    clip = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": "What happens?"}]}]
-    clip_ids = token_processor.tokenizer.apply_chat_template(clip, add_generation_prompt=True)["input_ids"]
-    return {
-        "text": token_server.tokenize("Tell me about the lighthouse, at a length that takes several chunks. " * 2),
-        "image": token_server.tokenize("What is this?", image_data=IMAGE),
-        "images": token_server.tokenize("Is <image> like <image>?", image_data=[IMAGE, OTHER_IMAGE]),
-        "video": {"prompt_ids": clip_ids, "video_data": [np.concatenate([PIXELS, PIXELS])]},
-        "timed video": {"prompt_ids": clip_ids, "video_data": (PIXELS[:4].repeat(3, 2)[:, :28], {"fps": 2.0})},
-    }
 
 
 def image_part(image):

@@ -9,15 +9,13 @@ import torch
 from fastapi.testclient import TestClient
 
 from omni_rollout import InputError
-from tests.e2e.test_token_fixtures import (
+from tests.e2e.tokens.support import (
     CHAT,
     CONFIG,
     ENGINE,
     GREEDY,
     SAMPLED,
 )
-
-pytest_plugins = ["tests.e2e.test_token_fixtures"]
 
 
 @pytest.fixture(scope="module")
