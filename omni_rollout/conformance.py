@@ -47,7 +47,7 @@ class FamilyConformance:
 
     def request(self, server: BlockingServer, prompt: str = PROMPT, guided: bool = True, **settings: Any) -> Any:
         small = {"height": 64, "width": 96, "num_inference_steps": 5, "max_sequence_length": 64, "seed": 1}
-        small |= {"condition_pixels": 64 * 64, "logprobs": True, self.guidance_key: 3.0 if guided else 1.0}
+        small |= {"condition_pixels": 64 * 64, "logprobs": True, self.guidance_key: 3 if guided else 1}
         return server.tokenize(prompt, NEGATIVE if guided else None, self.images()) | {
             "sampling_params": small | self.settings | settings,
             "request_id": uuid.uuid4().hex,
@@ -91,7 +91,7 @@ class FamilyConformance:
             _assert_same(output, server.generate(**request))
 
     def test_a_full_sync_replays(self, checkpoint: Path, server: BlockingServer, check: ReplayCheck) -> None:
-        weights = {}
+        weights: dict[str, torch.Tensor] = {}
         for part, transformer in check.transformers.items():
             _disturb(transformer.parameters())
             weights |= {f"{part}.{name}": tensor for name, tensor in transformer.state_dict().items()}
@@ -105,7 +105,8 @@ class FamilyConformance:
         assert not ReplayCheck(checkpoint)(output, **request).ok
 
     def test_a_lora_on_each_linear_layer_replays(self, server: BlockingServer, check: ReplayCheck) -> None:
-        config, adapter = LoraConfig(r=2, lora_alpha=6, target_modules="all-linear"), {}
+        config = LoraConfig(r=2, lora_alpha=6, target_modules="all-linear")
+        adapter: dict[str, torch.Tensor] = {}
         for part, transformer in check.transformers.items():
             transformer.add_adapter(config)
             _disturb(tensor for name, tensor in transformer.named_parameters() if "lora_B" in name)

@@ -87,8 +87,8 @@ class ReplayCheck:
         encoded = self._encode([prompt] if negative is None else [prompt, negative], settings)
         schedule, timesteps = family.schedule(settings), fields["all_timesteps"].tolist()
         if strays := [timestep for timestep in timesteps if timestep not in schedule.timesteps]:
-            cause = f"schedule: timestep {strays[0]!r} is not in the scheduler's table for these settings"
-            return Replay(timesteps, [float("inf")] * len(timesteps), tolerance, cause)
+            stray = f"schedule: timestep {strays[0]!r} is not in the scheduler's table for these settings"
+            return Replay(timesteps, [float("inf")] * len(timesteps), tolerance, stray)
 
         latents, gaps = fields["all_latents"].to(family.device), []
         for index, timestep in enumerate(timesteps):

@@ -49,7 +49,8 @@ class QwenImageEdit(QwenImage):
 
     def encode(self, prompt: Prompt, settings: SamplingSettings) -> Conditioning:
         sizes = self._encoder_sizes(prompt, settings)
-        counts, ids = iter(map(self._placeholders, sizes)), []
+        counts = map(self._placeholders, sizes)
+        ids: list[int] = []
         for token, run in itertools.groupby(prompt.ids[MAIN]):
             ids += [token] * next(counts) if token == self.placeholder else run
         images = [image.resize(size, Resampling.LANCZOS) for image, size in zip(prompt.images, sizes, strict=True)]

@@ -11,7 +11,8 @@ from omni_rollout.bench.work import Work
 
 
 def measure(work: Work, repeats: int, stock: bool = True) -> dict[str, Any]:
-    ours, notes = Ours(work), []
+    ours = Ours(work)
+    notes: list[str] = []
     contenders = [diffusers_loop(work), *ours.contenders()]
     # One turn warms an actor up for all of its contenders.
     for contender in contenders[:2]:
@@ -56,7 +57,7 @@ def _turn(contender: Contender) -> tuple[float, int, int]:
 
 
 def _better_stock_mode(work: Work) -> tuple[list[Contender], list[str]]:
-    """Warm both modes up, and keep the faster. Upstream has a step mode for few models."""
+    """Keep the mode that is faster in a warm-up turn. Upstream has a step mode for few models."""
     timed, notes = [], []
     for step_execution in (False, True):
         try:

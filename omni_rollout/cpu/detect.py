@@ -27,7 +27,7 @@ def omni_platform() -> str | None:
 
 def _is_claimed(built_in: Mapping[str, Probe], group: str) -> bool:
     others = [entry for entry in importlib.metadata.entry_points(group=group) if entry.name != OUR_NAME]
-    probes: Iterable[Probe] = [*built_in.values(), *(lambda entry=entry: entry.load()() for entry in others)]  # type: ignore[misc]
+    probes: Iterable[Probe] = [*built_in.values(), *(lambda entry=entry: entry.load()() for entry in others)]
     return any(map(_answers, probes))
 
 

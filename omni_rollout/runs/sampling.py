@@ -93,4 +93,4 @@ def _image_bytes(image: Path | bytes) -> bytes:
     try:
         return image if isinstance(image, bytes) else image.read_bytes()
     except OSError as error:
-        raise InputError(f"cannot read {image}: {error.strerror}", "image") from None
+        raise InputError(f"cannot read {error.filename}: {error.strerror}", "image") from None

@@ -69,7 +69,7 @@ class _Abandoned(Exception):
 
 
 def _bind(path: Path, stack: contextlib.ExitStack) -> zmq.Socket:
-    socket = stack.enter_context(zmq.Context.instance().socket(zmq.REQ))
+    socket: zmq.Socket = stack.enter_context(zmq.Context.instance().socket(zmq.REQ))
     socket.linger = 0
     socket.bind(f"ipc://{path}")
     stack.callback(path.unlink, missing_ok=True)
