@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-import multiprocessing
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI
@@ -16,6 +16,7 @@ from vllm_omni.platforms import current_omni_platform
 from omni_rollout.engine.app import build_image_app
 from omni_rollout.engine.job import DiffusionJob, JobMaker
 from omni_rollout.engine.launch import engine_arguments
+from omni_rollout.engine.leftovers import clear_leftovers, queue_segments
 from omni_rollout.engine.plugin import register
 from omni_rollout.engine.results import to_output
 from omni_rollout.errors import EngineError
@@ -49,6 +50,7 @@ class DiffusionEngine(Engine):
         self.capacity = least_cost * (self.arguments.max_num_seqs or 1)
         self.jobs = JobMaker(self.family, config, least_cost)
         self.omni: Any = None
+        self._segments: set[Path] = set()
 
     async def start(self) -> None:
         register()
@@ -57,7 +59,8 @@ class DiffusionEngine(Engine):
             self.omni = await asyncio.to_thread(AsyncOmni, **options)
         # An empty request starts the engine's loop, on whose thread all later calls then run.
         await self._submit("first", None)
-        self.ranks = len(await self.rpc("ping"))
+        workers = await self.rpc("ping")
+        self.ranks, self._segments = len(workers), queue_segments(workers)
 
     async def build_app(self, server: Any) -> FastAPI:
         return await build_image_app(self.omni, self.arguments, server)
@@ -120,8 +123,8 @@ class DiffusionEngine(Engine):
     def shutdown(self) -> None:
         if self.omni is not None:
             self.omni.shutdown()
-            # This reaps a worker that had died, which the engine leaves as a zombie.
-            multiprocessing.active_children()
+            self.omni = None
+            clear_leftovers(self._segments)
 
     async def _submit(self, key: str, job: DiffusionJob | None) -> dict[str, Any]:
         # The same for every request, so that the scheduler batches them all. The settings are in the job.

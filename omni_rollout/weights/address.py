@@ -20,7 +20,7 @@ class SyncLink:
     """Seconds that either side waits for the other's next message."""
     machine: str = ""
 
-    def path(self, rank: int | str) -> Path:
+    def path(self, rank: int) -> Path:
         if self.update_id is not None and not re.fullmatch(r"[\w.-]{1,40}", str(self.update_id)):
             raise WeightSyncError("must be up to 40 letters, digits, dots or dashes", "zmq_update_id")
         update = "" if self.update_id is None else f"-update-{self.update_id}"

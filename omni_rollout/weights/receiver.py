@@ -30,6 +30,7 @@ PICKLED_TYPES = {
 }
 DEVICE_ARGUMENT = 6
 RESCUE_SECONDS = 60
+MAX_RANKS = 16
 
 
 class _ProtocolUnpickler(pickle.Unpickler):
@@ -84,21 +85,21 @@ def receive_buckets(
 
 def release_sender(link: SyncLink, stop: threading.Event) -> None:
     """Acknowledge whatever the senders of `link` say, when no worker will, until they have gone."""
-    pattern, deadline = link.path("*"), time.monotonic() + RESCUE_SECONDS
+    addresses, deadline = [link.path(rank) for rank in range(MAX_RANKS)], time.monotonic() + RESCUE_SECONDS
     sockets: dict[Path, zmq.Socket] = {}
     with zmq.Context() as context, contextlib.ExitStack() as stack:
         while not stop.wait(0.01) and time.monotonic() < deadline:
-            paths = [path for path in pattern.parent.glob(pattern.name) if is_our_socket(path)]
+            paths = list(filter(is_our_socket, addresses))
             if sockets and not paths:
                 return
             for path in paths:
                 if path not in sockets:
-                    # A DEALER may reply unasked, to a message that a dead worker took.
-                    sockets[path] = stack.enter_context(context.socket(zmq.DEALER))
-                    sockets[path].linger = 0
+                    # A ROUTER that names its peer may reply unasked, to a message that a dead worker took.
+                    sockets[path] = stack.enter_context(context.socket(zmq.ROUTER))
+                    sockets[path].linger, sockets[path].connect_routing_id = 0, b"sender"
                     sockets[path].connect(f"ipc://{path}")
                 with contextlib.suppress(zmq.Again):
-                    sockets[path].send_multipart([b"", b""], zmq.NOBLOCK)
+                    sockets[path].send_multipart([b"sender", b"", b""], zmq.NOBLOCK)
                     sockets[path].recv_multipart(zmq.NOBLOCK)
                     deadline = time.monotonic() + RESCUE_SECONDS
 

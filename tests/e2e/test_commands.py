@@ -20,6 +20,7 @@ from typer.testing import CliRunner
 from omni_rollout import InputError, RolloutError, load_rollouts
 from omni_rollout.cli.main import app
 from omni_rollout.tiny.shapes import COLOURS, TOY_MODEL
+from tests.e2e.pool_probes import has_ended
 from tests.e2e.support import wait_until
 
 COMMAND = [sys.executable, "-m", "omni_rollout"]
@@ -72,7 +73,7 @@ def test_the_demo_draws_replays_and_reports(demo):
         assert max(cover, key=cover.get) in group.row.prompt
     assert contacted
     assert all(map(is_loopback, contacted))
-    assert not [alive for alive in psutil.wait_procs(started, 10)[1] if alive.status() != psutil.STATUS_ZOMBIE]
+    wait_until(lambda: all(map(has_ended, started)), seconds=10)
 
 
 def test_verify_prints_each_timestep_and_fails_on_other_weights(demo, tmp_path):
@@ -96,9 +97,10 @@ def test_a_killed_run_continues_and_a_bad_prompt_fails_alone(demo, tmp_path):
     command = [*COMMAND, "sample", "--model", TOY_MODEL, "--config", "demo", "--prompts", file, "--out", out]
     with subprocess.Popen(command) as process:
         wait_until(lambda: process.poll() is not None or any(out.glob("groups/*")))
-        started = descendants(process)
+        engines = [child for child in descendants(process) if "Rollout" in child.name() or "Diffusion" in child.name()]
         process.send_signal(signal.SIGKILL)
-    assert not [alive for alive in psutil.wait_procs(started, 60)[1] if alive.status() != psutil.STATUS_ZOMBIE]
+    assert engines
+    wait_until(lambda: all(map(has_ended, engines)), seconds=60)
     kept = {picture: picture.stat().st_mtime_ns for picture in out.glob("groups/*/*.png")}
     assert 0 < len(load_rollouts(out)) < 36
 

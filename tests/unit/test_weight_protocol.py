@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from omni_rollout.errors import InputError, WeightSyncError
 from omni_rollout.weights.address import SyncLink, is_our_socket
 from omni_rollout.weights.lora_config import LoraSettings
-from omni_rollout.weights.receiver import read_message, receive_buckets
+from omni_rollout.weights.receiver import read_message, receive_buckets, release_sender
 from omni_rollout.weights.sender import send_weights
 from omni_rollout.weights.sources import read_source
 
@@ -70,6 +70,29 @@ def test_an_unaligned_offset_is_read_and_a_vanished_sender_is_an_error():
         with pytest.raises(WeightSyncError, match="went away before its last bucket"):
             receiving.result()
     assert received["a"].tolist() == [1.5, 2.5]
+
+
+@pytest.mark.parametrize("a_worker_took_a_message", [False, True])
+def test_a_sender_without_a_timeout_is_let_go_when_no_worker_answers(a_worker_took_a_message):
+    link = new_link()
+    rescue = threading.Thread(target=release_sender, args=(link, threading.Event()), daemon=True)
+    with zmq.Context() as context, context.socket(zmq.REQ) as sender:
+        sender.sndtimeo, sender.rcvtimeo, sender.linger = 10_000, 10_000, 0
+        sender.bind(f"ipc://{link.path(0)}")
+        if a_worker_took_a_message:
+            with context.socket(zmq.REP) as worker:
+                worker.connect(f"ipc://{link.path(0)}")
+                sender.send(b"bucket")
+                worker.recv()
+        rescue.start()
+        if a_worker_took_a_message:
+            assert sender.recv() == b""
+        for _ in range(3):
+            sender.send(b"bucket")
+            assert sender.recv() == b""
+    link.path(0).unlink(missing_ok=True)
+    rescue.join(10)
+    assert not rescue.is_alive()
 
 
 def test_no_sender_is_an_error_after_the_timeout():
