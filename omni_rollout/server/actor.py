@@ -1,9 +1,11 @@
 """The rollout server: a plain class with async methods, which `ray.remote` makes an actor of."""
 
 import asyncio
+import contextlib
+import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from omni_rollout.errors import InputError
@@ -56,9 +58,10 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
         modes = [mode.value for mode in RolloutMode]
         if plain(self._mode) not in modes:
             raise InputError(f"must be one of {', '.join(modes)}, not {self._mode!r}", "rollout_mode")
-        await self._life.launch(ServerConfig.read(self._config, self._model_config))
-        if self._web.port is None:
-            await self._web.start(await self._life.engine.build_app(self))
+        with _kept_log_levels():
+            await self._life.launch(ServerConfig.read(self._config, self._model_config))
+            if self._web.port is None:
+                await self._web.start(await self._life.engine.build_app(self))
 
     async def shutdown(self) -> None:
         """End the engine and its processes. Requests in flight raise."""
@@ -125,6 +128,19 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
 
     async def get_rollout_config(self) -> Any:
         return self._config
+
+
+@contextlib.contextmanager
+def _kept_log_levels() -> Iterator[None]:
+    """A library that vLLM's app imports sets the root logger to ERROR, which would hide every warning."""
+    root = logging.getLogger()
+    level, levels = root.level, {handler: handler.level for handler in root.handlers}
+    try:
+        yield
+    finally:
+        root.setLevel(level)
+        for handler in root.handlers:
+            handler.setLevel(levels.get(handler, logging.NOTSET))
 
 
 def _ray_job_id() -> str:

@@ -95,6 +95,7 @@ def test_a_killed_run_continues_and_a_bad_prompt_fails_alone(demo, tmp_path):
     file, out = tmp_path / "prompts.txt", tmp_path / "out"
     file.write_text("\n".join([*prompts, "long " * 600, *prompts * 8]))
     command = [*COMMAND, "sample", "--model", TOY_MODEL, "--config", "demo", "--prompts", file, "--out", out]
+    command.append("--no-replay")
     with subprocess.Popen(command) as process:
         wait_until(lambda: process.poll() is not None or any(out.glob("groups/*")))
         engines = [child for child in descendants(process) if "Rollout" in child.name() or "Diffusion" in child.name()]

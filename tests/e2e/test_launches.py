@@ -16,7 +16,17 @@ from omni_rollout import EngineError, InputError, ReplayCheck, RolloutServer, Un
 from omni_rollout.server.blocking import BlockingServer
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tiny.size import Size
-from tests.e2e.support import LONG, Counts, Remote, add_lora, assert_same_sample, disturb, request, start_and_step
+from tests.e2e.support import (
+    LONG,
+    Counts,
+    Remote,
+    add_lora,
+    assert_same_sample,
+    disturb,
+    request,
+    start_and_step,
+    wait_until,
+)
 
 FLOAT32 = {"dtype": "float32", "enforce_eager": True}
 
@@ -55,13 +65,17 @@ def test_bfloat16_runs_and_replays(tiny_qwen):
     assert not check(samples[0], **sent).ok
 
 
-def test_nan_weights_are_an_error_and_not_a_black_image(tiny_qwen, tmp_path):
+def test_nan_weights_are_an_error_and_guidance_without_a_negative_warns_once(tiny_qwen, tmp_path, caplog):
     broken = shutil.copytree(tiny_qwen, tmp_path / "broken")
     [file] = broken.glob("transformer/*.safetensors")
     weights = load_file(file)
     save_file(weights | {"proj_out.bias": weights["proj_out.bias"] * torch.nan}, file)
-    with BlockingServer(FLOAT32, {"path": broken}) as server, pytest.raises(EngineError, match="latents hold NaN"):
-        server.generate(**request(server))
+    caplog.set_level("WARNING")
+    with BlockingServer(FLOAT32, {"path": broken}) as server:
+        for _ in range(2):
+            with pytest.raises(EngineError, match="latents hold NaN"):
+                server.generate(**request(server, negative=None))
+    assert caplog.text.count("there is no negative prompt") == 1
 
 
 def test_a_pass_is_capped_by_its_tokens_and_sleep_frees_the_weights(tmp_path):
@@ -119,7 +133,7 @@ def test_two_ranks_from_a_dummy_load_to_a_workers_death(ray_cluster, tiny_qwen):
         running.result(timeout=60)
     with pytest.raises(EngineError):
         push_weights(server.handle, check.transformer)
-    assert server.errored()
+    wait_until(server.errored, seconds=10)
     assert isinstance(server.dead_error(), EngineError)
 
     server.shutdown()

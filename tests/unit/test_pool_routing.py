@@ -77,6 +77,7 @@ def test_the_async_twins_work_from_the_callers_loop():
 
 @pytest.mark.parametrize("deduplicate", [False, True])
 def test_identical_seeded_requests_are_computed_once_if_asked(deduplicate, caplog):
+    caplog.set_level("WARNING")
     twins = [request(seed=1) | {"request_id": name} for name in "ab"]
     with fake_pool(deduplicate=deduplicate) as (pool, cluster):
         samples = pool.generate([*twins, request(2, seed=2), request(), request()])
