@@ -4,7 +4,6 @@ import asyncio
 import os
 import shutil
 import signal
-from pathlib import Path
 
 import psutil
 import pytest
@@ -100,7 +99,6 @@ def test_a_pass_is_capped_by_its_tokens_and_sleep_frees_the_weights(tmp_path):
 
 @pytest.mark.skipif(torch.accelerator.device_count() == 1, reason="two ranks need two accelerators, or none")
 def test_two_ranks_from_a_dummy_load_to_a_workers_death(ray_cluster, tiny_qwen):
-    segments = set(Path("/dev/shm").iterdir())
     server = Remote.launch(FLOAT32 | {"tensor_model_parallel_size": 2, "load_format": "dummy"}, tiny_qwen, gpus=2)
     check, sent = ReplayCheck(tiny_qwen), request(server)
     with pytest.raises(UnavailableError, match="no weights have been synced"):
@@ -124,6 +122,8 @@ def test_two_ranks_from_a_dummy_load_to_a_workers_death(ray_cluster, tiny_qwen):
         assert check(server.generate(**sent), **sent).cause is None
 
     workers = [psutil.Process(pid) for pid in server.collective_rpc("ping")]
+    segments = {region.path for each in workers for region in each.memory_maps() if region.path.startswith("/dev/shm/")}
+    assert any(map(os.path.exists, segments))
     family = psutil.Process(ray.get(server.handle.__ray_call__.remote(lambda _: os.getpid()))).children(recursive=True)
     # Python's own helper lives as long as the actor.
     engines = [process for process in family if "resource_tracker" not in str(process.cmdline())]
@@ -138,5 +138,5 @@ def test_two_ranks_from_a_dummy_load_to_a_workers_death(ray_cluster, tiny_qwen):
 
     server.shutdown()
     assert not psutil.wait_procs(engines, 10)[1]
-    assert set(Path("/dev/shm").iterdir()) <= segments
+    assert not list(filter(os.path.exists, segments))
     ray.kill(server.handle)
