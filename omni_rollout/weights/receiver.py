@@ -114,7 +114,7 @@ class _Connection:
             if time.monotonic() > deadline:
                 raise WeightSyncError(f"no sender appeared at {self.path} within {self.timeout} s (sync_timeout)")
             time.sleep(0.002)
-        self.socket: Any = zmq.Context.instance().socket(zmq.REP)
+        self.socket: zmq.Socket[bytes] = zmq.Socket(zmq.Context.instance(), zmq.REP)
         self.socket.linger, self.socket.reconnect_ivl = 1000, 5
         self.departures = self.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED, f"inproc://{os.urandom(8).hex()}")
         self.socket.connect(f"ipc://{self.path}")
