@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from PIL.Image import Image
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from omni_rollout.errors import InputError
@@ -46,6 +46,15 @@ class Wan(Family):
     @cached_property
     def tokenizer(self) -> Any:
         return self.checkpoint.load("tokenizer")
+
+    def load_frozen(self, part: str) -> nn.Module:
+        module = super().load_frozen(part)
+        # The VAE's convolutions run faster with channels last.
+        for layer in module.modules():
+            if isinstance(layer, nn.Conv2d | nn.Conv3d):
+                layout = torch.channels_last if isinstance(layer, nn.Conv2d) else torch.channels_last_3d
+                layer.weight.data = layer.weight.data.contiguous(memory_format=layout)
+        return module
 
     def tokenize(self, text: str, images: Sequence[Image] = ()) -> dict[str, Any]:
         from diffusers.pipelines.wan.pipeline_wan import prompt_clean
