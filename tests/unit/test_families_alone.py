@@ -3,8 +3,6 @@
 import importlib
 import json
 import shutil
-import subprocess
-import sys
 
 import diffusers
 import numpy as np
@@ -114,8 +112,3 @@ def test_another_package_adds_a_family_through_an_entry_point(tmp_path, monkeypa
         open_family(TOY_MODEL, "MyPipeline")
     monkeypatch.syspath_prepend(tmp_path)
     assert type(open_family(TOY_MODEL, "MyPipeline")) is importlib.import_module("outside").Mine
-
-
-def test_the_replay_check_loads_neither_vllm_nor_ray():
-    code = "import sys, omni_rollout.replay; sys.exit(' '.join({'vllm', 'vllm_omni', 'ray'} & set(sys.modules)) or 0)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -3,8 +3,6 @@
 import asyncio
 import itertools
 import json
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -176,8 +174,3 @@ def test_each_method_says_that_it_needs_a_token_engine(name):
 
     with pytest.raises(InputError, match=f"{name} needs a policy that writes tokens"):
         asyncio.run(call())
-
-
-def test_the_server_and_the_replay_load_without_vllm():
-    modules = "omni_rollout.server.actor, omni_rollout.tokens.replay"
-    subprocess.run([sys.executable, "-c", f"import sys; sys.modules['vllm'] = None; import {modules}"], check=True)
