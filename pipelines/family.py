@@ -197,6 +197,11 @@ class Family(abc.ABC):
         scheduler.set_timesteps(steps, sigmas=sigmas, mu=shift)
         return Schedule(tuple(scheduler.timesteps.tolist()), tuple(scheduler.sigmas.tolist()))
 
+    def even_schedule(self, settings: SamplingSettings) -> Schedule:
+        """Sigmas evenly spaced from 1 to 1/N, shifted for the latent's length."""
+        steps = settings.num_inference_steps
+        return self.flow_schedule(steps, np.linspace(1.0, 1 / steps, steps), self.tokens(settings))
+
     def id_tensor(self, ids: Sequence[int], pad_to: int = 0, pad_id: int = 0) -> Tensor:
         """A batch of one, on the device."""
         return torch.tensor([[*ids, *[pad_id] * (pad_to - len(ids))]], device=self.device)

@@ -3,7 +3,6 @@
 from collections.abc import Hashable
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,8 +25,7 @@ class Flux(ClipAndT5):
         return self.tokens(settings), self.config["in_channels"]
 
     def schedule(self, settings: SamplingSettings) -> Schedule:
-        steps = settings.num_inference_steps
-        return self.flow_schedule(steps, np.linspace(1.0, 1 / steps, steps), self.tokens(settings))
+        return self.even_schedule(settings)
 
     def encode(self, prompt: Prompt, settings: SamplingSettings) -> Conditioning:
         return with_mask(self.read_t5(prompt, settings), pooled_prompt_embeds=self.read_clip(prompt).pooler_output[0])

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor, nn
@@ -59,8 +58,7 @@ class QwenImage(Family):
         return self.tokens(settings), self.config["in_channels"]
 
     def schedule(self, settings: SamplingSettings) -> Schedule:
-        steps = settings.num_inference_steps
-        return self.flow_schedule(steps, np.linspace(1.0, 1 / steps, steps), self.tokens(settings))
+        return self.even_schedule(settings)
 
     def encode(self, prompt: Prompt, settings: SamplingSettings) -> Conditioning:
         return with_mask(self.read(prompt.ids[MAIN]))

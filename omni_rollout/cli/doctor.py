@@ -22,9 +22,7 @@ def doctor(
     from omni_rollout.doctor import job, machine
     from omni_rollout.files.recipes import load_recipe
 
-    recipe = load_recipe(config, overrides or ())
-    if model is not None:
-        recipe["model"] |= {"path": model, "local_path": None}
+    recipe = load_recipe(config, overrides or (), model)
     checks: dict[str, Callable[[], Iterable[Finding]]] = {
         "versions": machine.check_versions,
         "device": machine.check_device,

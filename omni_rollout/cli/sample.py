@@ -45,9 +45,7 @@ def sample(
 
     named = {"n": n, "height": height, "width": width, "num_inference_steps": steps, "seed": seed}
     settings = [f"{key}={json.dumps(value)}" for key, value in named.items() if value is not None]
-    recipe = load_recipe(config, [*settings, *(overrides or ())])
-    if model is not None:
-        recipe["model"] |= {"path": model, "local_path": None}
+    recipe = load_recipe(config, [*settings, *(overrides or ())], model)
     options = PromptOptions(
         column, negative_column, image_column, format, encoding, delimiter, header, quotes, skip_empty
     )

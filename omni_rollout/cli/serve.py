@@ -43,9 +43,7 @@ def serve(
     from omni_rollout.files.recipes import load_recipe
     from omni_rollout.http.service import Service
 
-    recipe = load_recipe(config, overrides or ())
-    if model is not None:
-        recipe["model"] |= {"path": model, "local_path": None}
+    recipe = load_recipe(config, overrides or (), model)
     if not (recipe["model"].get("path") or recipe["model"].get("local_path")):
         raise InputError("is needed, unless --config names a model", "--model")
 

@@ -44,8 +44,8 @@ def shipped_recipes() -> list[str]:
     return sorted(path.stem for path in SHIPPED.glob("*.yaml"))
 
 
-def load_recipe(source: str | Path | None, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """`{"model": ..., "rollout": ...}` from a YAML file or a shipped recipe's name, as plain values."""
+def load_recipe(source: str | Path | None, overrides: Sequence[str] = (), model: str | None = None) -> dict[str, Any]:
+    """`{"model": ..., "rollout": ...}` from a YAML file or a shipped recipe's name. `model` replaces its path."""
     path = None if source is None else _locate(source)
     try:
         config = OmegaConf.create({}) if path is None else _read(path)
@@ -55,7 +55,10 @@ def load_recipe(source: str | Path | None, overrides: Sequence[str] = ()) -> dic
     root = f"{_VERL_ROOT}." if _VERL_ROOT in config else ""
     for override in overrides:
         _apply(config, root, override)
-    return {section: _resolve_section(config, root, section) for section in _SECTIONS}
+    recipe = {section: _resolve_section(config, root, section) for section in _SECTIONS}
+    if model is not None:
+        recipe["model"] |= {"path": model, "local_path": None}
+    return recipe
 
 
 def _locate(source: str | Path) -> Path:
