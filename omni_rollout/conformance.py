@@ -13,6 +13,7 @@ from peft import LoraConfig, get_peft_model_state_dict
 from PIL import Image
 from torch.testing import assert_close
 
+from omni_rollout.devices import default_device
 from omni_rollout.errors import InputError
 from omni_rollout.pipelines.reference import load_diffusers, run_diffusers
 from omni_rollout.pipelines.registry import open_family
@@ -56,7 +57,7 @@ class FamilyConformance:
     def test_without_noise_the_result_is_diffusers(self, checkpoint: Path, server: BlockingServer) -> None:
         request = self.request(server, noise_level=0, logprobs=False, condition_pixels=None)
         output = server.generate(**request)
-        device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        device = default_device()
         pipeline = load_diffusers(open_family(checkpoint), torch.float32, device)
         first = output.extra_fields["all_latents"][:1].to(device)
         expected = run_diffusers(

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from omni_rollout.devices import default_device
 from omni_rollout.errors import InputError
 from omni_rollout.pipelines.family import Batch, Conditioning, Prompt
 from omni_rollout.pipelines.registry import open_family
@@ -56,7 +57,7 @@ class ReplayCheck:
         precision: torch.dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
         if device is None and transformer is not None:
             device = next(transformer.parameters()).device
-        place = torch.device(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
+        place = torch.device(device or default_device())
 
         def make_transformer(part: str) -> nn.Module:
             if part == "transformer" and transformer is not None:

@@ -9,6 +9,7 @@ import torch
 
 from omni_rollout.bench.meter import PeakMemory, bytes_in
 from omni_rollout.bench.work import NEGATIVE_PROMPT, Work
+from omni_rollout.devices import default_device
 from omni_rollout.errors import EngineError
 from omni_rollout.pipelines.reference import PASSED_ON, load_diffusers, run_diffusers
 from omni_rollout.pipelines.registry import open_family
@@ -20,7 +21,7 @@ class DiffusersLoop(PeakMemory):
     def start(self, work: Work) -> None:
         torch.set_num_threads(work.threads)
         self.work = work
-        self.device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        self.device = default_device()
         self.pipeline = load_diffusers(open_family(work.model), getattr(torch, work.dtype), self.device)
 
     def run(self) -> tuple[float, int]:

@@ -77,16 +77,20 @@ def stock_pipeline(work: Work, step_execution: bool) -> Contender:
     return Contender(name, actor, lambda: ray.get(actor.run.remote()))
 
 
+def launch_ours(work: Work) -> Any:
+    kwargs = {
+        "omni_rollout": {"pixel_dtype": "uint8", "threads": work.threads},
+        "vllm_omni": {"worker_extension_cls": "omni_rollout.bench.limit.BenchExtension"},
+    }
+    config = {"dtype": work.dtype, "enforce_eager": work.enforce_eager, "engine_kwargs": kwargs}
+    actor = _actor(RolloutServer, max_concurrency=MAX_CONCURRENCY).remote(config, {"path": work.model})
+    ray.get(actor.launch_server.remote())
+    return actor
+
+
 class Ours:
     def __init__(self, work: Work) -> None:
-        kwargs = {
-            "omni_rollout": {"pixel_dtype": "uint8", "threads": work.threads},
-            "vllm_omni": {"worker_extension_cls": "omni_rollout.bench.limit.BenchExtension"},
-        }
-        config = {"dtype": work.dtype, "enforce_eager": work.enforce_eager, "engine_kwargs": kwargs}
-        self.work = work
-        self.actor = _actor(RolloutServer, max_concurrency=MAX_CONCURRENCY).remote(config, {"path": work.model})
-        ray.get(self.actor.launch_server.remote())
+        self.work, self.actor = work, launch_ours(work)
         self.prompts = ray.get(
             [self.actor.tokenize.remote(text, NEGATIVE_PROMPT, work.images) for text in work.prompts]
         )

@@ -46,8 +46,7 @@ def measure(work: Work, repeats: int, stock: bool = True) -> dict[str, Any]:
                 "returned_kib": returned[0] // 2**10,
             }
         )
-    about = {"model": work.model, "dtype": work.dtype, "threads": work.threads, "samples": work.samples}
-    return {**about, "settings": work.settings.model_dump(exclude={"seed"}), "rows": rows, "notes": notes}
+    return {**work.description, "rows": rows, "notes": notes}
 
 
 def _turn(contender: Contender) -> tuple[float, int, int]:

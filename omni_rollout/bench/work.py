@@ -37,5 +37,6 @@ class Work:
         return cls(str(family.checkpoint.folder), settings=settings, prompts=prompts, images=images, **rest)
 
     @property
-    def samples(self) -> int:
-        return len(self.prompts) * self.n
+    def description(self) -> dict[str, Any]:
+        about = {"model": self.model, "dtype": self.dtype, "threads": self.threads, "prompts": len(self.prompts)}
+        return about | {"n": self.n, "settings": self.settings.model_dump(exclude={"seed"})}

@@ -24,10 +24,12 @@ SCALED_RECIPE = {
     "share_start": False,
     "logprobs": True,
 }
+GPU_SIDES = {"height": 512, "width": 512}
 
 
 class Suite(enum.StrEnum):
     ROLLOUTS = "rollouts"
+    PRECISION = "precision"
     REPLICAS = "replicas"
     TOKENS = "tokens"
 
@@ -38,7 +40,7 @@ OTHER_SUITES = {Suite.REPLICAS: ("replicas", "qwen-image"), Suite.TOKENS: ("toke
 def bench(
     overrides: Annotated[list[str] | None, typer.Argument(help="Settings, as key=value.", show_default=False)] = None,
     suite: Annotated[
-        Suite, typer.Option(help="Against other engines; replicas' scaling; or token overhead.")
+        Suite, typer.Option(help="Against other engines; replay gaps by dtype; replicas' scaling; or token overhead.")
     ] = Suite.ROLLOUTS,
     model: Annotated[str | None, typer.Option(help="A checkpoint: a small random one by default.")] = None,
     family: Annotated[str | None, typer.Option(help="Of that random checkpoint, as in tiny-model.")] = None,
@@ -56,37 +58,38 @@ def bench(
     import torch
     from ray._private.utils import get_num_cpus
 
-    from omni_rollout.bench import rollouts
+    from omni_rollout.bench import precision, rollouts
     from omni_rollout.bench.work import Work
+    from omni_rollout.devices import default_device, default_dtype
     from omni_rollout.errors import InputError
     from omni_rollout.files.recipes import load_recipe
     from omni_rollout.runs.cluster import Cluster
     from omni_rollout.server.config import ServerConfig
     from omni_rollout.tiny.build import build_tiny_model
-    from omni_rollout.tiny.size import BENCHMARK
+    from omni_rollout.tiny.size import BENCHMARK, GPU_BENCHMARK
 
-    if overrides and suite is not Suite.ROLLOUTS:
+    if overrides and suite in OTHER_SUITES:
         raise InputError(f"the {suite} suite has fixed work, and takes no settings", overrides[0])
-    recipe = load_recipe(None, ["dtype=float32", *(overrides or ())])
+    recipe = load_recipe(None, [f"dtype={default_dtype()}", *(overrides or ())])
     module, default_family = OTHER_SUITES.get(suite, (None, "qwen-image"))
+    size, sides = (GPU_BENCHMARK, GPU_SIDES) if torch.accelerator.is_available() and not module else (BENCHMARK, {})
     with tempfile.TemporaryDirectory(prefix="omni-rollout-bench-") as scratch, Cluster(2, verbose=verbose).connect():
-        model = model or str(build_tiny_model(family or default_family, Path(scratch), BENCHMARK))
+        model = model or str(build_tiny_model(family or default_family, Path(scratch), size))
         if module:
             result = pkgutil.resolve_name(f"omni_rollout.bench.{module}:measure")(model, repeats)
         else:
             config = ServerConfig.read(recipe["rollout"], {**recipe["model"], "path": model})
             work = Work.make(
                 model,
-                SCALED_RECIPE | config.sampling_defaults,
+                SCALED_RECIPE | sides | config.sampling_defaults,
                 prompts,
                 n=n,
                 dtype=config.rollout.dtype,
                 enforce_eager=config.rollout.enforce_eager,
                 threads=config.options.threads or get_num_cpus(),
             )
-            result = rollouts.measure(work, repeats, stock)
-    device = torch.accelerator.current_accelerator(check_available=True)
-    result = {"device": str(device or "cpu"), "repeats": repeats, **result}
+            result = precision.measure(work) if suite is Suite.PRECISION else rollouts.measure(work, repeats, stock)
+    result = {"device": str(default_device()), "repeats": repeats, **result}
     _print(result)
     if out is not None:
         out.write_text(json.dumps(result, indent=2) + "\n")

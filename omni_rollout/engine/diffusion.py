@@ -18,6 +18,7 @@ from omni_rollout.engine.job import DiffusionJob, JobMaker
 from omni_rollout.engine.launch import engine_arguments
 from omni_rollout.engine.leftovers import clear_leftovers, queue_segments
 from omni_rollout.engine.plugin import register
+from omni_rollout.engine.polling import poll_less_often
 from omni_rollout.engine.results import to_output
 from omni_rollout.errors import EngineError
 from omni_rollout.pipelines.registry import open_family
@@ -54,6 +55,7 @@ class DiffusionEngine(Engine):
 
     async def start(self) -> None:
         register()
+        poll_less_often()
         options = self.arguments.get_explicit_kwargs_dict() | {"model": str(self.family.checkpoint.folder)}
         with _plain_streams():
             self.omni = await asyncio.to_thread(AsyncOmni, **options)

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from omni_rollout.devices import default_dtype
 from omni_rollout.errors import InputError
 from omni_rollout.files.rows import PromptRow
 from omni_rollout.pipelines.checkpoint import locate
@@ -40,7 +39,7 @@ class RunPlan:
         n = config.pop("n", DEFAULT_GROUP)
         if type(n) is not int or n < 1:
             raise InputError(f"must be an integer from 1 up (got {n!r})", "n")
-        config.setdefault("dtype", "bfloat16" if remote or torch.accelerator.is_available() else "float32")
+        config.setdefault("dtype", "bfloat16" if remote else default_dtype())
         if config.get("load_format") == "dummy":
             # A trainer's config leaves the weights to a trainer, and there is none here.
             config["load_format"] = "auto"

@@ -61,7 +61,7 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
         with _kept_log_levels():
             await self._life.launch(ServerConfig.read(self._config, self._model_config))
             if self._web.port is None:
-                await self._web.start(await self._life.engine.build_app(self))
+                await self._web.start(await self._life.ask("building the app", lambda engine: engine.build_app(self)))
 
     async def shutdown(self) -> None:
         """End the engine and its processes. Requests in flight raise."""

@@ -37,7 +37,7 @@ class Watchdog:
 
     async def guard(self, work: Awaitable[T], what: str = "", deadline: float | None = None) -> T:
         """Await `work`, but raise once the engine is dead. One that misses `deadline` is taken for dead."""
-        task = asyncio.ensure_future(work)
+        task = asyncio.ensure_future(_without_exit(work))
         # A cancelled engine call may itself wait for the engine, so the caller waits on a future of ours.
         over = asyncio.get_running_loop().create_future()
         task.add_done_callback(lambda _: over.cancel())
@@ -74,3 +74,11 @@ class Watchdog:
                 except RolloutError as error:
                     logger.error("%s", error)
                     self.declare_dead(str(error))
+
+
+async def _without_exit(work: Awaitable[T]) -> T:
+    """Some of the engine's modules call `sys.exit`, which would end the event loop under every waiting caller."""
+    try:
+        return await work
+    except SystemExit as error:
+        raise EngineError(f"the engine tried to exit the process ({error.code!r}); its output may say why") from error

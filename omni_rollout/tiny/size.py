@@ -19,3 +19,5 @@ class Size:
 
 TINY = Size()
 BENCHMARK = Size(layers=4, heads=4, head_width=64, text_width=256, vae_width=16)
+GPU_BENCHMARK = Size(layers=8, heads=24, head_width=128, text_width=2048, vae_width=96)
+"""Qwen-Image's width. Narrower layers would time the launching of kernels, and not their work."""

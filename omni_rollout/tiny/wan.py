@@ -10,12 +10,14 @@ from omni_rollout.tiny.size import Size
 
 
 def _transformer(size: Size, channels: int = 16) -> Any:
+    # A width at which vllm-omni and diffusers split the rotary embedding alike.
+    head_width = 32 if size.head_width < 64 else 128
     return diffusers.WanTransformer3DModel(
         in_channels=channels,
         out_channels=channels,
         num_layers=size.layers,
-        num_attention_heads=max(2, size.heads // 2),
-        attention_head_dim=2 * size.head_width,
+        num_attention_heads=max(2, size.heads * size.head_width // head_width),
+        attention_head_dim=head_width,
         text_dim=size.text_width,
         ffn_dim=4 * size.heads * size.head_width,
     )

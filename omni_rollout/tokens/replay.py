@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from omni_rollout.devices import default_device
 from omni_rollout.errors import InputError
 from omni_rollout.media import read_images
 from omni_rollout.replay import Replay
@@ -45,7 +46,7 @@ class TokenReplayCheck:
             config = transformers.AutoConfig.from_pretrained(model, **trust)
             self._processor = transformers.AutoProcessor.from_pretrained(model, **trust)
             if policy is None:
-                place = device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
+                place = device or default_device()
                 policy = auto_class(config).from_pretrained(model, dtype=dtype, **trust).to(place)
         except (OSError, ValueError) as error:
             raise InputError(f"transformers cannot load {model}: {error}", "model") from error

@@ -5,10 +5,9 @@ import pytest
 import ray
 import transformers
 
-from omni_rollout import RolloutServer
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tokens.replay import TokenReplayCheck
-from tests.e2e.tokens.support import CONFIG, IMAGE, OTHER_IMAGE, PIXELS, Client
+from tests.e2e.tokens.support import CONFIG, IMAGE, OTHER_IMAGE, PIXELS, TokenRemote
 
 
 @pytest.fixture(scope="package")
@@ -18,11 +17,10 @@ def token_model(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def token_server(ray_cluster, token_model):
-    client = Client(ray.remote(RolloutServer).remote(CONFIG, {"path": str(token_model)}))
-    client.launch_server()
-    yield client
-    client.shutdown()
-    ray.kill(client.actor)
+    server = TokenRemote.launch(CONFIG, token_model)
+    yield server
+    server.shutdown()
+    ray.kill(server.handle)
 
 
 @pytest.fixture(scope="package")

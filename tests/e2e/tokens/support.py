@@ -8,9 +8,22 @@ import numpy as np
 import ray
 from PIL import Image
 
+from tests.e2e.support import Remote
+
 # Prefill comes in chunks of 64 tokens, and the cache holds 1,536, so that chunking and preemption both happen.
-ENGINE = {"output_mode": "ar", "max_model_len": 1024, "max_num_batched_tokens": 64, "num_gpu_blocks_override": 48}
-CONFIG = {"dtype": "float32", "engine_kwargs": {"vllm_omni": ENGINE}}
+ENGINE = {
+    "gpu_memory_utilization": 0.1,
+    "output_mode": "ar",
+    "max_model_len": 1024,
+    "max_num_batched_tokens": 64,
+    "num_gpu_blocks_override": 48,
+}
+CONFIG = {
+    "dtype": "float32",
+    "enforce_eager": True,
+    "gpu_memory_utilization": 0.1,
+    "engine_kwargs": {"vllm_omni": ENGINE},
+}
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 84, 112, 3), dtype=np.uint8)
 IMAGE, OTHER_IMAGE = Image.fromarray(PIXELS[0]), Image.fromarray(PIXELS[1, :56, :56])
 SAMPLED = {"temperature": 0.7, "seed": 1, "max_tokens": 12, "ignore_eos": True, "logprobs": True}
@@ -18,23 +31,9 @@ GREEDY = {**SAMPLED, "temperature": 0}
 LONG = 64
 
 
-class Client:
-    """Blocking calls, which raise the server's own error."""
-
-    def __init__(self, actor):
-        self.actor = actor
-
-    def __getattr__(self, method):
-        def call(*args, **kwargs):
-            try:
-                return ray.get(getattr(self.actor, method).remote(*args, **kwargs))
-            except ray.exceptions.RayTaskError as error:
-                raise error.cause from None
-
-        return call
-
+class TokenRemote(Remote):
     def start(self, prompt, **settings):
-        return self.actor.generate.remote(**prompt, sampling_params=settings, request_id=uuid.uuid4().hex)
+        return self.handle.generate.remote(**prompt, sampling_params=settings, request_id=uuid.uuid4().hex)
 
     def write(self, prompt, **settings):
         return self.generate(**prompt, sampling_params=SAMPLED | settings, request_id=uuid.uuid4().hex)

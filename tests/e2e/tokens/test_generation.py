@@ -102,7 +102,7 @@ def test_expanded_placeholders_are_not_expanded_again(token_server, token_prompt
 
 def test_streaming(token_server, token_prompts):
     whole = token_server.write(token_prompts["image"])
-    stream = token_server.actor.generate_stream.remote(
+    stream = token_server.handle.generate_stream.remote(
         **token_prompts["image"], sampling_params=SAMPLED, request_id="s"
     )
     *chunks, last = map(ray.get, stream)

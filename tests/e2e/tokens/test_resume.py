@@ -27,7 +27,7 @@ def test_generate_for_partial_continues_to_the_uninterrupted_output(token_server
     whole, whole_log_probs, cancelled = token_server.generate_for_partial(ids, settings, "whole", images)
     assert (len(whole), cancelled) == (LONG, False)
     first, first_log_probs, cancelled = token_server.cut_short(
-        lambda: token_server.actor.generate_for_partial.remote(ids, settings, "first", images)
+        lambda: token_server.handle.generate_for_partial.remote(ids, settings, "first", images)
     )
     assert cancelled and 0 < len(first) < LONG
     left = settings | {"max_tokens": LONG - len(first)}
@@ -40,7 +40,7 @@ def test_a_cancel_before_or_during_prefill_is_not_lost(token_server, token_promp
     ids, settings = token_prompts["image"]["prompt_ids"] + [9] * 500, GREEDY | {"max_tokens": 400}
     for delay in (0, 0.002, 0.01, 0.05):
         token_server.reset_prefix_cache()
-        call = token_server.actor.generate_for_partial.remote(ids, settings, "early", PIXELS[3])
+        call = token_server.handle.generate_for_partial.remote(ids, settings, "early", PIXELS[3])
         time.sleep(delay)
         token_server.cancel()
         token_ids, log_probs, cancelled = ray.get(call)

@@ -27,7 +27,7 @@ def test_a_full_update_resets_the_prefix_and_encoder_caches(token_server, token_
     trained = copy.deepcopy(token_replay.policy)
     for parameter in trained.parameters():
         parameter.data += 0.05 * torch.randn_like(parameter)
-    report = push_weights(token_server.actor, trained, bucket_bytes=2**17)
+    report = push_weights(token_server.handle, trained, bucket_bytes=2**17)
     after = token_server.write(prompt)
     assert report["buckets"] > 1 and after.policy_version == before.policy_version + 1
     assert TokenReplayCheck(token_model, policy=trained)(after, **prompt).ok and not token_replay(after, **prompt).ok
@@ -46,7 +46,7 @@ def test_a_lora_on_every_linear_layer_replays_under_peft(token_server, token_rep
     torch.manual_seed(0)
     config = peft.LoraConfig(r=2, lora_alpha=3, target_modules="all-linear", init_lora_weights=False)
     adapted = peft.get_peft_model(copy.deepcopy(token_replay.policy), config)
-    assert push_weights(token_server.actor, adapted)["kind"] == "lora"
+    assert push_weights(token_server.handle, adapted)["kind"] == "lora"
     after = token_server.write(token_prompts["image"])
     assert TokenReplayCheck(token_model, policy=adapted)(after, **token_prompts["image"]).ok
     assert not token_replay(after, **token_prompts["image"]).ok
@@ -71,7 +71,7 @@ def test_sleep_and_a_colocated_step(token_server, token_model, token_prompts):
 def test_one_abort_leaves_the_other_request(token_server, token_prompts):
     settings = SAMPLED | {"max_tokens": LONG}
     kept = token_server.start(token_prompts["image"], **settings)
-    stream = token_server.actor.generate_stream.remote(
+    stream = token_server.handle.generate_stream.remote(
         **token_prompts["text"], sampling_params=settings, request_id="one"
     )
     next(stream)
@@ -98,7 +98,7 @@ def test_overflowing_logits_raise(token_server, token_replay, token_model, token
 
 def test_the_engines_death_reaches_the_caller(token_server, token_prompts):
     (worker,) = token_server.collective_rpc("ping")
-    stream = token_server.actor.generate_stream.remote([1], SAMPLED | {"max_tokens": 1000}, "doomed")
+    stream = token_server.handle.generate_stream.remote([1], SAMPLED | {"max_tokens": 1000}, "doomed")
     next(stream)
     os.kill(worker, signal.SIGKILL)
     with pytest.raises(EngineError):

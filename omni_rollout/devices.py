@@ -1,0 +1,12 @@
+"""Where to compute when the caller does not say."""
+
+import torch
+
+
+def default_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def default_dtype() -> str:
+    """For commands. A server's own default is bfloat16 everywhere, as a trainer's is."""
+    return "bfloat16" if torch.accelerator.is_available() else "float32"

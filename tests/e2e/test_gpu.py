@@ -1,0 +1,104 @@
+"""What only a GPU has: compiled blocks, half-precision kernels, CUDA IPC, and memory that sleep unmaps."""
+
+import asyncio
+
+import pytest
+import ray
+import torch
+from peft import LoraConfig
+from PIL import Image
+from verl.workers.rollout.vllm_rollout.bucketed_weight_transfer import BucketedWeightSender
+
+from omni_rollout import ReplayCheck, push_weights
+from omni_rollout.engine.denoiser import Denoiser
+from omni_rollout.engine.job import JobMaker
+from omni_rollout.pipelines.registry import open_family
+from omni_rollout.pipelines.requests import tokenize_prompts
+from omni_rollout.request import Request
+from omni_rollout.server.config import ServerConfig
+from omni_rollout.tiny.build import build_tiny_model
+from omni_rollout.tiny.size import Size
+from tests.e2e.support import SMALL, Remote, disturb, generate_together, request
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+# The real models' head width, so that the engine chooses the kernels that it would for them.
+SIZE = Size(layers=2, heads=4, head_width=128)
+
+
+@pytest.mark.parametrize("family", ["qwen-image", "qwen-image-edit", "sd3", "flux", "wan"])
+def test_the_default_engine_replays_through_a_sync_an_adapter_and_sleep(ray_cluster, tmp_path, family):
+    folder = build_tiny_model(family, tmp_path, SIZE)
+    server, check = Remote.launch({}, folder), ReplayCheck(folder, dtype="bfloat16")
+    images = [Image.effect_noise((90, 60), 60)] if family == "qwen-image-edit" else None
+    settings = SMALL | {"guidance_scale": 3, "num_frames": 5 if family == "wan" else 1, "condition_pixels": 4096}
+    requests = [
+        server.tokenize(text, " ", images) | {"sampling_params": settings, "request_id": text}
+        for text in ("a red fox", "two boats on a calm lake")
+    ]
+
+    def causes():
+        return {
+            check(output, **sent).cause
+            for output, sent in zip(generate_together(server, requests), requests, strict=True)
+        }
+
+    assert causes() == {None}
+    disturb(check.transformer.parameters())
+    assert None not in causes()
+    push_weights(server.handle, check.transformer)
+    assert causes() == {None}
+    check.transformer.add_adapter(LoraConfig(r=8, lora_alpha=64, target_modules=["to_q", "to_k", "to_v", "to_out.0"]))
+    for seed in range(2):
+        disturb((weight for name, weight in check.transformer.named_parameters() if "lora_B" in name), seed)
+        assert None not in causes()
+        server.sleep()
+        push_weights(server.handle, check.transformer)
+        server.wake_up()
+        assert causes() == {None}
+    server.shutdown()
+    ray.kill(server.handle)
+
+
+def test_sleep_unmaps_the_weights_and_verls_sender_uses_cuda_ipc(ray_cluster, tmp_path):
+    folder = build_tiny_model("qwen-image", tmp_path, Size(layers=2, heads=16, head_width=128))
+    server, check = Remote.launch({"dtype": "float32", "enforce_eager": True}, folder), ReplayCheck(folder)
+    weights, sent = check.transformer.state_dict(), request(server)
+    server.generate(**sent)
+    size, free = sum(tensor.nbytes for tensor in weights.values()), torch.cuda.mem_get_info()[0]
+    server.sleep()
+    freed = torch.cuda.mem_get_info()[0] - free
+    print(f"sleep freed {freed / 2**20:.0f} MiB, with a transformer of {size / 2**20:.0f} MiB")
+    assert freed > 0.9 * size
+
+    for weight in weights.values():
+        weight.mul_(1.1)
+    # Some tensors are larger than this bucket, and so travel by handles of their own.
+    sender = BucketedWeightSender(f"ipc://{server.get_sync_link().path(0)}", bucket_size_mb=32)
+    update = server.submit("collective_rpc", "update_weights_from_ipc")
+    asyncio.run(sender.async_send_weights(iter(weights.items())))
+    assert update.result()["bytes"] == size
+    server.wake_up()
+    output = server.generate(**sent)
+    assert check(output, **sent).cause is None
+    assert not ReplayCheck(folder)(output, **sent).ok
+    assert push_weights(server.handle, weights)["fingerprint"] == update.result()["fingerprint"]
+    server.shutdown()
+    ray.kill(server.handle)
+
+
+@torch.inference_mode()
+def test_the_loops_own_part_of_a_step_never_waits_for_the_device(tiny_qwen, monkeypatch):
+    family, config = open_family(tiny_qwen), ServerConfig.read({}, {"path": tiny_qwen})
+    family.load(torch.bfloat16, torch.device("cuda"), lambda part: torch.nn.Identity())
+    monkeypatch.setattr(family, "predict", lambda transformer, latents, *_: latents.cos())
+    sent = Request(**tokenize_prompts(family, "a red fox", " "), sampling_params=SMALL | {"output_type": "latent"})
+    denoiser = Denoiser(family, config.options, 4096)
+    runs = [denoiser.begin(job) for job in JobMaker(family, config, 1).group(sent, 4, ())]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(SMALL["num_inference_steps"]):
+            denoiser.step(runs)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert [(run.error, run.sample.finished) for run in runs] == [(None, True)] * 4
