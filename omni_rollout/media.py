@@ -1,4 +1,4 @@
-"""Input images, from the forms that they arrive in, as upright 8-bit RGB."""
+"""Images, from the forms that they arrive in as upright 8-bit RGB, and from a model's pixels."""
 
 import io
 from typing import Any
@@ -35,6 +35,22 @@ def read_image(source: Any, field: str) -> Image.Image:
         return _to_rgb(ImageOps.exif_transpose(source))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"cannot be read as an image: {error}", field) from None
+
+
+def to_uint8(pixels: Any) -> Any:
+    """A tensor of floats in [0, 1], or one that is uint8 already."""
+    return (pixels.float().clamp(0, 1) * 255).round().byte() if pixels.is_floating_point() else pixels
+
+
+def to_image(pixels: Any) -> Image.Image:
+    """From a CHW tensor."""
+    return Image.fromarray(to_uint8(pixels).permute(1, 2, 0).squeeze(2).contiguous().cpu().numpy())
+
+
+def png_bytes(image: Image.Image) -> bytes:
+    encoded = io.BytesIO()
+    image.save(encoded, "PNG")
+    return encoded.getvalue()
 
 
 def _from_array(source: Any, field: str) -> Image.Image:

@@ -74,7 +74,7 @@ class ReplayCheck:
     @property
     def transformers(self) -> dict[str, Any]:
         """By their names in the checkpoint. Wan 2.2 has two."""
-        return {part: module for part, module in self._family.parts.items() if part in self._family.transformer_parts}
+        return self._family.transformers
 
     @torch.no_grad()
     def __call__(self, output: DiffusionOutput, *, tolerance: float | None = None, **request: Any) -> Replay:

@@ -5,6 +5,9 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from omni_rollout.errors import InputError, did_you_mean
+from omni_rollout.validation import plain
+
+MAX_GROUP = 4096
 
 
 @dataclass(frozen=True)
@@ -37,3 +40,10 @@ class Request:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, list | tuple | Mapping) and not value):
                 raise InputError(f"{model} cannot use it", name)
+
+
+def read_group_size(n: Any) -> int:
+    size = plain(n)
+    if type(size) is not int or not 1 <= size <= MAX_GROUP:
+        raise InputError(f"must be an integer from 1 to {MAX_GROUP} (got {n!r:.80})", "n")
+    return size

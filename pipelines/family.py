@@ -80,6 +80,11 @@ class Family(abc.ABC):
         for part in filter(self.checkpoint.has, self.transformer_parts):
             self.parts[part] = make_transformer(part)
 
+    @property
+    def transformers(self) -> dict[str, Any]:
+        """The loaded ones, by their names in the checkpoint."""
+        return {part: self.parts[part] for part in self.transformer_parts if part in self.parts}
+
     def load_frozen(self, part: str) -> nn.Module:
         return self.checkpoint.load(part, dtype=self.dtype)
 

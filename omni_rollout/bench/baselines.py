@@ -11,6 +11,7 @@ from omni_rollout.bench.meter import PeakMemory, bytes_in
 from omni_rollout.bench.work import NEGATIVE_PROMPT, Work
 from omni_rollout.devices import default_device
 from omni_rollout.errors import EngineError
+from omni_rollout.media import to_uint8
 from omni_rollout.pipelines.reference import PASSED_ON, load_diffusers, run_diffusers
 from omni_rollout.pipelines.registry import open_family
 
@@ -30,7 +31,7 @@ class DiffusersLoop(PeakMemory):
             run_diffusers(self.pipeline, work.settings, prompt, NEGATIVE_PROMPT, work.images, count=work.n)
             for prompt in work.prompts
         ]
-        pixels = [(group * 255).round().to(torch.uint8).cpu() for group in groups]
+        pixels = [to_uint8(group).cpu() for group in groups]
         return time.perf_counter() - started, bytes_in(pixels)
 
     def sleep(self) -> None:

@@ -1,11 +1,9 @@
 """What the actor adds to bare `AsyncLLM`. Both drive one engine, in turns."""
 
 import asyncio
-import contextlib
 import statistics
 import time
 import uuid
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +11,6 @@ import ray
 import torch
 
 from omni_rollout.errors import EngineError
-from omni_rollout.local_ray import start_local_ray
 from omni_rollout.server.actor import RolloutServer
 
 CONCURRENCIES = (1, 16)
@@ -41,19 +38,15 @@ class ServerWithBareEngine(RolloutServer):
         return time.perf_counter() - start, written
 
 
-def measure(model: str | Path, repeats: int = 10) -> dict[str, Any]:
+def measure(model: str | Path, repeats: int) -> dict[str, Any]:
     """One row for each concurrency. `overhead_percent` is the median over pairs of neighbouring runs."""
     config = {"dtype": "float32", "max_model_len": 1024, "engine_kwargs": {"vllm_omni": {"output_mode": "ar"}}}
-    with _cluster():
-        gpus = int(torch.accelerator.is_available())
-        server = ray.remote(num_gpus=gpus)(ServerWithBareEngine).remote(config, {"path": str(model)})
-        try:
-            ray.get(server.launch_server.remote())
-            rows = [_row(server, concurrency, repeats) for concurrency in CONCURRENCIES]
-        finally:
-            ray.get(server.shutdown.remote())
-            ray.kill(server)
-    return {"model": str(model), "repeats": repeats, "rows": rows}
+    gpus = int(torch.accelerator.is_available())
+    server = ray.remote(num_gpus=gpus)(ServerWithBareEngine).remote(config, {"path": str(model)})
+    ray.get(server.launch_server.remote())
+    rows = [_row(server, concurrency, repeats) for concurrency in CONCURRENCIES]
+    ray.get(server.shutdown.remote())
+    return {"model": str(model), "rows": rows}
 
 
 def _row(server: Any, concurrency: int, repeats: int) -> dict[str, Any]:
@@ -89,12 +82,3 @@ def _time_actor(server: Any, prompts: list[list[int]]) -> tuple[float, list[list
     ]
     outputs = ray.get(calls)
     return time.perf_counter() - start, [output.token_ids for output in outputs]
-
-
-@contextlib.contextmanager
-def _cluster() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        if not ray.is_initialized():
-            start_local_ray()
-            stack.callback(ray.shutdown)
-        yield

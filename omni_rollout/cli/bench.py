@@ -63,7 +63,7 @@ def bench(
     from omni_rollout.devices import default_device, default_dtype
     from omni_rollout.errors import InputError
     from omni_rollout.files.recipes import load_recipe
-    from omni_rollout.runs.cluster import Cluster
+    from omni_rollout.runs.ray_setup import RaySetup
     from omni_rollout.server.config import ServerConfig
     from omni_rollout.tiny.build import build_tiny_model
     from omni_rollout.tiny.size import BENCHMARK, GPU_BENCHMARK
@@ -73,7 +73,7 @@ def bench(
     recipe = load_recipe(None, [f"dtype={default_dtype()}", *(overrides or ())])
     module, default_family = OTHER_SUITES.get(suite, (None, "qwen-image"))
     size, sides = (GPU_BENCHMARK, GPU_SIDES) if torch.accelerator.is_available() and not module else (BENCHMARK, {})
-    with tempfile.TemporaryDirectory(prefix="omni-rollout-bench-") as scratch, Cluster(2, verbose=verbose).connect():
+    with tempfile.TemporaryDirectory(prefix="omni-rollout-bench-") as scratch, RaySetup(2, verbose=verbose).connect():
         model = model or str(build_tiny_model(family or default_family, Path(scratch), size))
         if module:
             result = pkgutil.resolve_name(f"omni_rollout.bench.{module}:measure")(model, repeats)

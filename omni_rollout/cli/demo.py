@@ -22,12 +22,11 @@ def demo(
         quiet_libraries()
 
     from omni_rollout.files.recipes import load_recipe
-    from omni_rollout.runs.cluster import Cluster
     from omni_rollout.runs.plan import RunPlan
+    from omni_rollout.runs.ray_setup import RaySetup
     from omni_rollout.runs.sampling import run_sampling
 
-    recipe = load_recipe("demo")
-    recipe["model"]["path"] = str(TOY_MODEL)
+    recipe = load_recipe("demo", model=str(TOY_MODEL))
     plan = RunPlan.make(recipe, lambda: map(PromptRow, PROMPTS), negative_prompt=" ")
     folders = (Path("rollouts", "demo" if number == 1 else f"demo-{number}") for number in itertools.count(1))
-    run_sampling(plan, out or next(folder for folder in folders if not folder.exists()), Cluster(verbose=verbose))
+    run_sampling(plan, out or next(folder for folder in folders if not folder.exists()), RaySetup(verbose=verbose))

@@ -8,13 +8,14 @@ from typing import Annotated
 
 import typer
 
-from omni_rollout.cli import prompt_options as flags
+from omni_rollout.cli.prompt_options import FILE_HELP, with_prompt_flags
 from omni_rollout.cli.quiet import quiet_libraries
 from omni_rollout.files.prompts import PromptOptions, PromptRow, read_prompts
 
 
+@with_prompt_flags
 def sample(
-    prompts: Annotated[Path, typer.Option(help="A text, CSV, TSV, JSON, JSON Lines or Parquet file.")],
+    prompts: Annotated[Path, typer.Option(help=FILE_HELP)],
     out: Annotated[Path, typer.Option(help="The rollout folder. The same command continues an interrupted run.")],
     overrides: Annotated[list[str] | None, typer.Argument(help="Settings, as key=value.", show_default=False)] = None,
     model: Annotated[str | None, typer.Option(help="A checkpoint's folder, or its name on the hub.")] = None,
@@ -30,15 +31,8 @@ def sample(
     replicas: Annotated[int, typer.Option(min=1, help="How many engines to run.")] = 1,
     ray_address: Annotated[str | None, typer.Option(help="A Ray cluster to use, instead of a local one.")] = None,
     verbose: Annotated[bool, typer.Option("--verbose", help="Show the engines' logs.")] = False,
-    column: flags.Column = None,
-    negative_column: flags.NegativeColumn = None,
-    image_column: flags.ImageColumn = None,
-    format: flags.Format = None,
-    encoding: flags.Encoding = None,
-    delimiter: flags.Delimiter = None,
-    header: flags.Header = True,
-    quotes: flags.Quotes = True,
-    skip_empty: flags.SkipEmpty = False,
+    *,
+    options: PromptOptions,
 ) -> None:
     """Roll out a group for each prompt of a file, into a folder with a report."""
     from omni_rollout.files.recipes import load_recipe
@@ -46,19 +40,16 @@ def sample(
     named = {"n": n, "height": height, "width": width, "num_inference_steps": steps, "seed": seed}
     settings = [f"{key}={json.dumps(value)}" for key, value in named.items() if value is not None]
     recipe = load_recipe(config, [*settings, *(overrides or ())], model)
-    options = PromptOptions(
-        column, negative_column, image_column, format, encoding, delimiter, header, quotes, skip_empty
-    )
     rows = _rereadable(prompts, options, limit)
     if not verbose:
         quiet_libraries()
 
-    from omni_rollout.runs.cluster import Cluster
     from omni_rollout.runs.plan import RunPlan
+    from omni_rollout.runs.ray_setup import RaySetup
     from omni_rollout.runs.sampling import run_sampling
 
     plan = RunPlan.make(recipe, rows, negative_prompt, remote=ray_address is not None)
-    run_sampling(plan, out, Cluster(replicas, ray_address, verbose), replay)
+    run_sampling(plan, out, RaySetup(replicas, ray_address, verbose), replay)
 
 
 def _rereadable(path: Path, options: PromptOptions, limit: int | None) -> Callable[[], Iterable[PromptRow]]:

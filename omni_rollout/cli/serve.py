@@ -44,7 +44,7 @@ def serve(
     from omni_rollout.http.service import Service
 
     recipe = load_recipe(config, overrides or (), model)
-    if not (recipe["model"].get("path") or recipe["model"].get("local_path")):
+    if not recipe["model"].get("path"):
         raise InputError("is needed, unless --config names a model", "--model")
 
     with Service(host, port, api_key, max_body_mb * 2**20, drain_seconds) as service:
@@ -60,9 +60,9 @@ def serve(
 
         from omni_rollout.http.app import build_pool_app
         from omni_rollout.pool.pool import RolloutPool
-        from omni_rollout.runs.cluster import Cluster
+        from omni_rollout.runs.ray_setup import RaySetup
 
         pool = RolloutPool(recipe["rollout"], recipe["model"], replicas, backfill=backfill, max_staleness=max_staleness)
-        with Cluster(replicas + backfill, ray_address, verbose).connect(), pool:
+        with RaySetup(replicas + backfill, ray_address, verbose).connect(), pool:
             # Paused work could never finish, since a draining service takes no call to resume it.
             service.run(build_pool_app(pool, weights_dir, max_samples, max_queued), announce, pool.resume_async)

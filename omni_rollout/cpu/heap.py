@@ -2,13 +2,13 @@
 
 import ctypes
 
-M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
+M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_MAX = -1, -2, -4
 
 
 def keep_freed_memory() -> None:
     """Otherwise each layer's activations are unmapped when freed, and the next layer's faulted in page by page."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        for option, size in ((M_MMAP_THRESHOLD, 2**25), (M_TOP_PAD, 2**26), (M_TRIM_THRESHOLD, 2**28)):
+        for option, size in ((M_MMAP_MAX, 0), (M_TOP_PAD, 2**26), (M_TRIM_THRESHOLD, 2**29)):
             mallopt(option, size)
 
 

@@ -12,7 +12,7 @@ from omni_rollout.cpu.cores import usable_cores
 
 class CpuOmniPlatform(OmniPlatform, CpuPlatform):
     _omni_enum = OmniPlatformEnum.OOT
-    max_batch_tokens = 4096
+    max_batch_tokens = 8192
     """A larger pass runs no faster."""
 
     @classmethod

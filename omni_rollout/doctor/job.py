@@ -17,7 +17,7 @@ CLIP_TOKENS_IN_EMBEDS = {"StableDiffusion3Pipeline": 77}
 
 
 def check_checkpoint(recipe: dict[str, Any]) -> Iterator[Finding]:
-    path = recipe["model"].get("local_path") or recipe["model"].get("path")
+    path = recipe["model"].get("path")
     if not path:
         return
     if (folder := _on_disk(path)) is None:

@@ -25,7 +25,7 @@ from omni_rollout.pipelines.registry import open_family
 from omni_rollout.pipelines.requests import tokenize_prompts
 from omni_rollout.request import Request
 from omni_rollout.server.config import ServerConfig
-from omni_rollout.server.engine import Engine, Ticket
+from omni_rollout.server.engine import Engine, Ticket, values_of
 from omni_rollout.server.outputs import DiffusionOutput
 
 MAX_BATCH_TOKENS = 32_768
@@ -96,10 +96,7 @@ class DiffusionEngine(Engine):
         # Success is [[value]], a failure [{"error": ...}], and a dead worker [].
         if not answer or not isinstance(answer[0], list) or not answer[0]:
             raise EngineError(f"{method} got no answer from the workers: {answer}")
-        for rank, (succeeded, value) in enumerate(answer[0][0]):
-            if not succeeded:
-                raise EngineError(f"{method} failed on rank {rank}: {value}")
-        return [value for _, value in answer[0][0]]
+        return values_of(method, answer[0][0])
 
     async def drop_caches(self) -> None:
         await self.rpc("drop_caches")

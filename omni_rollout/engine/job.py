@@ -66,8 +66,6 @@ class JobMaker:
         return self._job(*self._read(request))
 
     def group(self, request: Request, n: int, branch_points: Sequence[int]) -> list[DiffusionJob]:
-        if request.resume_from is not None:
-            raise InputError("continues one sample: pass each sample's partial to generate", "resume_from")
         prompt, negative, settings = self._read(request)
         prompts = prompt, negative
         if branch_points:

@@ -32,7 +32,7 @@ class LogProbPipeline(nn.Module):
         family.load(od_config.dtype, current_omni_platform.get_torch_device(), self._make_transformer)
         for name, part in family.parts.items():
             self.add_module(name, part)
-        parts = [part for part in family.transformer_parts if part in family.parts]
+        parts = list(family.transformers)
         source = DiffusersPipelineLoader.ComponentSource
         awaited = parts[:1] if given["weights_arrive_by_sync"] else []
         self.weights_sources = [

@@ -9,7 +9,7 @@ from typing import Any
 from vllm_omni.engine import orchestrator
 from vllm_omni.entrypoints import async_omni_base
 
-POLL_SECONDS = 0.01
+POLL_SECONDS = 0.02
 
 
 class _PatientAsyncio:

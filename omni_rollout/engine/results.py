@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map_only
 from omni_rollout.engine.denoiser import Run
 from omni_rollout.engine.job import DiffusionJob
 from omni_rollout.errors import EngineError
+from omni_rollout.media import to_uint8
 from omni_rollout.sampling.partial import PartialState
 from omni_rollout.sampling.sample import Progress
 from omni_rollout.server.engine import Ticket
@@ -83,4 +84,4 @@ def to_output(job: DiffusionJob, ticket: Ticket, result: dict[str, Any] | None, 
 
 def _as_pixels(decoded: Tensor, dtype: str) -> Tensor:
     unit = (decoded.float() / 2 + 0.5).clamp(0, 1)
-    return (unit * 255).round().to(torch.uint8) if dtype == "uint8" else unit
+    return to_uint8(unit) if dtype == "uint8" else unit

@@ -23,9 +23,7 @@ FUSED = {"to_qkv": ("to_q", "to_k", "to_v"), "add_kv_proj": ("add_q_proj", "add_
 class TransformerPolicy(Policy):
     def __init__(self, family: Family, awaited: Sequence[str] = ()) -> None:
         """`awaited` lists the transformers that start with no weights."""
-        self.transformers: dict[str, nn.Module] = {
-            part: family.parts[part] for part in family.transformer_parts if part in family.parts
-        }
+        self.transformers: dict[str, nn.Module] = family.transformers
         shapes: dict[str, torch.Size] = {}
         self._required: set[str] = set()
         for part in self.transformers:

@@ -1,14 +1,12 @@
 """A group's values as JSON, with its tensors and images in files alongside.
 
-What JSON cannot hold becomes an object with one key that starts with "$". A tensor is named by a digest of its
-contents, which stores equal tensors once and shows damage.
+A tensor is named by a digest of its contents, which stores equal tensors once and shows damage.
 """
 
 import hashlib
 import io
 import json
-import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +16,7 @@ import safetensors.torch
 import torch
 from PIL import Image
 
+from omni_rollout import tagged_json
 from omni_rollout.errors import InputError
 
 TENSORS = "tensors.safetensors"
@@ -30,11 +29,6 @@ def json_bytes(value: Any, indent: int | None = None) -> bytes:
     return text.encode(errors="backslashreplace") + b"\n"
 
 
-def to_image(pixels: torch.Tensor) -> Image.Image:
-    """From uint8 CHW."""
-    return Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).contiguous().cpu().numpy())
-
-
 class Packer:
     """Encodes values, and collects the files that they refer to."""
 
@@ -44,19 +38,9 @@ class Packer:
         self._inputs = 0
 
     def encode(self, value: Any, field: str) -> Any:
-        if isinstance(value, numpy.generic):
-            value = value.item()
-        if isinstance(value, float) and not math.isfinite(value):
-            return {"$float": str(value)}
-        if value is None or isinstance(value, str | int | float):
-            return value
-        if isinstance(value, list | tuple):
-            items = [self.encode(item, field) for item in value]
-            return items if isinstance(value, list) else {"$tuple": items}
-        if isinstance(value, Mapping):
-            if all(isinstance(key, str) and not key.startswith("$") for key in value):
-                return {key: self.encode(value[key], f"{field}.{key}") for key in sorted(value)}
-            return {"$dict": [self.encode(list(pair), field) for pair in value.items()]}
+        return tagged_json.encode(value, field, self._write, sort_keys=True)
+
+    def _write(self, value: Any, field: str) -> Any:
         if isinstance(value, torch.Tensor):
             return {"$tensor": self._add_tensor(value)}
         if isinstance(value, numpy.ndarray):
@@ -98,33 +82,17 @@ class Unpacker:
         self._folder = folder
         self._checksums = checksums
         self._tensors: dict[str, torch.Tensor] = {}
+        self._readers: dict[str, Callable[[Any], Any]] = {
+            "$path": Path,
+            "$tensor": self._tensor,
+            "$array": lambda name: self._tensor(name).numpy(),
+            "$bytes": lambda name: self._tensor(name).numpy().tobytes(),
+            "$image": lambda name: self.image(name).copy(),
+            "$pixels": self._pixels,
+        }
 
     def decode(self, value: Any) -> Any:
-        if isinstance(value, list):
-            return [self.decode(item) for item in value]
-        if not isinstance(value, dict):
-            return value
-        match next(iter(value.items()), None):
-            case ("$float", spelling):
-                return float(spelling)
-            case ("$tuple", items):
-                return tuple(self.decode(items))
-            case ("$dict", pairs):
-                return dict(self.decode(pairs))
-            case ("$path", path):
-                return Path(path)
-            case ("$tensor", name):
-                return self._tensor(name)
-            case ("$array", name):
-                return self._tensor(name).numpy()
-            case ("$bytes", name):
-                return self._tensor(name).numpy().tobytes()
-            case ("$image", name):
-                return self.image(name).copy()
-            case ("$pixels", name):
-                pixels = numpy.atleast_3d(numpy.array(self.image(name)))
-                return torch.from_numpy(pixels).permute(2, 0, 1).contiguous()
-        return {key: self.decode(item) for key, item in value.items()}
+        return tagged_json.decode(value, self._readers)
 
     def image(self, name: str) -> Image.Image:
         if Path(name).name != name:
@@ -133,6 +101,9 @@ class Unpacker:
         if hashlib.sha256(data).hexdigest() != self._checksums[name]:
             raise ValueError(f"{name} does not match its checksum")
         return Image.open(io.BytesIO(data))
+
+    def _pixels(self, name: str) -> torch.Tensor:
+        return torch.from_numpy(numpy.atleast_3d(numpy.array(self.image(name)))).permute(2, 0, 1).contiguous()
 
     def _tensor(self, name: str) -> torch.Tensor:
         if name not in self._tensors:

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from omni_rollout.errors import InputError
-from omni_rollout.files.codec import Packer, Unpacker, json_bytes, to_image
+from omni_rollout.files.codec import Packer, Unpacker, json_bytes
 from omni_rollout.files.rows import PromptRow
+from omni_rollout.media import to_image, to_uint8
 from omni_rollout.server.outputs import DiffusionOutput
 from omni_rollout.tokens.output import TokenOutput
 
@@ -76,11 +77,8 @@ def _viewable(sample: DiffusionOutput) -> torch.Tensor | None:
     output = sample.diffusion_output
     if output.ndim not in (3, 4) or output.shape[-3] not in (1, 3, 4) or not output.numel():
         return None
-    if output.dtype == torch.uint8:
-        return output
-    if sample.settings.get("output_type") in ("image", "both"):
-        return (output.float().clamp(0, 1) * 255).round().to(torch.uint8)
-    return None
+    are_pixels = output.dtype == torch.uint8 or sample.settings.get("output_type") in ("image", "both")
+    return to_uint8(output) if are_pixels else None
 
 
 @contextlib.contextmanager

@@ -1,18 +1,16 @@
 """OpenAI's `/v1/images/generations`, on whatever can roll out a text."""
 
 import base64
-import io
 import time
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, Literal
 
-import torch
 from fastapi import FastAPI
-from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field
 
 from omni_rollout.errors import InputError, UnavailableError
 from omni_rollout.http.faults import answer_rollout_errors
+from omni_rollout.media import png_bytes, to_image
 
 Generate = Callable[[str, str | None, dict[str, Any], int], Awaitable[list[Any]]]
 """(prompt, negative prompt, sampling settings, n) to n `DiffusionOutput`s."""
@@ -51,8 +49,4 @@ def _png(sample: Any) -> str:
     pixels = getattr(sample, "diffusion_output", None)
     if pixels is None or pixels.ndim != 3:
         raise InputError("does not make still images", "model")
-    if pixels.is_floating_point():
-        pixels = (pixels * 255).round().to(torch.uint8)
-    encoded = io.BytesIO()
-    Image.fromarray(pixels.permute(1, 2, 0).numpy()).save(encoded, "PNG")
-    return base64.b64encode(encoded.getvalue()).decode()
+    return base64.b64encode(png_bytes(to_image(pixels))).decode()

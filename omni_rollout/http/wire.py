@@ -1,9 +1,8 @@
 """Bodies on the wire: JSON, or safetensors whose metadata holds the JSON. docs/http.md describes the format."""
 
 import base64
-import io
+import functools
 import json
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,8 +12,9 @@ import safetensors.torch
 import torch
 from PIL import Image
 
+from omni_rollout import tagged_json
 from omni_rollout.errors import InputError
-from omni_rollout.media import read_image
+from omni_rollout.media import png_bytes, read_image
 from omni_rollout.sampling.partial import PartialState, restore
 from omni_rollout.server.outputs import DiffusionOutput
 from omni_rollout.tokens.output import TokenOutput
@@ -29,7 +29,7 @@ HEADER_START = 8
 def pack(value: Any) -> tuple[bytes, str]:
     """The body and its media type."""
     tensors: dict[int, tuple[str, torch.Tensor]] = {}
-    text = json.dumps(_encode(value, tensors), allow_nan=False)
+    text = json.dumps(_encode(value, "request", tensors), allow_nan=False)
     if not tensors:
         return text.encode(), JSON
     # Copies, because safetensors refuses views of one storage.
@@ -48,61 +48,36 @@ def unpack(body: bytes, media_type: str | None) -> Any:
         raise InputError(f"is neither JSON nor safetensors that hold JSON: {error!r:.200}", "body") from None
 
 
-def _encode(value: Any, tensors: dict[int, tuple[str, torch.Tensor]]) -> Any:
-    if isinstance(value, numpy.generic):
-        value = value.item()
-    if isinstance(value, float) and not math.isfinite(value):
-        return {"$float": str(value)}
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, list | tuple):
-        items = [_encode(item, tensors) for item in value]
-        return items if isinstance(value, list) else {"$tuple": items}
-    if isinstance(value, Mapping):
-        if all(isinstance(key, str) and not key.startswith("$") for key in value):
-            return {key: _encode(item, tensors) for key, item in value.items()}
-        return {"$dict": [_encode(list(pair), tensors) for pair in value.items()]}
+def _encode(value: Any, field: str, tensors: dict[int, tuple[str, torch.Tensor]]) -> Any:
+    return tagged_json.encode(value, field, functools.partial(_write, tensors=tensors))
+
+
+def _write(value: Any, field: str, tensors: dict[int, tuple[str, torch.Tensor]]) -> Any:
     if isinstance(value, torch.Tensor):
         # The samples of a group share their prompt's tensors, which travel once.
         return {"$tensor": tensors.setdefault(id(value), (str(len(tensors)), value))[0]}
     if isinstance(value, numpy.ndarray) and value.dtype.kind in "biuf":
-        return {"$array": _encode(torch.from_numpy(value.copy()), tensors)["$tensor"]}
+        return {"$array": _write(torch.from_numpy(value.copy()), field, tensors)["$tensor"]}
     if isinstance(value, Image.Image):
-        value, image = io.BytesIO(), value
-        read_image(image, "image_data").save(value, "PNG")
-        value = value.getvalue()
+        value = png_bytes(read_image(value, "image_data"))
     if isinstance(value, bytes | bytearray):
         return {"$bytes": base64.b64encode(value).decode()}
     if isinstance(value, PartialState):
-        return {"$partial": _encode(value.to_dict(), tensors)}
+        return {"$partial": _encode(value.to_dict(), field, tensors)}
     for tag, kind in OUTPUTS.items():
         if isinstance(value, kind):
-            return {tag: _encode(vars(value), tensors)}
+            return {tag: _encode(vars(value), field, tensors)}
     if isinstance(converted := plain(value), list | dict):
-        return _encode(converted, tensors)
-    raise InputError(f"a {type(value).__name__} cannot be sent over HTTP", "request")
+        return _encode(converted, field, tensors)
+    raise InputError(f"a {type(value).__name__} cannot be sent over HTTP", field)
 
 
 def _decode(value: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
-    if isinstance(value, list):
-        return [_decode(item, tensors) for item in value]
-    if not isinstance(value, dict):
-        return value
-    match next(iter(value.items())) if len(value) == 1 else None:
-        case ("$float", str(spelling)):
-            return float(spelling)
-        case ("$tuple", list(items)):
-            return tuple(_decode(items, tensors))
-        case ("$dict", list(pairs)):
-            return dict(_decode(pairs, tensors))
-        case ("$tensor", name):
-            return tensors[name]
-        case ("$array", name):
-            return tensors[name].numpy()
-        case ("$bytes", text):
-            return base64.b64decode(text, validate=True)
-        case ("$partial", stored):
-            return restore(_decode(stored, tensors))
-        case (tag, fields) if tag in OUTPUTS:
-            return OUTPUTS[tag](**_decode(fields, tensors))
-    return {key: _decode(item, tensors) for key, item in value.items()}
+    readers: dict[str, Any] = {
+        "$tensor": tensors.__getitem__,
+        "$array": lambda name: tensors[name].numpy(),
+        "$bytes": functools.partial(base64.b64decode, validate=True),
+        "$partial": restore,
+        **{tag: lambda fields, kind=kind: kind(**fields) for tag, kind in OUTPUTS.items()},
+    }
+    return tagged_json.decode(value, readers)

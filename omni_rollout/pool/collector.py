@@ -15,13 +15,12 @@ from omni_rollout.pool.failure import FINAL, BadReply
 from omni_rollout.pool.metrics import Metrics
 from omni_rollout.pool.options import RetryPolicy
 from omni_rollout.pool.order import Call, Order, Route
+from omni_rollout.tokens.output import SEEDS
 
 logger = logging.getLogger(__name__)
 
 WITHOUT_LOG_PROBS = ("diffusion_nft", "dpo")
 PAUSE_SECONDS = 0.05
-SEED_PERIOD = 2**63
-"""Where a token engine's seeds wrap round."""
 
 
 @dataclass(frozen=True)
@@ -126,7 +125,7 @@ class Collector:
         if sample.request_id != call.request_id:
             raise BadReply(f"the reply to {call.request_id} belongs to another request, {sample.request_id!r}")
         seed = self._order.seed_of(index)
-        if "resume_from" not in call.arguments and (sample.settings.get("seed", seed) - seed) % SEED_PERIOD:
+        if "resume_from" not in call.arguments and (sample.settings.get("seed", seed) - seed) % SEEDS:
             raise BadReply(f"seed {seed} was asked for, and the sample has {sample.settings['seed']}")
         asked = self._order.settings.get("logprobs") or sample.settings.get("logprobs")
         possible = sample.stop_reason == "completed" and sample.settings.get("algorithm") not in WITHOUT_LOG_PROBS

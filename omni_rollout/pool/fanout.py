@@ -9,7 +9,7 @@ from omni_rollout.errors import InputError, RolloutError, WeightSyncError
 from omni_rollout.pool.fleet import Fleet
 from omni_rollout.pool.ledger import Update, fingerprint_of
 from omni_rollout.pool.replica import Replica
-from omni_rollout.server.lifecycle import SLEEP_TAGS
+from omni_rollout.server.lifecycle import SLEEP_TAGS, read_sleep_tags
 from omni_rollout.weights.report import SyncReport
 
 T = TypeVar("T")
@@ -47,9 +47,7 @@ class FanOut:
         await self._whole(self._changing, fall_asleep)
 
     async def wake(self, tags: Iterable[str] | None) -> None:
-        wanted = {tags} if isinstance(tags, str) else set(tags or SLEEP_TAGS)
-        if not wanted <= SLEEP_TAGS:
-            raise InputError(f"{sorted(wanted - SLEEP_TAGS)} are not among {sorted(SLEEP_TAGS)}", "tags")
+        wanted = read_sleep_tags(tags)
 
         async def wake_up() -> None:
             await self.tell("wake_up", sorted(wanted))

@@ -11,8 +11,7 @@ from typing import Any
 from PIL import Image
 
 from omni_rollout.errors import InputError
-from omni_rollout.request import Request
-from omni_rollout.server.actor import MAX_GROUP
+from omni_rollout.request import Request, read_group_size
 from omni_rollout.validation import as_dict, plain
 
 NOT_THE_PROMPT = ("sampling_params", "priority", "resume_from")
@@ -87,11 +86,9 @@ class Order:
         arguments = dict(request)
         if not grouped and arguments.keys() & {"n", "branch_points"}:
             raise InputError("asks for a group: use generate_groups or stream_groups", "n")
-        n, branch_points = plain(arguments.pop("n", 1)), plain(arguments.pop("branch_points", None))
+        n, branch_points = read_group_size(arguments.pop("n", 1)), plain(arguments.pop("branch_points", None))
         if branch_points is None:
             branch_points = list(defaults.branch_points) if grouped else []
-        if type(n) is not int or not 1 <= n <= MAX_GROUP:
-            raise InputError(f"must be an integer from 1 to {MAX_GROUP} (got {n!r:.80})", "n")
         if not isinstance(Request.of(arguments).priority, int):
             raise InputError(f"must be an integer (got {arguments['priority']!r:.80})", "priority")
         request_id, resume_from = arguments.pop("request_id", None), arguments.pop("resume_from", None)

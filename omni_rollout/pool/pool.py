@@ -36,7 +36,7 @@ class RolloutPool(Sampler):
         replicas: int = 2,
         *,
         ray_address: str | None = None,
-        cluster: Cluster | None = None,
+        _cluster: Cluster | None = None,
         **options: Any,
     ) -> None:
         if type(replicas) is not int or replicas < 1:
@@ -45,7 +45,7 @@ class RolloutPool(Sampler):
         server = _with_absolute_path(ServerConfig.read(with_options(config, pixel_dtype="uint8"), model_config))
         self.model = server.model.path
         self._defaults = Defaults(server.sampling_defaults.get("seed"), server.options.branch_points)
-        self._fleet = Fleet(cluster or RayCluster(server, replicas, ray_address, chosen), replicas, chosen, metrics)
+        self._fleet = Fleet(_cluster or RayCluster(server, replicas, ray_address, chosen), replicas, chosen, metrics)
         self._dispatcher, self._fan_out = Dispatcher(self._fleet), FanOut(self._fleet)
         self._starting: asyncio.Task | None = None
         super().__init__(self._dispatcher, chosen, metrics)

@@ -10,6 +10,7 @@ from omni_rollout.devices import default_dtype
 from omni_rollout.errors import InputError
 from omni_rollout.files.rows import PromptRow
 from omni_rollout.pipelines.checkpoint import locate
+from omni_rollout.request import read_group_size
 from omni_rollout.server.config import ServerConfig
 
 DEFAULT_GROUP = 4
@@ -36,9 +37,7 @@ class RunPlan:
         config, model = dict(recipe["rollout"]), dict(recipe["model"])
         if not model.get("path"):
             raise InputError("is needed, unless the config has model.path", "--model")
-        n = config.pop("n", DEFAULT_GROUP)
-        if type(n) is not int or n < 1:
-            raise InputError(f"must be an integer from 1 up (got {n!r})", "n")
+        n = read_group_size(config.pop("n", DEFAULT_GROUP))
         config.setdefault("dtype", "bfloat16" if remote else default_dtype())
         if config.get("load_format") == "dummy":
             # A trainer's config leaves the weights to a trainer, and there is none here.

@@ -12,8 +12,8 @@ from omni_rollout.files.folder import FolderWriter, Group, load_rollouts
 from omni_rollout.files.report import write_report
 from omni_rollout.files.rows import PromptRow
 from omni_rollout.pool.pool import RolloutPool
-from omni_rollout.runs.cluster import Cluster
 from omni_rollout.runs.plan import RunPlan
+from omni_rollout.runs.ray_setup import RaySetup
 from omni_rollout.runs.replaying import Verdict, can_replay, load_check, replay_group
 
 SAMPLES_IN_FLIGHT = 64
@@ -21,13 +21,13 @@ SAMPLES_IN_FLIGHT = 64
 FAILURES_NAMED = 3
 
 
-def run_sampling(plan: RunPlan, out: Path, cluster: Cluster, replay: bool = True) -> None:
+def run_sampling(plan: RunPlan, out: Path, ray_setup: RaySetup, replay: bool = True) -> None:
     """Prompts that fail do not stop the others, and raise at the end."""
     console = Console(stderr=True)
     bars = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console)
     with FolderWriter(out, plan.description) as writer:
         with bars:
-            failures = _roll_out(plan, writer, cluster, bars)
+            failures = _roll_out(plan, writer, ray_setup, bars)
             # Only now, since a device may not hold the engine's model and diffusers' at once.
             verdict = _replay(plan, writer, bars) if replay else Verdict()
         done = len(load_rollouts(out))
@@ -43,7 +43,7 @@ def run_sampling(plan: RunPlan, out: Path, cluster: Cluster, replay: bool = True
         raise RolloutError(f"{verdict.causes.total()} samples did not replay ({verdict.causes.most_common(1)[0][0]})")
 
 
-def _roll_out(plan: RunPlan, writer: FolderWriter, cluster: Cluster, bars: Progress) -> dict[int, Exception]:
+def _roll_out(plan: RunPlan, writer: FolderWriter, ray_setup: RaySetup, bars: Progress) -> dict[int, Exception]:
     failures: dict[int, Exception] = {}
     done = sum(map(writer.has, range(plan.count)))
     if done == plan.count:
@@ -66,10 +66,10 @@ def _roll_out(plan: RunPlan, writer: FolderWriter, cluster: Cluster, bars: Progr
             position += 1
             yield request | {"n": plan.n}
 
-    with cluster.connect(), RolloutPool(plan.config, plan.model_config, cluster.replicas) as pool:
+    with ray_setup.connect(), RolloutPool(plan.config, plan.model_config, ray_setup.replicas) as pool:
         bars.update(bar, description="Rolling out")
         bars.start_task(bar)
-        in_flight = cluster.replicas * max(2, SAMPLES_IN_FLIGHT // plan.n)
+        in_flight = ray_setup.replicas * max(2, SAMPLES_IN_FLIGHT // plan.n)
         for position, samples in pool.stream_groups(requests(pool), in_flight):
             index, row, request = sent.pop(position)
             if isinstance(samples, Exception):

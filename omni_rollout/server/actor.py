@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from omni_rollout.errors import InputError
-from omni_rollout.request import Request
+from omni_rollout.request import Request, read_group_size
 from omni_rollout.server.config import RolloutMode, ServerConfig
 from omni_rollout.server.controls import Controls
 from omni_rollout.server.lifecycle import Lifecycle
@@ -19,7 +19,6 @@ from omni_rollout.server.token_methods import TokenMethods
 from omni_rollout.server.web import WebServer, free_ports, replica_host
 from omni_rollout.validation import plain
 
-MAX_GROUP = 4096
 MAX_CONCURRENCY = 100_000
 """For the actor's options. At Ray's default of 1,000, waiting requests would keep control calls out."""
 
@@ -99,11 +98,12 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
         **arguments: Any,
     ) -> GroupOutput:
         """`n` samples of one prompt, whose seeds count up from `seed`. `arguments` are those of `generate`."""
-        if not isinstance(n, int) or not 1 <= n <= MAX_GROUP:
-            raise InputError(f"must be an integer from 1 to {MAX_GROUP} (got {n!r:.80})", "n")
+        n = read_group_size(n)
         request = Request.of(
             {**arguments, "prompt_ids": prompt_ids, "sampling_params": sampling_params, "request_id": request_id}
         )
+        if request.resume_from is not None:
+            raise InputError("continues one sample: pass each sample's partial to generate", "resume_from")
         with self._life.call(request_id, request.priority) as call:
             engine = self._life.engine
             splits = engine.config.options.branch_points if branch_points is None else plain(branch_points)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
-from omni_rollout.errors import InputError
+from omni_rollout.errors import EngineError, InputError
 from omni_rollout.request import Request
 from omni_rollout.server.config import ServerConfig
 
@@ -104,6 +104,14 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def shutdown(self) -> None:
         """End every process and thread. It may block, and may follow a failed `start`."""
+
+
+def values_of(method: str, outcomes: Sequence[tuple[bool, Any]]) -> list[Any]:
+    """From each rank's (succeeded, value or error)."""
+    for rank, (succeeded, value) in enumerate(outcomes):
+        if not succeeded:
+            raise EngineError(f"{method} failed on rank {rank}: {value}")
+    return [value for _, value in outcomes]
 
 
 def make_engine(config: ServerConfig) -> Engine:

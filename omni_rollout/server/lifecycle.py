@@ -18,6 +18,14 @@ T = TypeVar("T")
 SLEEP_TAGS = frozenset({"weights", "kv_cache"})
 
 
+def read_sleep_tags(tags: Iterable[str] | None) -> set[str]:
+    """None means all."""
+    wanted = {tags} if isinstance(tags, str) else set(tags or SLEEP_TAGS)
+    if not wanted <= SLEEP_TAGS:
+        raise InputError(f"{sorted(wanted - SLEEP_TAGS)} are not among {sorted(SLEEP_TAGS)}", "tags")
+    return wanted
+
+
 class State(enum.StrEnum):
     STARTING = "starting"
     SERVING = "serving"
@@ -153,9 +161,7 @@ class Lifecycle:
         await self._in_turn(fall_asleep)
 
     async def wake(self, tags: Iterable[str] | None) -> None:
-        wanted = {tags} if isinstance(tags, str) else set(tags or SLEEP_TAGS)
-        if not wanted <= SLEEP_TAGS:
-            raise InputError(f"{sorted(wanted - SLEEP_TAGS)} are not among {sorted(SLEEP_TAGS)}", "tags")
+        wanted = read_sleep_tags(tags)
         await self._in_turn(lambda: self._wake(wanted))
 
     async def update(self, apply: Callable[[Engine], Awaitable[list[Any]]], version: int | None = None) -> SyncReport:

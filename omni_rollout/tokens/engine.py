@@ -18,7 +18,7 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 from omni_rollout.errors import EngineError, InputError
 from omni_rollout.request import Request
 from omni_rollout.server.config import ServerConfig
-from omni_rollout.server.engine import Engine, Ticket
+from omni_rollout.server.engine import Engine, Ticket, values_of
 from omni_rollout.tokens.app import build_token_app
 from omni_rollout.tokens.beams import BeamJob, BeamSearch
 from omni_rollout.tokens.faults import engine_call, refusing
@@ -129,10 +129,7 @@ class TokenEngine(Engine):
     async def rpc(self, method: str, *args: Any, **kwargs: Any) -> list[Any]:
         with engine_call(method):
             answers = await self.llm.collective_rpc("answer_call", args=(method, args, kwargs))
-        for rank, (succeeded, value) in enumerate(answers):
-            if not succeeded:
-                raise EngineError(f"{method} failed on rank {rank}: {value}")
-        return [value for _, value in answers]
+        return values_of(method, answers)
 
     async def drop_caches(self) -> None:
         # Requests in flight hold on to both caches. There are none when the weights change, which is when it matters.

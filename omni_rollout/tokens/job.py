@@ -15,11 +15,11 @@ from omni_rollout.request import Request
 from omni_rollout.sampling.noise import key_of
 from omni_rollout.token_ids import check_vocabulary
 from omni_rollout.tokens.faults import refusing
-from omni_rollout.tokens.output import TokenChunk
+from omni_rollout.tokens.output import SEEDS, TokenChunk
 from omni_rollout.tokens.progress import Partial, Progress
 from omni_rollout.tokens.prompt import Prompt, PromptMaker
 from omni_rollout.tokens.rendered import RenderedReader, is_rendered, rendered_settings
-from omni_rollout.tokens.settings import SEEDS, TokenSettings, read_settings
+from omni_rollout.tokens.settings import TokenSettings, read_settings
 from omni_rollout.validation import as_dict
 
 TRANSLATED = {
@@ -80,8 +80,6 @@ class JobMaker:
         return job
 
     async def group(self, request: Request, n: int) -> list[TokenJob]:
-        if request.resume_from is not None:
-            raise InputError("continues one sample: pass each sample's partial to generate", "resume_from")
         job = await self.single(request)
         if job.settings.n != 1:
             raise InputError("cannot be among a group's sampling_params: the group has its own", "n")

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+SEEDS = 2**63
+"""Where a token engine's seeds wrap round."""
+
 
 @dataclass
 class TokenOutput:
@@ -31,7 +34,7 @@ class TokenOutput:
         samples += [replace(self, **other) for other in self.extra_fields.get("other_samples", ())]
         if len(samples) > 1:
             for index, sample in enumerate(samples):
-                sample.settings = {**self.settings, "n": 1, "seed": (self.settings["seed"] + index) % 2**63}
+                sample.settings = {**self.settings, "n": 1, "seed": (self.settings["seed"] + index) % SEEDS}
         return samples
 
 

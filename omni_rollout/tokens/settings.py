@@ -7,9 +7,9 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from omni_rollout.errors import InputError
+from omni_rollout.tokens.output import SEEDS
 from omni_rollout.validation import parse
 
-SEEDS = 2**63
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Texts = Annotated[
     list[Annotated[str, Field(min_length=1)]],

@@ -4,6 +4,9 @@ import asyncio
 import os
 import shutil
 import signal
+import sys
+import time
+from collections import Counter
 
 import psutil
 import pytest
@@ -12,6 +15,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from omni_rollout import EngineError, InputError, ReplayCheck, RolloutServer, UnavailableError, push_weights
+from omni_rollout.engine.polling import POLL_SECONDS
 from omni_rollout.server.blocking import BlockingServer
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tiny.size import Size
@@ -48,6 +52,30 @@ def test_a_bad_config_is_refused_at_the_launch(tiny_qwen, config, model, message
 def test_generate_before_the_launch_is_refused(tiny_qwen):
     with pytest.raises(UnavailableError, match="call launch_server first"):
         asyncio.run(RolloutServer({}, {"path": tiny_qwen}).generate([1], {}, "a"))
+
+
+def test_a_library_that_exits_fails_the_launch(tiny_qwen, monkeypatch):
+    monkeypatch.setattr("omni_rollout.engine.diffusion.engine_arguments", lambda *_: sys.exit("no websockets"))
+    with pytest.raises(EngineError, match=r"tried to exit .*no websockets"), BlockingServer({}, {"path": tiny_qwen}):
+        pass
+
+
+def test_neither_of_the_engines_loops_polls_every_millisecond(tiny_qwen, monkeypatch):
+    from vllm_omni.engine.async_omni_engine import AsyncOmniEngine
+    from vllm_omni.engine.stage_pool import StagePool
+
+    polls = Counter()
+
+    def count(owner, name):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: polls.update([name]) or original(*args))
+
+    with BlockingServer(FLOAT32, {"path": tiny_qwen}):
+        began = time.monotonic()
+        count(StagePool, "poll_diffusion_output")
+        count(AsyncOmniEngine, "try_get_output_async")
+        wait_until(lambda: len(polls) == 2 and min(polls.values()) > 20, seconds=60)
+        assert max(polls.values()) <= 2 * (time.monotonic() - began) / POLL_SECONDS
 
 
 def test_bfloat16_runs_and_replays(tiny_qwen):

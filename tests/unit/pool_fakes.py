@@ -149,7 +149,7 @@ class FakeCluster:
 @contextlib.contextmanager
 def fake_pool(replicas=2, config=None, **options):
     cluster = FakeCluster()
-    with RolloutPool(config, {"path": "a/model"}, replicas, cluster=cluster, **QUICK | options) as pool:
+    with RolloutPool(config, {"path": "a/model"}, replicas, _cluster=cluster, **QUICK | options) as pool:
         yield pool, cluster
 
 

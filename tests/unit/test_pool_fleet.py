@@ -128,7 +128,7 @@ def test_a_failed_start_names_its_cause_and_leaves_nothing(error, launches):
     cluster = FakeCluster()
     cluster.before = fail
     with pytest.raises(type(error), match=str(error)):
-        RolloutPool({}, {"path": "a/model"}, 1, cluster=cluster, **QUICK | {"backoff": 0.05, "max_backoff": 1}).start()
+        RolloutPool({}, {"path": "a/model"}, 1, _cluster=cluster, **QUICK | {"backoff": 0.05, "max_backoff": 1}).start()
     assert [server.killed for server in cluster.servers] == [True] * launches
 
 

@@ -67,7 +67,7 @@ def test_requests_may_come_from_a_generator_that_uses_the_pool():
 
 def test_the_async_twins_work_from_the_callers_loop():
     async def use():
-        async with RolloutPool({}, {"path": "a/model"}, cluster=FakeCluster()) as pool:
+        async with RolloutPool({}, {"path": "a/model"}, _cluster=FakeCluster()) as pool:
             prompt = await pool.tokenize_async("hi")
             [sample] = await pool.generate_async([prompt | {"request_id": "mine"}])
             return sample.request_id, [(i, seeds(g)) async for i, g in pool.stream_groups_async([request(n=2, seed=5)])]
@@ -134,7 +134,7 @@ def test_misuse_is_named():
         RolloutPool({}, {"path": "a/model"}, max_attempt=2)
     with pytest.raises(InputError, match="replicas: must be a positive integer"):
         RolloutPool({}, {"path": "a/model"}, 0)
-    pool = RolloutPool({}, {"path": "a/model"}, cluster=FakeCluster())
+    pool = RolloutPool({}, {"path": "a/model"}, _cluster=FakeCluster())
     with pytest.raises(UnavailableError, match="call start first"):
         pool.generate([request()])
     with pool:

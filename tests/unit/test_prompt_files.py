@@ -251,7 +251,7 @@ def test_the_command_prints_json_lines(tmp_path):
 def test_the_command_loads_nothing_heavy(tmp_path):
     (tmp_path / "p.csv").write_text(CSV, "utf-8")
     program = (
-        "import sys; from omni_rollout.cli.prompts import prompts; prompts(sys.argv[1]);"
+        "import sys; from omni_rollout.cli.main import app; app(['prompts', sys.argv[1]], standalone_mode=False);"
         "print(sorted({'torch', 'numpy', 'pyarrow'} & sys.modules.keys()))"
     )
     output = subprocess.check_output([sys.executable, "-c", program, tmp_path / "p.csv"]).splitlines()

@@ -165,3 +165,7 @@ def test_a_mangled_recipe_gives_plain_values_or_one_line(load, start, length, no
         assert "\n" not in str(error)
     else:
         assert list(json.loads(json.dumps(recipe))) == ["model", "rollout"]
+
+
+def test_a_local_path_stands_in_for_the_hubs_name(load):
+    assert load("model: {path: hub/name, local_path: /copy}")["model"] == {"path": "/copy"}

@@ -13,7 +13,7 @@ from omni_rollout.pool.ray_cluster import join_ray
 
 
 @dataclass(frozen=True)
-class Cluster:
+class RaySetup:
     replicas: int = 1
     ray_address: str | None = None
     verbose: bool = False

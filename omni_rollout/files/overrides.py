@@ -1,0 +1,86 @@
+"""Which keys of a recipe a `key=value` argument sets."""
+
+import re
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from omni_rollout.errors import InputError, did_you_mean
+from omni_rollout.sampling.settings import SamplingSettings
+
+VERL_ROOT = "actor_rollout_ref"
+SECTIONS = ("model", "rollout")
+_SAMPLING_KEYS = tuple(SamplingSettings.model_fields)
+_SAMPLING_PLACES = ("rollout.pipeline", "rollout.algo", "rollout.engine_kwargs.omni_rollout.sampling")
+# The other sampling keys live in `rollout.pipeline`.
+_ALGO_KEYS = (
+    *("noise_level", "sde_type", "sde_window_size", "sde_window_range", "sde_window_seed"),
+    *("sde_contiguous", "sample_strategy", "iters_per_group", "logprobs", "trajectory", "share_start"),
+    *("seed", "group_seed", "global_steps", "tail_steps"),
+)
+ROLLOUT_KEYS = (
+    *("n", "name", "seed", "dtype", "load_format", "enforce_eager", "max_num_seqs", "step_execution"),
+    *("tensor_model_parallel_size", "data_parallel_size", "pipeline_model_parallel_size", "rollout_attn_backend"),
+    *("enable_sleep_mode", "free_cache_engine", "gpu_memory_utilization", "pipeline", "algo", "engine_kwargs"),
+    *("temperature", "top_p", "top_k", "repetition_penalty", "ignore_eos", "prompt_length", "response_length"),
+    *("max_model_len", "max_num_batched_tokens", "enable_prefix_caching", "enable_chunked_prefill"),
+    *("calculate_log_probs", "logprobs_mode"),
+)
+MODEL_KEYS = (
+    *("path", "local_path", "architecture", "algorithm", "trust_remote_code"),
+    *("lora_rank", "lora_alpha", "target_modules"),
+)
+
+
+def apply_override(config: DictConfig, root: str, override: str) -> None:
+    key, equals, text = override.partition("=")
+    key = key.strip().lstrip("+")
+    if not equals or not re.fullmatch(r"[\w-]+(\.[\w-]+)*", key):
+        raise InputError(f"{override!r} is not an override of the form key=value")
+    try:
+        parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
+        for target in _targets(config, root, key):
+            OmegaConf.update(config, target, parsed["value"], force_add=True)
+    except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError, LookupError) as error:
+        raise InputError(f"cannot be set to {text!r}: {first_line(error)}", key) from None
+
+
+def _targets(config: DictConfig, root: str, key: str) -> list[str]:
+    """The full keys that an override sets."""
+    written = OmegaConf.to_container(config)
+
+    def has(full_key: str) -> bool:
+        node: Any = written
+        for part in full_key.split("."):
+            if not isinstance(node, dict) or part not in node:
+                return False
+            node = node[part]
+        return True
+
+    short = key.removeprefix(f"{VERL_ROOT}.")
+    head, _, tail = short.partition(".")
+    name = tail or head
+    # verl-omni keeps the algorithm with the model, and the server reads it from there.
+    home = "model" if name == "algorithm" else "rollout.algo" if name in _ALGO_KEYS else "rollout.pipeline"
+    if head == "rollout" and tail in _SAMPLING_KEYS and tail not in ROLLOUT_KEYS and not has(root + short):
+        raise InputError(f"would have no effect; write {tail}=... or {home}.{tail}=...", key)
+    if head in SECTIONS:
+        return [root + short]
+    if short in _SAMPLING_KEYS:
+        proper = [place for place in _SAMPLING_PLACES if has(f"{root}{place}.{short}")]
+        others = [place for place in SECTIONS if has(f"{root}{place}.{short}")]
+        places = [*proper, home] if home == "model" else (proper or [home]) + others
+        return [f"{root}{place}.{short}" for place in places]
+    if head in ROLLOUT_KEYS or has(f"{root}rollout.{head}"):
+        return [f"{root}rollout.{short}"]
+    if root and (short != key or has(head)):
+        return [key]  # A trainer's key, which the rollout's may refer to.
+    known = (*_SAMPLING_KEYS, *ROLLOUT_KEYS, *SECTIONS, *(f"model.{name}" for name in MODEL_KEYS))
+    hint = f"; did you mean 'model.{head}'?" if head in MODEL_KEYS else did_you_mean(head, known)
+    raise InputError(f"unknown key{hint or '; write rollout.KEY or model.KEY to set it anyway'}", key)
+
+
+def first_line(error: Exception) -> str:
+    return str(getattr(error, "problem", None) or error).partition("\n")[0]
