@@ -36,9 +36,12 @@ class Prompt:
     truncated: bool = False
 
     @cached_property
+    def image_digests(self) -> list[tuple[tuple[int, int], bytes]]:
+        return [(image.size, hashlib.blake2b(image.tobytes()).digest()) for image in self.images]
+
+    @cached_property
     def key(self) -> int:
-        pictures = [(image.size, hashlib.blake2b(image.tobytes()).digest()) for image in self.images]
-        return key_of(sorted(self.ids.items()), pictures)
+        return key_of(sorted(self.ids.items()), self.image_digests)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from PIL.Image import Image, Resampling
@@ -12,6 +13,7 @@ from torch import Tensor
 from torchvision.transforms.functional import to_tensor
 
 from omni_rollout.errors import InputError
+from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Prompt, with_mask
 from omni_rollout.pipelines.packing import pack
 from omni_rollout.pipelines.qwen_image import QwenImage
@@ -25,6 +27,11 @@ class QwenImageEdit(QwenImage):
     image_heading = ""
     encoder_pixels: int | None = None
     """The area at which the encoder sees an image, if not `condition_pixels`."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        # A prompt and its negative have the same images. An entry lasts only while some encoding holds it.
+        self._conditions: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
 
     @cached_property
     def image_processor(self) -> Any:
@@ -55,8 +62,7 @@ class QwenImageEdit(QwenImage):
             ids += [token] * next(counts) if token == self.placeholder else run
         images = [image.resize(size, Resampling.LANCZOS) for image, size in zip(prompt.images, sizes, strict=True)]
         vision = self.image_processor(images=images, return_tensors="pt").to(self.device)
-        latents = torch.cat([self._latent(image, settings) for image in prompt.images])
-        return with_mask(self.read(ids, **vision), condition_image_latents=latents)
+        return with_mask(self.read(ids, **vision), condition_image_latents=self._condition(prompt, settings))
 
     def grids(self, prompt: Prompt, settings: SamplingSettings) -> list[tuple[int, int, int]]:
         sizes = [_fit(image, settings.condition_pixels) for image in prompt.images]
@@ -77,6 +83,12 @@ class QwenImageEdit(QwenImage):
 
     def sequence_length(self, conditioning: Conditioning, settings: SamplingSettings) -> int:
         return super().sequence_length(conditioning, settings) + len(conditioning["condition_image_latents"])
+
+    def _condition(self, prompt: Prompt, settings: SamplingSettings) -> Tensor:
+        key = *prompt.image_digests, settings.condition_pixels
+        if (latents := self._conditions.get(key)) is None:
+            latents = self._conditions[key] = torch.cat([self._latent(image, settings) for image in prompt.images])
+        return latents
 
     def _latent(self, image: Image, settings: SamplingSettings) -> Tensor:
         pixels = to_tensor(image.resize(_fit(image, settings.condition_pixels), Resampling.LANCZOS)) * 2 - 1

@@ -29,7 +29,9 @@ def engine_arguments(config: ServerConfig, folder: str, pipeline_arguments: dict
     for key, (allowed, reason) in FIXED.items():
         if overrides.pop(key, None) not in (None, allowed):
             raise InputError(f"cannot be changed: {reason}", f"{FIELD}.{key}")
-    attention = rollout.rollout_attn_backend and "diffusion_attention_backend" not in overrides
+    # A GPU's default is FlashAttention, which has no float32 kernel.
+    backend = "TORCH_SDPA" if rollout.dtype == "float32" else rollout.rollout_attn_backend
+    attention = backend and "diffusion_attention_backend" not in overrides
     options = {
         "omni": True,
         "step_execution": True,
@@ -44,7 +46,7 @@ def engine_arguments(config: ServerConfig, folder: str, pipeline_arguments: dict
         "gpu_memory_utilization": rollout.gpu_memory_utilization,
         "seed": rollout.seed,
         "trust_remote_code": config.model.trust_remote_code,
-        "diffusion_attention_config": {"default": {"backend": rollout.rollout_attn_backend}} if attention else None,
+        "diffusion_attention_config": {"default": {"backend": backend}} if attention else None,
         "init_timeout": int(config.options.launch_timeout),
         "stage_init_timeout": int(config.options.launch_timeout),
     }

@@ -1,7 +1,7 @@
 """Packing the rows of one step into forward passes."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
 MAX_PADDING_TOKENS = 256
@@ -22,17 +22,22 @@ Row = TypeVar("Row", bound=Packable)
 
 def pack_passes(rows: Iterable[Row], max_tokens: int) -> Iterator[list[Row]]:
     """Each row in one pass. No pass holds more than `max_tokens`, padding included, unless it is a single row."""
-    kinds: dict[Hashable, list[Row]] = defaultdict(list)
+    kinds: dict[Hashable, dict[int, list[Row]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
-        kinds[row.kind].append(row)
-    for alike in kinds.values():
-        current: list[Row] = []
-        padding = 0
-        for row in sorted(alike, key=lambda row: -row.length):
-            if current:
-                padding += current[0].length - row.length
-                if padding > MAX_PADDING_TOKENS or (len(current) + 1) * current[0].length > max_tokens:
-                    yield current
-                    current, padding = [], 0
-            current.append(row)
-        yield current
+        kinds[row.kind][row.length].append(row)
+    for lengths in kinds.values():
+        passes: list[list[Row]] = []
+        for length, equals in sorted(lengths.items(), reverse=True):
+            size = max(1, max_tokens // length)
+            for unpadded in (equals[start : start + size] for start in range(0, len(equals), size)):
+                # Whole or not at all: any padding puts a pass on attention's slower, masked path.
+                if passes and _is_worth_padding(passes[-1] + unpadded, max_tokens):
+                    passes[-1] += unpadded
+                else:
+                    passes.append(unpadded)
+        yield from passes
+
+
+def _is_worth_padding(rows: Sequence[Packable], max_tokens: int) -> bool:
+    tokens = len(rows) * rows[0].length
+    return tokens <= max_tokens and tokens - sum(row.length for row in rows) <= MAX_PADDING_TOKENS

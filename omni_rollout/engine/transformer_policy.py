@@ -1,5 +1,6 @@
 """diffusers' names for a transformer's weights, on vllm-omni's version of that transformer."""
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,6 +19,8 @@ RENAMED = {
     r"^scale_shift_table$": "output_scale_shift_prepare.scale_shift_table",
 }
 FUSED = {"to_qkv": ("to_q", "to_k", "to_v"), "add_kv_proj": ("add_q_proj", "add_k_proj", "add_v_proj")}
+TENSORS_IN_A_LOAD = 32
+"""Upstream lists all of the model's parameters at each call, which for Qwen-Image are nearly two thousand."""
 
 
 class TransformerPolicy(Policy):
@@ -43,10 +46,10 @@ class TransformerPolicy(Policy):
 
     def load_checkpoint(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         missing = self._required - self.untrusted
-        for name, tensor in weights:
-            if name in self.shapes:
-                self.write({name: tensor})
-                missing.discard(name)
+        known = (pair for pair in weights if pair[0] in self.shapes)
+        while bucket := dict(itertools.islice(known, TENSORS_IN_A_LOAD)):
+            self.write(bucket)
+            missing -= bucket.keys()
         if missing:
             raise WeightSyncError(f"the checkpoint lacks {len(missing)} tensors, such as {min(missing)}")
 

@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from omni_rollout import EngineError, InputError, ReplayCheck, RolloutServer, UnavailableError, push_weights
 from omni_rollout.engine.polling import POLL_SECONDS
 from omni_rollout.server.blocking import BlockingServer
+from omni_rollout.server.config import ServerConfig
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tiny.size import Size
 from tests.e2e.support import (
@@ -47,6 +48,14 @@ FLOAT32 = {"dtype": "float32", "enforce_eager": True}
 def test_a_bad_config_is_refused_at_the_launch(tiny_qwen, config, model, message):
     with pytest.raises(InputError, match=message), BlockingServer(config, {"path": tiny_qwen} | model):
         pass
+
+
+@pytest.mark.parametrize(("dtype", "backend"), [("float32", "TORCH_SDPA"), ("bfloat16", "FLASH_ATTN")])
+def test_float32_is_kept_from_flash_attention(tiny_qwen, dtype, backend):
+    from omni_rollout.engine.launch import engine_arguments
+
+    config = ServerConfig.read({"dtype": dtype, "rollout_attn_backend": "FLASH_ATTN"}, {"path": tiny_qwen})
+    assert engine_arguments(config, str(tiny_qwen), {}).diffusion_attention_config["default"]["backend"] == backend
 
 
 def test_generate_before_the_launch_is_refused(tiny_qwen):

@@ -54,3 +54,9 @@ def test_each_row_is_in_one_pass_within_the_limits(shapes, max_tokens):
         assert len({row.kind for row in batch}) == 1
         assert len(batch) == 1 or tokens <= max_tokens
         assert tokens - sum(row.length for row in batch) <= MAX_PADDING_TOKENS
+
+
+@pytest.mark.parametrize(("group", "sizes"), [(1, [2]), (10, [20]), (11, [11, 11]), (40, [31, 9, 31, 9])])
+def test_rows_are_padded_only_where_that_saves_a_pass(group, sizes):
+    rows = [SimpleNamespace(kind=0, length=length) for length in (1054, 1030) for _ in range(group)]
+    assert [len(batch) for batch in pack_passes(rows, 32_768)] == sizes

@@ -11,13 +11,16 @@ import torch
 from diffusers.pipelines.qwenimage.pipeline_qwenimage import calculate_shift
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from omni_rollout.errors import InputError
 from omni_rollout.files.recipes import load_recipe, shipped_recipes
 from omni_rollout.pipelines.packing import pack, unpack
 from omni_rollout.pipelines.qwen_image import QwenImage
 from omni_rollout.pipelines.registry import ENTRY_POINT_GROUP, open_family
+from omni_rollout.pipelines.requests import read_prompts, tokenize_prompts
 from omni_rollout.pipelines.single_frame import flatten_convolutions
+from omni_rollout.request import Request
 from omni_rollout.sampling.plan import make_plan
 from omni_rollout.sampling.settings import resolve_settings
 from omni_rollout.server.config import ServerConfig
@@ -100,6 +103,24 @@ def test_two_dimensional_convolutions_decode_the_same_frame(families):
     expected = vae.decode(latents).sample
     flatten_convolutions(vae)
     torch.testing.assert_close(vae.decoder(vae.post_quant_conv(latents)).clamp(-1, 1), expected, atol=1e-5, rtol=0)
+
+
+def test_an_edits_image_goes_through_the_vae_once_for_both_prompts(tmp_path):
+    family, calls = open_family(build_tiny_model("qwen-image-edit", tmp_path)), []
+    family.load(torch.float32, torch.device("cpu"), lambda part: None)
+    family.parts["vae"].encoder.register_forward_hook(lambda *_: calls.append(1))
+
+    def encode(colour, pixels=4096):
+        settings = resolve_settings({"condition_pixels": pixels}, family.defaults)
+        sent = Request(**tokenize_prompts(family, "a hat", " ", Image.new("RGB", (64, 64), colour)))
+        return [family.encode(prompt, settings) for prompt in read_prompts(family, sent, settings)]
+
+    held = [encode("red"), encode("blue"), encode("red", 1024)]
+    assert len(calls) == 3
+    assert not held[0][1]["condition_image_latents"].equal(held[1][1]["condition_image_latents"])
+    held.clear()
+    encode("red")
+    assert len(calls) == 4
 
 
 def test_another_package_adds_a_family_through_an_entry_point(tmp_path, monkeypatch):
