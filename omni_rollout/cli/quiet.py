@@ -1,5 +1,6 @@
 """Keeping libraries' chatter out of a command's output."""
 
+import logging
 import os
 import warnings
 
@@ -16,3 +17,5 @@ def quiet_libraries() -> None:
     for name, value in QUIET.items():
         os.environ.setdefault(name, value)
     warnings.simplefilter("ignore", FutureWarning)
+    # It warns of a missing CUDA runtime wherever there is no GPU.
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)

@@ -8,7 +8,8 @@ from typing import Any
 import safetensors
 
 from omni_rollout.doctor.finding import Finding
-from omni_rollout.pipelines.checkpoint import Checkpoint, locate
+from omni_rollout.errors import InputError
+from omni_rollout.pipelines.checkpoint import locate
 from omni_rollout.sampling.settings import SamplingSettings, resolve_settings
 from omni_rollout.server.config import ServerConfig
 from omni_rollout.verl.agreement import disagreements
@@ -50,12 +51,16 @@ def check_config(recipe: dict[str, Any]) -> Iterator[Finding]:
 
     engine_arguments(config, config.model.path, {})
     given = config.sampling_defaults | {"logprobs": rollout.get("calculate_log_probs")}
-    folder = _on_disk(config.model.path) if model.get("path") else None
+    try:
+        folder = _on_disk(config.model.path) if model.get("path") else None
+    except InputError:
+        # The checkpoint's own check says why. Most of a config can be judged without it.
+        folder = None
     if folder is None:
         architecture, settings = config.model.architecture, resolve_settings(given, {})
     else:
         family = open_family(folder, config.model.architecture)
-        architecture = config.model.architecture or Checkpoint(folder).architecture
+        architecture = family.checkpoint.architecture
         settings = family.check_settings(resolve_settings(given, family.defaults))
     faults = [*disagreements(rollout, model, architecture), *_trainer_faults(rollout, settings, architecture)]
     yield from (Finding("FAIL", "config", fault) for fault in faults)

@@ -147,6 +147,9 @@ def test_doctor_passes_a_sound_setup_and_says_how_to_mend_another(tmp_path):
     assert broken.exit_code == 1
     for advice in ("download it again", "model.algo.noise_level is 0.5", "max_prompt_embed_length=333"):
         assert advice in broken.stdout
+    elsewhere = in_process("doctor", "--model", tmp_path / "absent", "--config", "sd35_flow_grpo", *changes)
+    assert elsewhere.stdout.count("there is no folder") == 1
+    assert "model.algo.noise_level is 0.5" in elsewhere.stdout
 
 
 def test_the_example_learns(tmp_path):
