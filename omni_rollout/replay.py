@@ -1,5 +1,6 @@
 """The replay check: recompute a rollout's log-probs as a trainer would, with diffusers' own transformer."""
 
+import operator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from omni_rollout.sampling.transition import noisy_step
 from omni_rollout.server.outputs import DiffusionOutput
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
-"""The default bound on a log-prob's gap. Half-precision kernels round differently in each batch shape."""
+"""The default bound on a log-prob's gap at sigma 1. Half-precision kernels round differently in each batch shape."""
 EMBEDDING_TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 """The bound on the norm of a prompt embedding's error, over its own norm."""
 
@@ -28,7 +29,8 @@ class Replay:
     timesteps: list[float]
     gaps: list[float]
     """For each timestep, how far the replayed log-prob is from the stored one."""
-    tolerance: float
+    tolerances: list[float]
+    """For each timestep, the gap allowed."""
     cause: str | None
     """None if the replay agrees. Otherwise it begins with `schedule`, `prompt embeddings` or `prediction`."""
 
@@ -39,6 +41,11 @@ class Replay:
     @property
     def gap(self) -> float:
         return max(self.gaps)
+
+    @property
+    def tolerance(self) -> float:
+        """The one that `gap` was held to."""
+        return self.tolerances[self.gaps.index(self.gap)]
 
 
 class ReplayCheck:
@@ -82,14 +89,14 @@ class ReplayCheck:
         family, fields = self._family, output.extra_fields
         if output.log_probs is None or "all_latents" not in fields:
             raise InputError("has no log-probs or no trajectory: sample with logprobs and trajectory on", "output")
-        tolerance = TOLERANCES[family.dtype] if tolerance is None else tolerance
         settings = resolve_settings(output.settings, {})
         prompt, negative = read_prompts(family, Request.of(request), settings)
         encoded = self._encode([prompt] if negative is None else [prompt, negative], settings)
         schedule, timesteps = family.schedule(settings), fields["all_timesteps"].tolist()
+        tolerances = [_default_tolerance(family.dtype, at) if tolerance is None else tolerance for at in timesteps]
         if strays := [timestep for timestep in timesteps if timestep not in schedule.timesteps]:
             stray = f"schedule: timestep {strays[0]!r} is not in the scheduler's table for these settings"
-            return Replay(timesteps, [float("inf")] * len(timesteps), tolerance, stray)
+            return Replay(timesteps, [float("inf")] * len(timesteps), tolerances, stray)
 
         latents, gaps = fields["all_latents"].to(family.device), []
         for index, timestep in enumerate(timesteps):
@@ -99,9 +106,9 @@ class ReplayCheck:
             gap = transition.log_prob(latents[index + 1], mean).cpu() - output.log_probs[index]
             gaps.append(gap.abs().nan_to_num(nan=float("inf")).item())
         cause = self._embedding_fault(encoded, fields)
-        if cause is None and max(gaps) > tolerance:
+        if cause is None and any(map(operator.gt, gaps, tolerances)):
             cause = "prediction: the schedule and the embeddings agree, so the weights or the settings differ"
-        return Replay(timesteps, gaps, tolerance, cause)
+        return Replay(timesteps, gaps, tolerances, cause)
 
     def _encode(self, prompts: list[Prompt], settings: SamplingSettings) -> list[Conditioning]:
         key = [prompt.key for prompt in prompts], self._family.encoder_settings(settings)
@@ -134,6 +141,12 @@ class ReplayCheck:
                 if not error <= EMBEDDING_TOLERANCES[self._family.dtype]:
                     return f"prompt embeddings: {prefix}{name} differs by {error:.1%} from what the token ids give"
         return None
+
+
+def _default_tolerance(dtype: torch.dtype, timestep: float) -> float:
+    """Half precision's rounding of a velocity moves a log-prob further as sigma falls."""
+    sigma = max(timestep, 1) / 1000
+    return TOLERANCES[dtype] if dtype == torch.float32 else TOLERANCES[dtype] / sigma
 
 
 def check_replay(

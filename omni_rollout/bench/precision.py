@@ -1,5 +1,6 @@
 """How far replayed log-probs are from the engine's, in each dtype."""
 
+import operator
 import statistics
 import typing
 from dataclasses import replace
@@ -39,5 +40,5 @@ def _row(work: Work) -> dict[str, Any]:
         "failed": sum(not replay.ok for replay in replays),
         "median_gap": statistics.median(gaps),
         "largest_gap": max(gaps),
-        "tolerance": replays[0].tolerance,
+        "most_of_a_tolerance": max(max(map(operator.truediv, r.gaps, r.tolerances)) for r in replays),
     }

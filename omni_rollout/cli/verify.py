@@ -36,7 +36,7 @@ def verify(
     worst = sorted(verdict.gaps, key=verdict.gaps.__getitem__)[-ROWS_SHOWN:]
     for timestep in sorted(worst, reverse=not of_tokens):
         gap = verdict.gaps[timestep]
-        print(f"{timestep:>10.6g}  {gap:.1e}{'  over' if gap > verdict.tolerance else ''}")
+        print(f"{timestep:>10.6g}  {gap:.1e}{'  over' if gap > verdict.tolerances[timestep] else ''}")
     if len(verdict.gaps) > ROWS_SHOWN:
         print(f"({len(verdict.gaps) - ROWS_SHOWN} more have smaller gaps)")
     print(verdict.summary)

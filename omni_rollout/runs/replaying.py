@@ -23,14 +23,14 @@ CHECKS = {
 @dataclass
 class Verdict:
     samples: int = 0
-    tolerance: float = 0.0
     gaps: dict[float, float] = field(default_factory=dict)
     """The largest gap at each timestep, or at each token's position."""
+    tolerances: dict[float, float] = field(default_factory=dict)
     causes: Counter[str] = field(default_factory=Counter)
 
     def add(self, replay: "Replay") -> None:
         self.samples += 1
-        self.tolerance = replay.tolerance
+        self.tolerances.update(zip(replay.timesteps, replay.tolerances, strict=True))
         for timestep, gap in zip(replay.timesteps, replay.gaps, strict=True):
             self.gaps[timestep] = max(gap, self.gaps.get(timestep, 0.0))
         if replay.cause:
@@ -38,8 +38,9 @@ class Verdict:
 
     @property
     def summary(self) -> str:
-        gap = max(self.gaps.values(), default=0.0)
-        return f"Replayed {self.samples} samples: the largest gap is {gap:.1e}, and the tolerance {self.tolerance:.0e}"
+        worst = max(self.gaps, key=self.gaps.__getitem__)
+        gap, tolerance = self.gaps[worst], self.tolerances[worst]
+        return f"Replayed {self.samples} samples: the largest gap is {gap:.1e}, and the tolerance {tolerance:.2g}"
 
 
 def can_replay(group: Group) -> bool:

@@ -70,7 +70,7 @@ class TokenReplayCheck:
             cause = f"prompt: the rollout's had {length} tokens, and the replay's has {len(prompt)}"
         elif max(gaps) > tolerance:
             cause = "prediction: the prompt's length agrees, so its content, the weights or the settings differ"
-        return Replay([float(position) for position in range(len(gaps))], gaps, tolerance, cause)
+        return Replay([float(position) for position in range(len(gaps))], gaps, [tolerance] * len(gaps), cause)
 
     def _logits(self, prompt: list[int], media: dict[str, Tensor], written: list[int]) -> Tensor:
         def batch(token_ids: list[int]) -> Tensor:

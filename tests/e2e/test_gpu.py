@@ -37,25 +37,28 @@ def test_the_default_engine_replays_through_a_sync_an_adapter_and_sleep(ray_clus
         for text in ("a red fox", "two boats on a calm lake")
     ]
 
-    def causes():
-        return {
-            check(output, **sent).cause
-            for output, sent in zip(generate_together(server, requests), requests, strict=True)
-        }
+    def replays():
+        outputs = generate_together(server, requests)
+        return [check(output, **sent) for output, sent in zip(outputs, requests, strict=True)]
 
-    assert causes() == {None}
-    disturb(check.transformer.parameters())
-    assert None not in causes()
-    push_weights(server.handle, check.transformer)
-    assert causes() == {None}
-    check.transformer.add_adapter(LoraConfig(r=8, lora_alpha=64, target_modules=["to_q", "to_k", "to_v", "to_out.0"]))
-    for seed in range(2):
-        disturb((weight for name, weight in check.transformer.named_parameters() if "lora_B" in name), seed)
-        assert None not in causes()
+    def sync_while_asleep():
+        stale = replays()
         server.sleep()
         push_weights(server.handle, check.transformer)
         server.wake_up()
-        assert causes() == {None}
+        fresh = replays()
+        gaps = [max(replay.gap for replay in each) for each in (stale, fresh)]
+        print(f"{family}: the gap was {gaps[0]:.1e} before the sync, and {gaps[1]:.1e} after it")
+        assert [replay.cause for replay in fresh] == [None, None]
+        # Stale weights can hide under half precision's tolerance.
+        assert gaps[1] < gaps[0] / 3
+
+    disturb(check.transformer.parameters())
+    sync_while_asleep()
+    check.transformer.add_adapter(LoraConfig(r=8, lora_alpha=64, target_modules=["to_q", "to_k", "to_v", "to_out.0"]))
+    for seed in range(2):
+        disturb((weight for name, weight in check.transformer.named_parameters() if "lora_B" in name), seed)
+        sync_while_asleep()
     server.shutdown()
     ray.kill(server.handle)
 

@@ -19,6 +19,7 @@ from omni_rollout.engine.polling import POLL_SECONDS
 from omni_rollout.server.blocking import BlockingServer
 from omni_rollout.server.config import ServerConfig
 from omni_rollout.tiny.build import build_tiny_model
+from omni_rollout.tiny.shapes import TOY_MODEL
 from omni_rollout.tiny.size import Size
 from tests.e2e.support import (
     LONG,
@@ -99,6 +100,19 @@ def test_bfloat16_runs_and_replays(tiny_qwen):
     assert samples[0].diffusion_output.dtype == torch.uint8
     disturb(check.transformer.parameters())
     assert not check(samples[0], **sent).ok
+
+
+def test_bfloat16s_tolerance_allows_for_the_rounding_of_late_steps():
+    with BlockingServer({"dtype": "bfloat16"}, {"path": TOY_MODEL}) as server:
+        settings = {"num_inference_steps": 10, "true_cfg_scale": 4, "sde_type": "dance_sde", "noise_level": 1.2}
+        sent = request(server, "a red circle", **settings)
+        samples = server.generate_group(**sent, n=8).samples()
+    check = ReplayCheck(TOY_MODEL, dtype="bfloat16")
+    assert [check(sample, **sent).cause for sample in samples] == [None] * 8
+    tolerances = check(samples[0], **sent).tolerances
+    assert tolerances[0] == 1e-2
+    assert 0.04 < tolerances[-1] < 0.08
+    assert check(samples[0], tolerance=0.5, **sent).tolerances == [0.5] * 9
 
 
 def test_nan_weights_are_an_error_and_guidance_without_a_negative_warns_once(tiny_qwen, tmp_path, caplog):

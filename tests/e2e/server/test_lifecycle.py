@@ -86,7 +86,9 @@ def test_a_sample_resumed_under_new_weights_says_which_took_each_step(server, ch
     assert output.extra_fields["step_policy_versions"].tolist() == [new - 1] * done + [new] * (100 - done)
     assert (output.extra_fields["first_policy_version"], output.policy_version) == (new - 1, new)
     replay = check(output, **sent)
-    assert max(replay.gaps[done:]) <= replay.tolerance < max(replay.gaps[:done])
+    over = [gap > tolerance for gap, tolerance in zip(replay.gaps, replay.tolerances, strict=True)]
+    assert any(over[:done])
+    assert not any(over[done:])
 
 
 def test_a_cancel_before_the_first_step_and_a_second_one(server):
