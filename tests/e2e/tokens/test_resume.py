@@ -1,6 +1,7 @@
 """Cancelling, resuming and preempting token rollouts."""
 
 import json
+from pathlib import Path
 import re
 import time
 
@@ -92,3 +93,11 @@ def test_preemption_is_counted_and_takes_the_lowest_priority(token_server, token
     outputs = ray.get([token_server.start(request, **SAMPLED | {"max_tokens": LONG}) for request in requests])
     assert outputs[0].num_preempted > 0 == outputs[2].num_preempted
     assert token_replay(outputs[0], **requests[0]).ok
+
+
+def test_a_partial_of_format_version_1_always_resumes(token_server):
+    stored = json.loads((Path(__file__).parents[2] / "fixtures" / "token_partial_v1.json").read_text())
+    output = token_server.generate([1, 2, 3], request_id="stored", resume_from=stored)
+    assert (output.stop_reason, output.token_ids[:2], output.log_probs[:2]) == ("completed", [4, 5], [-0.5, -1.25])
+    assert len(output.token_ids) > 2
+    assert (output.settings["seed"], output.extra_fields["first_policy_version"]) == (7, 3)
