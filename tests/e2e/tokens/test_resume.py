@@ -1,9 +1,9 @@
 """Cancelling, resuming and preempting token rollouts."""
 
 import json
-from pathlib import Path
 import re
 import time
+from pathlib import Path
 
 import pytest
 import ray
