@@ -83,5 +83,5 @@ def to_output(job: DiffusionJob, ticket: Ticket, result: dict[str, Any] | None, 
 
 
 def _as_pixels(decoded: Tensor, dtype: str) -> Tensor:
-    unit = (decoded.float() / 2 + 0.5).clamp(0, 1)
-    return to_uint8(unit) if dtype == "uint8" else unit
+    unit = decoded.float() / 2 + 0.5
+    return to_uint8(unit) if dtype == "uint8" else unit.clamp(0, 1)

@@ -82,7 +82,10 @@ class Unpacker:
         self._folder = folder
         self._checksums = checksums
         self._tensors: dict[str, torch.Tensor] = {}
-        self._readers: dict[str, Callable[[Any], Any]] = {
+
+    def decode(self, value: Any) -> Any:
+        # Kept on self, these would make a cycle, and a group's tensors would outlive it.
+        readers: dict[str, Callable[[Any], Any]] = {
             "$path": Path,
             "$tensor": self._tensor,
             "$array": lambda name: self._tensor(name).numpy(),
@@ -90,9 +93,7 @@ class Unpacker:
             "$image": lambda name: self.image(name).copy(),
             "$pixels": self._pixels,
         }
-
-    def decode(self, value: Any) -> Any:
-        return tagged_json.decode(value, self._readers)
+        return tagged_json.decode(value, readers)
 
     def image(self, name: str) -> Image.Image:
         if Path(name).name != name:

@@ -15,7 +15,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from omni_rollout import EngineError, InputError, ReplayCheck, RolloutServer, UnavailableError, push_weights
-from omni_rollout.engine.polling import POLL_SECONDS
 from omni_rollout.server.blocking import BlockingServer
 from omni_rollout.server.config import ServerConfig
 from omni_rollout.tiny.build import build_tiny_model
@@ -85,7 +84,7 @@ def test_neither_of_the_engines_loops_polls_every_millisecond(tiny_qwen, monkeyp
         count(StagePool, "poll_diffusion_output")
         count(AsyncOmniEngine, "try_get_output_async")
         wait_until(lambda: len(polls) == 2 and min(polls.values()) > 20, seconds=60)
-        assert max(polls.values()) <= 2 * (time.monotonic() - began) / POLL_SECONDS
+        assert max(polls.values()) <= 100 * (time.monotonic() - began)
 
 
 def test_bfloat16_runs_and_replays(tiny_qwen):

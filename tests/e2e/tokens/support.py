@@ -1,23 +1,17 @@
 """What the token tests share."""
 
 import base64
-import io
 import uuid
 
 import numpy as np
 import ray
 from PIL import Image
 
+from omni_rollout.media import png_bytes
 from tests.e2e.support import Remote
 
 # Prefill comes in chunks of 64 tokens, and the cache holds 1,536, so that chunking and preemption both happen.
-ENGINE = {
-    "gpu_memory_utilization": 0.1,
-    "output_mode": "ar",
-    "max_model_len": 1024,
-    "max_num_batched_tokens": 64,
-    "num_gpu_blocks_override": 48,
-}
+ENGINE = {"output_mode": "ar", "max_model_len": 1024, "max_num_batched_tokens": 64, "num_gpu_blocks_override": 48}
 CONFIG = {
     "dtype": "float32",
     "enforce_eager": True,
@@ -50,9 +44,7 @@ class TokenRemote(Remote):
 
 
 def image_part(image):
-    encoded = io.BytesIO()
-    image.save(encoded, "PNG")
-    url = "data:image/png;base64," + base64.b64encode(encoded.getvalue()).decode()
+    url = "data:image/png;base64," + base64.b64encode(png_bytes(image)).decode()
     return {"type": "image_url", "image_url": {"url": url}}
 
 
