@@ -1,5 +1,7 @@
 """Where to compute when the caller does not say."""
 
+from typing import Any
+
 import torch
 
 
@@ -10,3 +12,8 @@ def default_device() -> torch.device:
 def default_dtype() -> str:
     """For commands. A server's own default is bfloat16 everywhere, as a trainer's is."""
     return "bfloat16" if torch.accelerator.is_available() else "float32"
+
+
+def platform_setting(platform: Any, name: str, default: Any) -> Any:
+    """A setting that only some platforms have. It is read off the class: an instance answers None to any name."""
+    return getattr(type(platform), name, default)

@@ -13,6 +13,7 @@ from vllm_omni.entrypoints.async_omni import AsyncOmni
 from vllm_omni.inputs.data import OmniDiffusionSamplingParams
 from vllm_omni.platforms import current_omni_platform
 
+from omni_rollout.devices import platform_setting
 from omni_rollout.engine.app import build_image_app
 from omni_rollout.engine.job import DiffusionJob, JobMaker
 from omni_rollout.engine.launch import engine_arguments
@@ -38,7 +39,8 @@ class DiffusionEngine(Engine):
     def __init__(self, config: ServerConfig) -> None:
         super().__init__(config)
         self.family = open_family(config.model.path, config.model.architecture)
-        tokens = config.options.max_batch_tokens or getattr(current_omni_platform, "max_batch_tokens", MAX_BATCH_TOKENS)
+        usual = platform_setting(current_omni_platform, "max_batch_tokens", MAX_BATCH_TOKENS)
+        tokens = config.options.max_batch_tokens or usual
         for_the_pipeline = {
             "architecture": self.family.checkpoint.architecture,
             "options": config.options.model_dump(exclude={"sampling"}),

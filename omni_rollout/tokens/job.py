@@ -10,6 +10,7 @@ from vllm import envs
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
+from omni_rollout.devices import platform_setting
 from omni_rollout.errors import InputError
 from omni_rollout.request import Request
 from omni_rollout.sampling.noise import key_of
@@ -57,7 +58,7 @@ class JobMaker:
         self._renderer, self._config, self._defaults = renderer, vllm_config, defaults
         self._generation_config = vllm_config.model_config.try_get_generation_config()
         self._has_gpu_runner = vllm_config.use_v2_model_runner
-        self._keyed_noise = self._has_gpu_runner or getattr(current_platform, "keys_noise_by_position", False)
+        self._keyed_noise = self._has_gpu_runner or platform_setting(current_platform, "keys_noise_by_position", False)
 
     async def prompt(self, request: Request) -> Prompt:
         if not -SEEDS <= request.priority < SEEDS:

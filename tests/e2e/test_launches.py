@@ -58,6 +58,16 @@ def test_float32_is_kept_from_flash_attention(tiny_qwen, dtype, backend):
     assert engine_arguments(config, str(tiny_qwen), {}).diffusion_attention_config["default"]["backend"] == backend
 
 
+def test_a_platform_that_names_no_pass_size_gets_the_default(tiny_qwen, monkeypatch):
+    from vllm_omni.platforms.interface import UnspecifiedOmniPlatform
+
+    from omni_rollout.engine import diffusion
+
+    monkeypatch.setattr(diffusion, "current_omni_platform", UnspecifiedOmniPlatform())
+    engine = diffusion.DiffusionEngine(ServerConfig.read({}, {"path": tiny_qwen}))
+    assert engine.arguments.custom_pipeline_args["max_batch_tokens"] == 32_768
+
+
 def test_generate_before_the_launch_is_refused(tiny_qwen):
     with pytest.raises(UnavailableError, match="call launch_server first"):
         asyncio.run(RolloutServer({}, {"path": tiny_qwen}).generate([1], {}, "a"))
