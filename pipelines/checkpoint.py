@@ -2,10 +2,15 @@
 
 import importlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from omni_rollout.errors import InputError
+from omni_rollout.pipelines.weight_files import variant_of, weight_files
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def locate(model: str | Path, field: str = "model") -> Path:
@@ -16,14 +21,9 @@ def locate(model: str | Path, field: str = "model") -> Path:
     if folder.is_absolute() or str(model).startswith(".") or len(folder.parts) != 2 or folder.parent.is_dir():
         raise InputError(f"there is no folder {str(model)!r}", field)
 
-    import httpx
-    import huggingface_hub
+    from omni_rollout.pipelines.hub import download
 
-    try:
-        return Path(huggingface_hub.snapshot_download(str(model), ignore_patterns=["onnx/*", "runs/*"]))
-    except (OSError, ValueError, httpx.HTTPError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise InputError(f"{str(model)!r} is no folder, and the hub did not supply it: {reason}", field) from None
+    return download(str(model), field)
 
 
 class Checkpoint:
@@ -45,7 +45,30 @@ class Checkpoint:
         return getattr(importlib.import_module(library), name)
 
     def load(self, part: str, **options: Any) -> Any:
-        return self.class_of(part).from_pretrained(self.folder / part, **options)
+        variant = {"variant": name} if (name := self.variant(part)) else {}
+        return self.class_of(part).from_pretrained(self.folder / part, **variant, **options)
+
+    def variant(self, part: str) -> str | None:
+        """Such as `fp16`, where the part has no weights without one."""
+        return next((variant_of(file.name) for file in weight_files(self.folder / part)), None)
+
+    def empty(self, part: str) -> Any:
+        """One of diffusers' models, with its names and shapes and no weights."""
+        import torch
+
+        with torch.device("meta"):
+            return self.class_of(part).from_config(self.config(part))
+
+    def tensors(self, part: str) -> Iterator[tuple[str, "Tensor"]]:
+        """Mapped, not read, so a checkpoint need not fit in memory."""
+        from diffusers.models.model_loading_utils import load_state_dict
+
+        for file in weight_files(self.folder / part):
+            try:
+                tensors = load_state_dict(str(file))
+            except (OSError, ValueError) as error:
+                raise InputError(f"{file} is missing, cut short or a Git LFS pointer ({error})", "model") from None
+            yield from tensors.items()
 
     def _read(self, name: str) -> dict[str, Any]:
         try:

@@ -19,7 +19,11 @@ PASSED_ON = {
 
 
 def load_diffusers(family: Family, dtype: torch.dtype, device: torch.device) -> Any:
-    pipeline = diffusers.DiffusionPipeline.from_pretrained(family.checkpoint.folder, dtype=dtype).to(device)
+    checkpoint = family.checkpoint
+    variant = next(filter(None, map(checkpoint.variant, (*family.transformer_parts, *family.frozen_parts))), None)
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(checkpoint.folder, dtype=dtype, variant=variant).to(device)
+    if getattr(pipeline, "processor", None) is not None:
+        _pass_on_token_types(pipeline)
     pipeline.set_progress_bar_config(disable=True)
     if not isinstance(pipeline.scheduler, diffusers.FlowMatchEulerDiscreteScheduler):
         pipeline.scheduler = _EvenSteps(shift=pipeline.scheduler.config.flow_shift)
@@ -49,6 +53,17 @@ def run_diffusers(
     if "guidance_scale" in taken and taken["guidance_scale"].default is None:
         del offered["guidance_scale"]
     return pipeline(**{name: value for name, value in offered.items() if name in taken})[0]
+
+
+def _pass_on_token_types(pipeline: Any) -> None:
+    """diffusers drops the processor's `mm_token_type_ids`, without which the encoder misplaces image tokens."""
+
+    def add(encoder: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        ids = kwargs["input_ids"]
+        types = pipeline.processor.create_mm_token_type_ids(ids.tolist())
+        return args, {"mm_token_type_ids": ids.new_tensor(types)} | kwargs
+
+    pipeline.text_encoder.register_forward_pre_hook(add, with_kwargs=True)
 
 
 class _EvenSteps(diffusers.FlowMatchEulerDiscreteScheduler):

@@ -11,6 +11,7 @@ import safetensors
 from torch import Tensor, nn
 
 from omni_rollout.errors import InputError
+from omni_rollout.pipelines.weight_files import weight_files
 from omni_rollout.weights.lora_config import LoraSettings, plain_lora_config
 
 
@@ -66,7 +67,7 @@ def _read_files(path: Path) -> tuple[dict[str, Tensor], Any]:
     try:
         for part in parts:
             prefix = "" if part == path else f"{part.name}."
-            for file in sorted(part.glob("*.safetensors")) if part.is_dir() else [part]:
+            for file in weight_files(part) if part.is_dir() else [part]:
                 with safetensors.safe_open(file, "pt") as opened:
                     for name in opened.keys():  # noqa: SIM118
                         if prefix + name in tensors:
