@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -13,6 +14,7 @@ FLAGS = {
     "column": (str | None, "--column", "The column or key that holds the prompt."),
     "negative_column": (str | None, "--negative-column", "The column of negative prompts, or '' for none."),
     "image_column": (str | None, "--image-column", "The column of input images, or '' for none."),
+    "image_folder": (Path | None, "--image-folder", "Where image paths start from, if not beside the file."),
     "format": (PromptFormat | None, "--format", "The file's format, where its name misleads."),
     "encoding": (str | None, "--encoding", "The encoding, where it is not Unicode, such as cp1252."),
     "delimiter": (str | None, "--delimiter", "The character between a table's cells, or 'tab'."),

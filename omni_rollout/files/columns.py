@@ -81,6 +81,8 @@ class RowMaker:
         self._column = self._column or key
         negative = self._take(rest, self._options.negative_column, NEGATIVE_NAMES, "--negative-column")
         sources = self._take(rest, self._options.image_column, IMAGE_NAMES, "--image-column")
+        if sources is None and self._options.image_column is None and _lists_media(rest.get("media")):
+            sources = rest.pop("media")
 
         prompt, messages = _text_of(value, "the prompt")
         if prompt is None or is_blank(prompt):
@@ -111,7 +113,9 @@ class RowMaker:
 
     def _image(self, source: Any) -> Path | bytes:
         if isinstance(source, Mapping):
-            held = [source[key] for key in ("bytes", "image", "image_url", "path", "url") if source.get(key)]
+            if (modality := source.get("modality", "image")) != "image":
+                raise InputError(f"has {modality!r:.40} media, and only images are read; --image-column '' leaves them")
+            held = [source[key] for key in ("bytes", "image", "image_url", "path", "url", "uri") if source.get(key)]
             if held:
                 return self._image(held[0])
         if isinstance(source, bytes):
@@ -133,7 +137,8 @@ class RowMaker:
                     return path.resolve()
         except (OSError, RuntimeError) as error:
             raise InputError(f"the image {name!r:.120} cannot be read ({error!s:.80}); {remedy}") from None
-        raise InputError(f"the image {name!r:.120} is not a file (paths start from {self._folder}); {remedy}")
+        start = f"(paths start from {self._folder}, unless --image-folder names another folder)"
+        raise InputError(f"the image {name!r:.120} is not a file {start}; {remedy}")
 
 
 def json_safe(value: Any) -> Any:
@@ -185,6 +190,12 @@ def _text_of(value: Any, what: str) -> tuple[str | None, Messages | None]:
     if len(text) > MAX_PROMPT_CHARS:
         raise InputError(f"{what} has {len(text):,} characters, and the limit is {MAX_PROMPT_CHARS:,}")
     return text, messages
+
+
+def _lists_media(value: Any) -> bool:
+    """UniRL's layout, with an image in it. Any other `media` column is the user's own."""
+    items = value if isinstance(value, list) else []
+    return any(isinstance(item, Mapping) and item.get("modality") == "image" for item in items)
 
 
 def _image_parts(prompt: Any) -> list[Any]:

@@ -31,7 +31,10 @@ _DEFAULTS = PromptOptions()
 def read_prompts(path: str | Path, options: PromptOptions = _DEFAULTS) -> Iterator[PromptRow]:
     """The rows of a file, read as they are asked for. A fault raises `InputError` when its row is reached."""
     path = Path(path)
-    maker = RowMaker(path.absolute().parent, options)
+    folder = Path(options.image_folder or path.parent).expanduser().absolute()
+    if options.image_folder and not folder.is_dir():
+        raise InputError(f"there is no folder {str(folder)!r}", "--image-folder")
+    maker = RowMaker(folder, options)
     count = 0
     try:
         with open_bytes(path) as stream:

@@ -34,6 +34,8 @@ class PromptOptions:
     header: bool = True
     quotes: bool = True
     skip_empty: bool = False
+    image_folder: Path | str | None = None
+    """Where the paths of input images start from, if not the file's own folder."""
 
 
 @dataclass(frozen=True)
