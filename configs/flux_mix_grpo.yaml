@@ -5,6 +5,7 @@ model:
   algorithm: mix_grpo
 rollout:
   name: omni_rollout
+  calculate_log_probs: true
   n: 12
   tensor_model_parallel_size: 1
   pipeline: {height: 720, width: 720, num_inference_steps: 25, guidance_scale: 3.5}

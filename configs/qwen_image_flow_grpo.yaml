@@ -9,6 +9,7 @@ model:
                    img_mlp.net.0.proj, img_mlp.net.2, txt_mlp.net.0.proj, txt_mlp.net.2]
 rollout:
   name: omni_rollout
+  calculate_log_probs: true
   n: 16
   load_format: safetensors
   tensor_model_parallel_size: 1

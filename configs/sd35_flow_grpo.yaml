@@ -6,11 +6,14 @@ model:
   lora_rank: 32
   lora_alpha: 64
   target_modules: [to_q, to_k, to_v, to_out.0, add_q_proj, add_k_proj, add_v_proj, to_add_out]
+  custom_chat_template: "{% for message in messages if message.role == 'user' %}{{ message.content }}{% endfor %}"
   extra_tokenizers:
     clip: {path: tokenizer, max_length: 77}
+    clip_2: {path: tokenizer_2, max_length: 77}
     t5: {path: tokenizer_3, max_length: 256}
 rollout:
   name: omni_rollout
+  calculate_log_probs: true
   n: 8
   load_format: safetensors
   tensor_model_parallel_size: 1

@@ -3,8 +3,10 @@
 model:
   path: Wan-AI/Wan2.2-TI2V-5B-Diffusers
   algorithm: dance_grpo
+  custom_chat_template: "{% for message in messages if message.role == 'user' %}{{ message.content }}{% endfor %}</s>"
 rollout:
   name: omni_rollout
+  calculate_log_probs: true
   n: 8
   load_format: safetensors
   tensor_model_parallel_size: 1

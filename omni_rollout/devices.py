@@ -17,3 +17,8 @@ def default_dtype() -> str:
 def platform_setting(platform: Any, name: str, default: Any) -> Any:
     """A setting that only some platforms have. It is read off the class: an instance answers None to any name."""
     return getattr(type(platform), name, default)
+
+
+def wait_for(device: torch.device) -> None:
+    """Until its work is done. After an error that poisons a GPU's context, this raises every time."""
+    torch.get_device_module(device).synchronize(device)

@@ -5,9 +5,11 @@ import functools
 import os
 import secrets
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from omni_rollout.environment import changed_environment
 
 LOOPBACK_ONLY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -34,6 +36,15 @@ def start_local_ray(**options: Any) -> None:
         ray.init(**{"address": "local", "include_dashboard": False, **options}, runtime_env=runtime_env)
 
 
+def environment_to_join() -> dict[str, str]:
+    """In this environment, another program's `ray.init()` joins the cluster that `start_local_ray` started."""
+    import ray
+
+    home = str(Path.home())
+    with guarded_environment():
+        return {**os.environ, "HOME": home, "RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+
+
 @contextlib.contextmanager
 def guarded_environment() -> Iterator[None]:
     """The environment in which to start Ray's own processes.
@@ -46,7 +57,7 @@ def guarded_environment() -> Iterator[None]:
     if not os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}:
         # Otherwise Ray keeps its token under HOME, and an actor would look in the wrong one.
         changes["RAY_AUTH_TOKEN_PATH"] = str(scratch / "auth_token")
-    with _environment(changes):
+    with changed_environment(changes):
         yield
 
 
@@ -57,17 +68,3 @@ def _scratch_home() -> Path:
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
     (scratch / "auth_token").write_text(secrets.token_hex(32))
     return scratch
-
-
-@contextlib.contextmanager
-def _environment(changes: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in changes}
-    os.environ.update(changes)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value

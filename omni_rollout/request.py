@@ -29,10 +29,10 @@ class Request:
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "Request":
         known = [field.name for field in fields(cls)]
-        for name in arguments:
-            if name not in known:
+        for name, value in arguments.items():
+            if name not in known and value is not None:
                 raise InputError(f"unknown argument{did_you_mean(str(name), known)}", str(name))
-        return cls(**arguments)
+        return cls(**{name: value for name, value in arguments.items() if name in known})
 
     def refuse(self, *names: str, model: str) -> None:
         """An input that the model cannot use is an error, never dropped."""

@@ -21,6 +21,8 @@ def plain(value: Any) -> Any:
         return {key: plain(value[key]) for key in value if key in value}
     if isinstance(value, list | tuple) or type(value).__name__ == "ListConfig":
         return [plain(item) for item in value]
+    if isinstance(value, set):
+        return sorted(map(plain, value), key=str)
     if isinstance(value, enum.Enum):
         return value.value
     return value.tolist() if hasattr(value, "tolist") else value
@@ -34,13 +36,14 @@ def as_dict(value: Any, field: str) -> dict[str, Any]:
 
 
 def parse(model: type[Model], values: Mapping[str, Any], prefix: str = "") -> Model:
-    """Validate `values`, where None means the default, and name the first bad field."""
+    """Validate `values`, and name the first bad field. A key that is None is passed over, known or not."""
+    values = {key: value for key, value in values.items() if value is not None}
     if model.model_config.get("extra") == "forbid":
         for key in values:
             if key not in model.model_fields:
                 raise InputError(f"unknown key{did_you_mean(str(key), model.model_fields)}", f"{prefix}{key}")
     try:
-        return model.model_validate({key: value for key, value in values.items() if value is not None})
+        return model.model_validate(values)
     except pydantic.ValidationError as error:
         fault = error.errors()[0]
         field = prefix + ".".join(str(part) for part in fault["loc"])

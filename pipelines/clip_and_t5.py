@@ -30,18 +30,25 @@ class ClipAndT5(Family):
         return {suffix: self.checkpoint.load(f"tokenizer{suffix}") for suffix in suffixes}
 
     def tokenize(self, text: str, images: Sequence[Image] = ()) -> dict[str, Any]:
-        # These models were trained with CLIP reading only the start of a long prompt.
-        ids = {"clip": self.tokenizers[""](text, truncation=True, max_length=CLIP_LENGTH).input_ids}
+        ids = {"clip": self.clip_ids(text)}
         if self.checkpoint.has(self.t5):
             ids["t5"] = self.tokenizers[self.t5_suffix](text, verbose=False).input_ids
         return {MAIN: ids["clip"], "extra_prompt_ids": ids}
+
+    def clip_ids(self, text: str, suffix: str = "") -> list[int]:
+        # These models were trained with CLIP reading only the start of a long prompt.
+        return self.tokenizers[suffix](text, truncation=True, max_length=CLIP_LENGTH).input_ids
+
+    def padded_length(self, settings: SamplingSettings) -> int:
+        return settings.max_sequence_length
 
     def text_inputs(self, settings: SamplingSettings) -> dict[str, TextInput]:
         t5 = {"t5": TextInput(self.t5, settings.max_sequence_length)} if self.checkpoint.has(self.t5) else {}
         return {"clip": TextInput("text_encoder", CLIP_LENGTH), **t5}
 
     def read_clip(self, prompt: Prompt, suffix: str = "") -> Any:
-        ids = self.id_tensor(prompt.ids["clip"], CLIP_LENGTH, self.tokenizers[suffix].pad_token_id)
+        unpadded = prompt.ids.get(f"clip{suffix}", prompt.ids["clip"])
+        ids = self.id_tensor(unpadded, CLIP_LENGTH, self.tokenizers[suffix].pad_token_id)
         return self.parts[f"text_encoder{suffix}"](ids, output_hidden_states=True)
 
     def read_t5(self, prompt: Prompt, settings: SamplingSettings) -> Tensor:

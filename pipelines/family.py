@@ -26,6 +26,7 @@ Conditioning = dict[str, Tensor]
 """An encoded prompt, under the names that a trainer gets. `prompt_embeds` and its mask are always there."""
 
 MAIN = "prompt_ids"
+MAX_PADDED_LENGTH = 4096
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class TextInput:
     shortest: int = 1
     ending: int = 1
     """Closing tokens that truncation keeps."""
+    optional: bool = False
 
 
 class Family(abc.ABC):
@@ -79,7 +81,10 @@ class Family(abc.ABC):
     def load(self, dtype: torch.dtype, device: torch.device, make_transformer: Callable[[str], nn.Module]) -> None:
         self.dtype, self.device = dtype, device
         for part in filter(self.checkpoint.has, self.frozen_parts):
-            self.parts[part] = self.load_frozen(part).to(device).eval().requires_grad_(False)
+            # Loaded straight onto a GPU, they would be allocated by the loader's threads, outside what sleep frees.
+            with torch.device("cpu"):
+                module = self.load_frozen(part)
+            self.parts[part] = module.to(device).eval().requires_grad_(False)
         for part in filter(self.checkpoint.has, self.transformer_parts):
             self.parts[part] = make_transformer(part)
 
@@ -149,6 +154,10 @@ class Family(abc.ABC):
         """The tokens of one row of a forward pass."""
         return self.tokens(settings) + len(conditioning["prompt_embeds"])
 
+    def padded_length(self, settings: SamplingSettings) -> int:
+        """The length to which a prompt's embeddings are padded, or 0 if they are not."""
+        return 0
+
     def tokens(self, settings: SamplingSettings) -> int:
         """The latent's length, as the transformer sees it."""
         return math.prod(self.grid(settings))
@@ -163,6 +172,9 @@ class Family(abc.ABC):
                 raise InputError(f"{getattr(settings, side)} is not a multiple of {self.size_multiple}", side)
             if getattr(settings, side) > self.longest_side:
                 raise InputError(f"{getattr(settings, side)} is over the model's limit of {self.longest_side}", side)
+        if self.padded_length(settings) and settings.max_sequence_length > MAX_PADDED_LENGTH:
+            message = f"must be at most {MAX_PADDED_LENGTH}, since every prompt is padded to it"
+            raise InputError(message, "max_sequence_length")
         return self.check_frames(settings)
 
     def check_frames(self, settings: SamplingSettings) -> SamplingSettings:
@@ -181,6 +193,8 @@ class Family(abc.ABC):
         for name, limits in self.text_inputs(settings).items():
             where = prefix + (MAIN if name == MAIN else f"extra_prompt_ids[{name!r}]")
             if name not in prompt.ids:
+                if limits.optional:
+                    continue
                 raise InputError(f"is needed by {self.checkpoint.architecture}", where)
             ids = prompt.ids[name]
             check_vocabulary(ids, self._vocabulary_size(limits.encoder), where)

@@ -17,6 +17,9 @@ from omni_rollout.pipelines.single_frame import flatten_convolutions
 from omni_rollout.sampling.plan import Schedule
 from omni_rollout.sampling.settings import SamplingSettings
 
+ROTARY_POSITIONS = 4096
+"""The text's positions follow half of an image's longer side, in a table of this size."""
+
 
 class QwenImage(Family):
     engine_transformer = "vllm_omni.diffusion.models.qwen_image.qwen_image_transformer.QwenImageTransformer2DModel"
@@ -53,6 +56,17 @@ class QwenImage(Family):
         return {
             MAIN: TextInput("text_encoder", longest, self.template_length + 1, min(5, settings.max_sequence_length))
         }
+
+    def check_prompt(self, prompt: Prompt, settings: SamplingSettings, prefix: str = "") -> Prompt:
+        prompt = super().check_prompt(prompt, settings, prefix)
+        length = len(self.encoder_ids(prompt, settings, prefix + MAIN)) - self.template_length
+        room = ROTARY_POSITIONS - max(map(max, self.grids(prompt, settings))) // 2
+        if length > room:
+            raise InputError(f"has {length} tokens, and the transformer has positions for {room}", prefix + MAIN)
+        return prompt
+
+    def encoder_ids(self, prompt: Prompt, settings: SamplingSettings, field: str = MAIN) -> Sequence[int]:
+        return prompt.ids[MAIN]
 
     def latent_shape(self, settings: SamplingSettings) -> tuple[int, ...]:
         return self.tokens(settings), self.config["in_channels"]

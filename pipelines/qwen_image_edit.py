@@ -49,19 +49,19 @@ class QwenImageEdit(QwenImage):
         slots = "".join(self.image_heading.format(number + 1) + IMAGE_SLOT for number in range(len(images)))
         return {MAIN: self.tokenizer(chat(EDIT_INSTRUCTION, slots + text)).input_ids}
 
-    def check_prompt(self, prompt: Prompt, settings: SamplingSettings, prefix: str = "") -> Prompt:
-        prompt = super().check_prompt(prompt, settings, prefix)
-        self._encoder_sizes(prompt, settings, prefix + MAIN)
-        return prompt
-
-    def encode(self, prompt: Prompt, settings: SamplingSettings) -> Conditioning:
-        sizes = self._encoder_sizes(prompt, settings)
-        counts = map(self._placeholders, sizes)
+    def encoder_ids(self, prompt: Prompt, settings: SamplingSettings, field: str = MAIN) -> Sequence[int]:
+        counts = map(self._placeholders, self._encoder_sizes(prompt, settings, field))
         ids: list[int] = []
         for token, run in itertools.groupby(prompt.ids[MAIN]):
             ids += [token] * next(counts) if token == self.placeholder else run
+        return ids
+
+    def encode(self, prompt: Prompt, settings: SamplingSettings) -> Conditioning:
+        ids, sizes = self.encoder_ids(prompt, settings), self._encoder_sizes(prompt, settings)
         images = [image.resize(size, Resampling.LANCZOS) for image, size in zip(prompt.images, sizes, strict=True)]
         vision = self.image_processor(images=images, return_tensors="pt").to(self.device)
+        # Without these, image tokens get positions along a line, and not by row and column as in training.
+        vision["mm_token_type_ids"] = (self.id_tensor(ids) == self.placeholder).long()
         return with_mask(self.read(ids, **vision), condition_image_latents=self._condition(prompt, settings))
 
     def grids(self, prompt: Prompt, settings: SamplingSettings) -> list[tuple[int, int, int]]:

@@ -28,11 +28,14 @@ def known_families() -> dict[str, str]:
     return BUILT_IN | {entry.name: entry.value for entry in installed}
 
 
+def family_class(architecture: str) -> type["Family"]:
+    families = known_families()
+    if architecture not in families:
+        raise InputError(f"no family runs {architecture!r}; the known ones are {', '.join(sorted(families))}", "model")
+    return pkgutil.resolve_name(families[architecture])
+
+
 def open_family(model: str | Path, architecture: str | None = None) -> "Family":
     checkpoint = Checkpoint(model)
     checkpoint.architecture = architecture or checkpoint.architecture
-    families = known_families()
-    if checkpoint.architecture not in families:
-        known = ", ".join(sorted(families))
-        raise InputError(f"no family runs {checkpoint.architecture!r}; the known ones are {known}", "model")
-    return pkgutil.resolve_name(families[checkpoint.architecture])(checkpoint)
+    return family_class(checkpoint.architecture)(checkpoint)

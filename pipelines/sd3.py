@@ -1,14 +1,16 @@
 """Stable Diffusion 3 and 3.5."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
+from PIL.Image import Image
 from torch import Tensor
 from torch.nn import functional as F
 
 from omni_rollout.pipelines.checkpoint import Checkpoint
-from omni_rollout.pipelines.clip_and_t5 import ClipAndT5
-from omni_rollout.pipelines.family import Batch, Conditioning, Prompt, with_mask
+from omni_rollout.pipelines.clip_and_t5 import CLIP_LENGTH, ClipAndT5
+from omni_rollout.pipelines.family import Batch, Conditioning, Prompt, TextInput, with_mask
 from omni_rollout.sampling.plan import Schedule
 from omni_rollout.sampling.settings import SamplingSettings
 
@@ -22,6 +24,19 @@ class StableDiffusion3(ClipAndT5):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self.longest_side = self.config["pos_embed_max_size"] * self.size_multiple
+
+    def tokenize(self, text: str, images: Sequence[Image] = ()) -> dict[str, Any]:
+        arguments = super().tokenize(text, images)
+        # The second CLIP pads with "!", and so reads it differently. Other prompts keep their ids, and their keys.
+        if (second := self.clip_ids(text, "_2")) != arguments["extra_prompt_ids"]["clip"]:
+            arguments["extra_prompt_ids"]["clip_2"] = second
+        return arguments
+
+    def text_inputs(self, settings: SamplingSettings) -> dict[str, TextInput]:
+        return super().text_inputs(settings) | {"clip_2": TextInput("text_encoder_2", CLIP_LENGTH, optional=True)}
+
+    def padded_length(self, settings: SamplingSettings) -> int:
+        return CLIP_LENGTH + settings.max_sequence_length
 
     def latent_shape(self, settings: SamplingSettings) -> tuple[int, ...]:
         scale = self.size_multiple // 2

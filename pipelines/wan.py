@@ -64,6 +64,9 @@ class Wan(Family):
     def text_inputs(self, settings: SamplingSettings) -> dict[str, TextInput]:
         return {MAIN: TextInput("text_encoder", settings.max_sequence_length)}
 
+    def padded_length(self, settings: SamplingSettings) -> int:
+        return settings.max_sequence_length
+
     def check_frames(self, settings: SamplingSettings) -> SamplingSettings:
         # The VAE codes the first frame alone, and the others in fours.
         frames = settings.num_frames // self.frame_stride * self.frame_stride + 1

@@ -12,4 +12,5 @@ hypothesis.settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--trainer-python", help="the Python of an environment that has verl-omni and this package")
     parser.addoption("--model", help="run tests/e2e on this diffusion checkpoint, instead of a tiny Qwen-Image")

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from omni_rollout.cli import bench, demo, doctor, prompts, sample, serve, tiny_model, verify
+from omni_rollout.cli import bench, demo, doctor, prompts, rehearse, sample, serve, tiny_model, verify
 from omni_rollout.errors import RolloutError
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ for command in (
     bench.bench,
     serve.serve,
     doctor.doctor,
+    rehearse.rehearse,
 ):
     app.command()(command)
 

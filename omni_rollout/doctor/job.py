@@ -1,20 +1,22 @@
 """Checks of a checkpoint and a config."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import safetensors
 
 from omni_rollout.doctor.finding import Finding
 from omni_rollout.errors import InputError
 from omni_rollout.pipelines.checkpoint import locate
+from omni_rollout.pipelines.weight_files import weight_files
 from omni_rollout.sampling.settings import SamplingSettings, resolve_settings
 from omni_rollout.server.config import ServerConfig
 from omni_rollout.verl.agreement import disagreements
+from omni_rollout.verl.keys import unknown_keys
 
-CLIP_TOKENS_IN_EMBEDS = {"StableDiffusion3Pipeline": 77}
+if TYPE_CHECKING:
+    from omni_rollout.pipelines.family import Family
 
 
 def check_checkpoint(recipe: dict[str, Any]) -> Iterator[Finding]:
@@ -47,35 +49,56 @@ def check_config(recipe: dict[str, Any]) -> Iterator[Finding]:
         return
 
     from omni_rollout.engine.launch import engine_arguments
-    from omni_rollout.pipelines.registry import open_family
+    from omni_rollout.verl.lora_sync import lora_sync_faults
 
     engine_arguments(config, config.model.path, {})
-    given = config.sampling_defaults | {"logprobs": rollout.get("calculate_log_probs")}
-    try:
-        folder = _on_disk(config.model.path) if model.get("path") else None
-    except InputError:
-        # The checkpoint's own check says why. Most of a config can be judged without it.
-        folder = None
-    if folder is None:
-        architecture, settings = config.model.architecture, resolve_settings(given, {})
-    else:
-        family = open_family(folder, config.model.architecture)
-        architecture = family.checkpoint.architecture
-        settings = family.check_settings(resolve_settings(given, family.defaults))
-    faults = [*disagreements(rollout, model, architecture), *_trainer_faults(rollout, settings, architecture)]
+    family = _family(config) if model.get("path") else None
+    architecture = family.checkpoint.architecture if family else config.model.architecture
+    settings = _checked_settings(config, family)
+    faults = [
+        *disagreements(rollout, model, architecture),
+        *lora_sync_faults(rollout, model, family.checkpoint.empty("transformer") if family else None),
+        *_trainer_faults(rollout, settings, family),
+    ]
     yield from (Finding("FAIL", "config", fault) for fault in faults)
+    yield from (Finding("warn", "config", message) for message in unknown_keys(rollout))
     if rollout.get("name") not in (None, "omni_rollout"):
         yield Finding("warn", "config", f"rollout.name is {rollout['name']}; set omni_rollout to use this engine")
+    if config.trainer_requests and settings.has_window and not rollout.get("calculate_log_probs"):
+        advice = "set rollout.calculate_log_probs=true"
+        yield Finding("warn", "config", f"the trainer will not log how far its log-probs are from ours; {advice}")
     if not faults:
         size = f"{settings.height}x{settings.width} in {settings.num_inference_steps} steps"
         yield Finding("ok", "config", f"{settings.algorithm}, {size}, {config.rollout.dtype}")
 
 
-def _trainer_faults(rollout: dict[str, Any], settings: SamplingSettings, architecture: str | None) -> Iterator[str]:
+def _family(config: ServerConfig) -> "Family | None":
+    from omni_rollout.pipelines.registry import family_class, open_family
+
+    if config.model.architecture:
+        family_class(config.model.architecture)
+    try:
+        folder = _on_disk(config.model.path)
+    except InputError:
+        # The checkpoint's own check says why. Most of a config can be judged without it.
+        return None
+    return open_family(folder, config.model.architecture) if folder else None
+
+
+def _checked_settings(config: ServerConfig, family: "Family | None") -> SamplingSettings:
+    """Those for training, after the checks that a launch makes."""
+    from omni_rollout.engine.trainer_requests import check_trainer_requests
+
+    check_trainer_requests(config, family)
+    given = config.sampling_defaults | {"logprobs": config.given.get("calculate_log_probs")}
+    return family.check_settings(resolve_settings(given, family.defaults)) if family else resolve_settings(given, {})
+
+
+def _trainer_faults(rollout: dict[str, Any], settings: SamplingSettings, family: "Family | None") -> Iterator[str]:
     # Only a trainer's config has this key.
     if "max_prompt_embed_length" in rollout:
         room = rollout["max_prompt_embed_length"] or settings.max_sequence_length
-        needed = settings.max_sequence_length + CLIP_TOKENS_IN_EMBEDS.get(architecture or "", 0)
+        needed = max(settings.max_sequence_length, family.padded_length(settings) if family else 0)
         if room < needed:
             yield f"embeddings have up to {needed} tokens; set rollout.max_prompt_embed_length={needed}"
     if settings.has_window and settings.noise_level == 0:
@@ -84,24 +107,19 @@ def _trainer_faults(rollout: dict[str, Any], settings: SamplingSettings, archite
 
 def _on_disk(path: str) -> Path | None:
     """A checkpoint is never downloaded just to be checked."""
-    import huggingface_hub
+    from omni_rollout.pipelines.hub import cached
 
     parts = Path(path).parts
     if len(parts) != 2 or path.startswith((".", "/", "~")) or Path(parts[0]).is_dir():
         return locate(path)
-    try:
-        return Path(huggingface_hub.snapshot_download(path, local_files_only=True))
-    except (OSError, ValueError):
-        return None
+    return cached(path)
 
 
 def _weight_faults(part: Path) -> Iterator[str]:
-    files = set(part.glob("*.safetensors"))
-    for index in part.glob("*.safetensors.index.json"):
-        files |= {part / name for name in json.loads(index.read_bytes())["weight_map"].values()}
-    if not files and not any(part.glob("*.bin")):
+    files = weight_files(part)
+    if not files:
         yield f"{part} holds no weights"
-    for file in sorted(files):
+    for file in (file for file in files if file.suffix == ".safetensors"):
         try:
             with safetensors.safe_open(file, "np"):
                 pass

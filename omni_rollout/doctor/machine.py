@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from packaging.requirements import Requirement
 
 from omni_rollout.doctor.finding import Finding
+from omni_rollout.verl.versions import TRIED, installed, misfits
 
 PACKAGE = "omni-rollout"
-SHOWN = ("vllm", "vllm-omni", "torch", "diffusers", "transformers", "ray")
+SHOWN = ("vllm", "vllm-omni", "torch", "diffusers", "transformers", "peft", "ray")
 LEAST_SHARED_MEMORY = 2**30
 
 
@@ -20,14 +21,15 @@ def check_versions() -> Iterator[Finding]:
     for requirement in map(Requirement, importlib.metadata.requires(PACKAGE) or ()):
         if requirement.marker is not None:
             continue
-        try:
-            version = found[requirement.name] = importlib.metadata.version(requirement.name)
-        except importlib.metadata.PackageNotFoundError:
+        version = found[requirement.name] = installed(requirement.name)
+        if version is None:
             faults.append(f"{requirement.name} is not installed; run uv pip install '{requirement}'")
-            continue
-        if not requirement.specifier.contains(version, prereleases=True):
+        elif not requirement.specifier.contains(version, prereleases=True):
             faults.append(f"{requirement.name} is at {version}; run uv pip install '{requirement}'")
+    faults += misfits()
     yield from (Finding("FAIL", "versions", fault) for fault in faults)
+    if (trainer := installed("verl-omni")) not in (None, TRIED):
+        yield Finding("warn", "versions", f"verl-omni is at {trainer}, and {TRIED} was tried; rehearse a run first")
     if not faults:
         yield Finding("ok", "versions", ", ".join(f"{name} {found[name]}" for name in SHOWN))
 

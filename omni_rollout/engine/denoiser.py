@@ -1,24 +1,21 @@
 """The one denoising loop: a step for every running sample, in as few forward passes as will do."""
 
-import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from cachetools import LRUCache
 from torch import Tensor
 
+from omni_rollout.engine.batch_limit import BatchLimit, ranks_in_step
 from omni_rollout.engine.job import DiffusionJob
 from omni_rollout.engine.passes import pack_passes
 from omni_rollout.pipelines.family import Batch, Conditioning, Family, Prompt
 from omni_rollout.sampling.sample import Sample
 from omni_rollout.sampling.settings import SamplingSettings
 from omni_rollout.server.config import Options
-
-logger = logging.getLogger(__name__)
-Item = TypeVar("Item")
 
 DECODE_COST = 4
 """Roughly the memory that decoding a latent token takes, over what denoising it does."""
@@ -61,8 +58,9 @@ class _Row:
 
 
 class Denoiser:
-    def __init__(self, family: Family, options: Options, max_batch_tokens: int) -> None:
-        self.family, self.max_batch_tokens = family, max_batch_tokens
+    def __init__(self, family: Family, options: Options, max_batch_tokens: int, ranks: int = 1) -> None:
+        self.family, self._ranks = family, ranks
+        self._passes, self._decodes = BatchLimit(max_batch_tokens), BatchLimit(max_batch_tokens // DECODE_COST)
         self.counts: Counter[str] = Counter()
         self._prompts: LRUCache = LRUCache(options.prompt_cache_bytes, lambda named: _bytes(*named.values()))
         self._velocities: LRUCache = LRUCache(options.step_cache_bytes, _bytes)
@@ -70,6 +68,9 @@ class Denoiser:
     def drop_caches(self) -> None:
         self._prompts.clear()
         self._velocities.clear()
+        # A trainer on the same device may have given its memory back by now.
+        self._passes.reset()
+        self._decodes.reset()
 
     def stats(self) -> dict[str, float]:
         return {**self.counts, "cached_bytes": self._prompts.currsize + self._velocities.currsize}
@@ -92,8 +93,13 @@ class Denoiser:
             if not run.sample.finished:
                 twins[run.step_key].append(run)
         rows = {key: self._rows(alike[0]) for key, alike in twins.items()}
-        for batch in pack_passes((row for pair in rows.values() for row in pair), self.max_batch_tokens):
-            self._apart_on_failure(self._predict, batch, lambda row: row.run)
+        for batch in pack_passes((row for pair in rows.values() for row in pair), self._passes.tokens):
+            if self._ranks > 1:
+                with ranks_in_step():
+                    self._predict(batch)
+                continue
+            for row, error in self._passes.run(self._predict, batch, batch[0].length, self.family.device):
+                row.run.error = error
         for key, alike in twins.items():
             self._advance(alike, rows[key])
         self._decode_all([run for run in runs if run.sample.finished and run.job.settings.output_type != "latent"])
@@ -153,29 +159,15 @@ class Denoiser:
         for run in runs:
             sizes[run.job.settings.height, run.job.settings.width, run.job.settings.num_frames].append(run)
         for alike in sizes.values():
-            count = max(1, self.max_batch_tokens // (DECODE_COST * self.family.tokens(alike[0].job.settings)))
-            for start in range(0, len(alike), count):
-                self._apart_on_failure(self._decode, alike[start : start + count], lambda run: run)
+            tokens = self.family.tokens(alike[0].job.settings)
+            for run, error in self._decodes.run(self._decode, alike, tokens, self.family.device):
+                run.error = error
 
     def _decode(self, runs: Sequence[Run]) -> None:
         latents = torch.stack([run.sample.progress.latent for run in runs])
         for run, pixels in zip(runs, self.family.decode(latents, runs[0].job.settings), strict=True):
             run.pixels = pixels
         self.counts["decoder_calls"] += 1
-
-    def _apart_on_failure(
-        self, work: Callable[[Sequence[Item]], None], items: Sequence[Item], run_of: Callable[[Item], Run]
-    ) -> None:
-        """Halve a batch that fails, out of memory perhaps, until whatever is at fault stands alone."""
-        try:
-            return work(items)
-        except Exception as error:
-            logger.warning("A batch of %d failed", len(items), exc_info=True)
-            if len(items) == 1:
-                run_of(items[0]).error = repr(error)
-                return None
-        self._apart_on_failure(work, items[: len(items) // 2], run_of)
-        return self._apart_on_failure(work, items[len(items) // 2 :], run_of)
 
 
 def _bytes(*tensors: Tensor) -> int:

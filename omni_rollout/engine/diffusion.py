@@ -20,8 +20,9 @@ from omni_rollout.engine.launch import engine_arguments
 from omni_rollout.engine.leftovers import clear_leftovers, queue_segments
 from omni_rollout.engine.plugin import register
 from omni_rollout.engine.polling import poll_less_often
+from omni_rollout.engine.process_groups import PrivateProcessGroups
 from omni_rollout.engine.results import to_output
-from omni_rollout.errors import EngineError
+from omni_rollout.errors import EngineError, InputError
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.pipelines.requests import tokenize_prompts
 from omni_rollout.request import Request
@@ -39,6 +40,8 @@ class DiffusionEngine(Engine):
     def __init__(self, config: ServerConfig) -> None:
         super().__init__(config)
         self.family = open_family(config.model.path, config.model.architecture)
+        if self.family.config.get("quantization_config"):
+            raise InputError("is quantized, so no update could load into it; use the full-precision one", "model")
         usual = platform_setting(current_omni_platform, "max_batch_tokens", MAX_BATCH_TOKENS)
         tokens = config.options.max_batch_tokens or usual
         for_the_pipeline = {
@@ -54,12 +57,14 @@ class DiffusionEngine(Engine):
         self.jobs = JobMaker(self.family, config, least_cost)
         self.omni: Any = None
         self._segments: set[Path] = set()
+        self._groups = PrivateProcessGroups()
 
     async def start(self) -> None:
         register()
         poll_less_often()
         options = self.arguments.get_explicit_kwargs_dict() | {"model": str(self.family.checkpoint.folder)}
-        with _plain_streams():
+        alone = (self.arguments.tensor_parallel_size or 1) == 1
+        with _plain_streams(), self._groups.in_use(current_omni_platform.dist_backend if alone else None):
             self.omni = await asyncio.to_thread(AsyncOmni, **options)
         # An empty request starts the engine's loop, on whose thread all later calls then run.
         await self._submit("first", None)
@@ -106,11 +111,13 @@ class DiffusionEngine(Engine):
     # The workers are called directly: AsyncOmni's own sleep and wake_up report only the first rank's failures.
     async def sleep(self) -> None:
         if self.arguments.enable_sleep_mode:
+            await self.rpc("park_adapter", True)
             await self.rpc("sleep", level=1)
 
     async def wake(self, tags: set[str]) -> None:
         if self.arguments.enable_sleep_mode and "weights" in tags:
             await self.rpc("wake_up")
+            await self.rpc("park_adapter", False)
 
     async def stats(self) -> dict[str, float]:
         return (await self.rpc("rollout_stats"))[0]
@@ -123,7 +130,8 @@ class DiffusionEngine(Engine):
 
     def shutdown(self) -> None:
         if self.omni is not None:
-            self.omni.shutdown()
+            with self._groups.in_use():
+                self.omni.shutdown()
             self.omni = None
             clear_leftovers(self._segments)
 

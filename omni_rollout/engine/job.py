@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from omni_rollout.engine.trainer_requests import check_trainer_requests, checked_tokens
 from omni_rollout.errors import InputError
 from omni_rollout.media import read_images
 from omni_rollout.pipelines.family import Family, Prompt
@@ -17,7 +18,7 @@ from omni_rollout.request import Request
 from omni_rollout.sampling.noise import key_of
 from omni_rollout.sampling.partial import PartialState
 from omni_rollout.sampling.plan import Branch, Plan, make_plan
-from omni_rollout.sampling.settings import SamplingSettings, resolve_settings
+from omni_rollout.sampling.settings import SamplingSettings, overlay, resolve_settings
 from omni_rollout.server.config import ServerConfig
 from omni_rollout.validation import as_dict
 
@@ -58,7 +59,11 @@ class JobMaker:
         self.defaults = config.sampling_defaults
         self._warned_of_guidance = False
         # A misspelt key in the config is found at the launch. Values may still be overridden by each request.
-        resolve_settings(dict.fromkeys(self.defaults) | {"algorithm": config.model.algorithm}, {})
+        unknown = {key: value for key, value in self.defaults.items() if key not in SamplingSettings.model_fields}
+        resolve_settings(unknown | {"algorithm": config.model.sampled_as}, {})
+        if config.model.sampled_as != config.model.algorithm:
+            logger.warning("The algorithm %r is sampled as %s is", config.model.algorithm, config.model.sampled_as)
+        check_trainer_requests(config, family)
 
     def single(self, request: Request) -> DiffusionJob:
         if request.resume_from is not None:
@@ -75,7 +80,7 @@ class JobMaker:
 
     def _read(self, request: Request) -> tuple[Prompt, Prompt | None, SamplingSettings]:
         request = replace(request, image_data=read_images(request.image_data))
-        given = self.defaults | as_dict(request.sampling_params, "sampling_params")
+        given = overlay(self.defaults, as_dict(request.sampling_params, "sampling_params"))
         settings = self.family.check_settings(resolve_settings(given, self.family.defaults_for(request.image_data)))
         return *self._prompts(request, settings), settings
 
@@ -89,10 +94,7 @@ class JobMaker:
     def _job(
         self, prompt: Prompt, negative: Prompt | None, settings: SamplingSettings, branch: Branch = ()
     ) -> DiffusionJob:
-        tokens = self.family.tokens(settings)
-        if tokens > self.options.max_sample_tokens:
-            message = f"{settings.height}x{settings.width} in {settings.num_frames} frame(s) is {tokens} latent tokens"
-            raise InputError(f"{message}, over max_sample_tokens={self.options.max_sample_tokens}", "height, width")
+        tokens = checked_tokens(self.family, settings, self.options)
         plan = make_plan(settings, self.family.schedule(settings), prompt.key, branch)
         size = 4 * math.prod(self.family.latent_shape(settings)) * len(plan.window)
         if size > MAX_TRAJECTORY_BYTES:

@@ -7,6 +7,7 @@ from vllm_omni.utils.tracking_parser import TrackingArgumentParser
 
 from omni_rollout.engine.arguments import FIELD, parse_command_line, to_command_line
 from omni_rollout.engine.plugin import PIPELINE
+from omni_rollout.engine.refusals import refuse_inexact, refuse_rollout_keys
 from omni_rollout.errors import InputError
 from omni_rollout.server.config import ServerConfig
 
@@ -25,6 +26,7 @@ FIXED = {
 
 def engine_arguments(config: ServerConfig, folder: str, pipeline_arguments: dict[str, Any]) -> Any:
     rollout = config.rollout
+    refuse_rollout_keys(config.given)
     overrides = {key: value for key, value in config.engine_overrides.items() if key != "load_format"}
     for key, (allowed, reason) in FIXED.items():
         if overrides.pop(key, None) not in (None, allowed):
@@ -45,6 +47,7 @@ def engine_arguments(config: ServerConfig, folder: str, pipeline_arguments: dict
         "enable_sleep_mode": rollout.enable_sleep_mode,
         "gpu_memory_utilization": rollout.gpu_memory_utilization,
         "seed": rollout.seed,
+        "vae_use_tiling": rollout.vae_use_tiling,
         "trust_remote_code": config.model.trust_remote_code,
         "diffusion_attention_config": {"default": {"backend": backend}} if attention else None,
         "init_timeout": int(config.options.launch_timeout),
@@ -55,4 +58,5 @@ def engine_arguments(config: ServerConfig, folder: str, pipeline_arguments: dict
     arguments = parse_command_line(parser, ["serve", folder, *to_command_line(options | overrides, command)], command)
     # `vllm serve` does the same with its positional argument.
     arguments.model = folder
+    refuse_inexact(vars(arguments))
     return arguments

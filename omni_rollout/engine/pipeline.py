@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm_omni.diffusion.data import DiffusionOutput
-from vllm_omni.diffusion.model_loader.diffusers_loader import DiffusersPipelineLoader
 from vllm_omni.platforms import current_omni_platform
 
 from omni_rollout.engine.denoiser import Denoiser, Run
+from omni_rollout.engine.patches import attend_with_masks_in_one_graph, keep_caches_in_instances
+from omni_rollout.engine.refusals import refuse_inexact
 from omni_rollout.engine.results import collect
 from omni_rollout.engine.transformer_policy import TransformerPolicy
 from omni_rollout.pipelines.registry import open_family
@@ -26,24 +27,21 @@ class LogProbPipeline(nn.Module):
     def __init__(self, *, od_config: Any, prefix: str = "") -> None:
         super().__init__()
         self.od_config, given = od_config, od_config.custom_pipeline_args
+        # A deploy config or a stage override can set what the command line did not.
+        refuse_inexact(vars(od_config) | vars(od_config.parallel_config))
         self.options = Options(**given["options"])
         self.family = family = open_family(od_config.model, given["architecture"])
         family.in_engine = True
         family.load(od_config.dtype, current_omni_platform.get_torch_device(), self._make_transformer)
         for name, part in family.parts.items():
             self.add_module(name, part)
-        parts = list(family.transformers)
-        source = DiffusersPipelineLoader.ComponentSource
-        awaited = parts[:1] if given["weights_arrive_by_sync"] else []
-        self.weights_sources = [
-            source(od_config.model, part, None, f"{part}.") for part in parts if part not in awaited
-        ]
-        self.policy = TransformerPolicy(family, awaited)
-        self.denoiser = Denoiser(family, self.options, given["max_batch_tokens"])
+        self.policy = TransformerPolicy(family, ["transformer"] if given["weights_arrive_by_sync"] else [])
+        self.denoiser = Denoiser(family, self.options, given["max_batch_tokens"], od_config.num_gpus)
         self.interrupted: set[str] = set()
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        self.policy.load_checkpoint(weights)
+        # Upstream's loader is given no files: it would mix the variants that a published folder has.
+        self.policy.load_checkpoint()
 
     def prepare_encode(self, state: Any, **_: Any) -> Any:
         # The runner wants latents of one shape and a count of steps. Ours stay in the run, so that any requests mix.
@@ -71,8 +69,8 @@ class LogProbPipeline(nn.Module):
 
     def _make_transformer(self, part: str) -> nn.Module:
         kind = pkgutil.resolve_name(self.family.engine_transformer)
-        offered = self.family.checkpoint.config(part) | {
-            "od_config": self.od_config,
-            "quant_config": self.od_config.quantization_config,
-        }
-        return kind(**{name: offered[name] for name in inspect.signature(kind).parameters if name in offered})
+        offered = self.family.checkpoint.config(part) | {"od_config": self.od_config}
+        transformer = kind(**{name: offered[name] for name in inspect.signature(kind).parameters if name in offered})
+        keep_caches_in_instances(transformer)
+        attend_with_masks_in_one_graph(transformer)
+        return transformer

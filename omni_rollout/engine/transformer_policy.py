@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -27,11 +27,11 @@ class TransformerPolicy(Policy):
     def __init__(self, family: Family, awaited: Sequence[str] = ()) -> None:
         """`awaited` lists the transformers that start with no weights."""
         self.transformers: dict[str, nn.Module] = family.transformers
+        self._checkpoint = family.checkpoint
         shapes: dict[str, torch.Size] = {}
         self._required: set[str] = set()
         for part in self.transformers:
-            with torch.device("meta"):
-                reference = family.checkpoint.class_of(part).from_config(family.checkpoint.config(part))
+            reference = family.checkpoint.empty(part)
             shapes |= {f"{part}.{name}": tensor.shape for name, tensor in reference.state_dict().items()}
             self._required |= {f"{part}.{name}" for name, _ in reference.named_parameters()}
         super().__init__(shapes, [name for name in self._required if name.split(".")[0] in awaited])
@@ -44,10 +44,22 @@ class TransformerPolicy(Policy):
         name = super().canonical(name)
         return name if name.split(".")[0] in self.transformers else f"transformer.{name}"
 
-    def load_checkpoint(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+    def split(self, layer: str) -> tuple[str, str]:
+        part, _, inner = layer.partition(".")
+        return part, inner
+
+    def stored(self, names: set[str]) -> Iterator[dict[str, Tensor]]:
+        parts = sorted({self.split(name)[0] for name in names})
+        everything = ((f"{part}.{name}", tensor) for part in parts for name, tensor in self._checkpoint.tensors(part))
+        wanted = (pair for pair in everything if pair[0] in names)
+        while bucket := dict(itertools.islice(wanted, TENSORS_IN_A_LOAD)):
+            yield bucket
+
+    def load_checkpoint(self) -> None:
+        """The transformers that are not awaited."""
         missing = self._required - self.untrusted
-        known = (pair for pair in weights if pair[0] in self.shapes)
-        while bucket := dict(itertools.islice(known, TENSORS_IN_A_LOAD)):
+        parts = {self.split(name)[0] for name in missing}
+        for bucket in self.stored({name for name in self.shapes if self.split(name)[0] in parts}):
             self.write(bucket)
             missing -= bucket.keys()
         if missing:
@@ -56,7 +68,7 @@ class TransformerPolicy(Policy):
     def write(self, tensors: Mapping[str, Tensor]) -> None:
         by_part: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in tensors.items():
-            part, inner = name.split(".", 1)
+            part, inner = self.split(name)
             by_part[part][inner] = tensor
         for part, named in by_part.items():
             # Upstream passes over names that it does not know, so each must be seen to have a place and to be loaded.
@@ -67,7 +79,7 @@ class TransformerPolicy(Policy):
                     raise WeightSyncError(f"vllm-omni's transformer did not load {part}.{name}")
 
     def locate(self, layer: str) -> Site | None:
-        part, inner = layer.split(".", 1)
+        part, inner = self.split(layer)
         for target, index in _spellings(f"{inner}.weight"):
             if target in self._targets[part]:
                 return Site(self.transformers[part].get_submodule(target.removesuffix(".weight")), index)

@@ -11,7 +11,7 @@ from omni_rollout.errors import InputError
 from omni_rollout.files.rows import PromptRow
 from omni_rollout.pipelines.checkpoint import locate
 from omni_rollout.request import read_group_size
-from omni_rollout.server.config import ServerConfig
+from omni_rollout.server.config import ServerConfig, with_checkpoint_loaded
 
 DEFAULT_GROUP = 4
 
@@ -39,9 +39,8 @@ class RunPlan:
             raise InputError("is needed, unless the config has model.path", "--model")
         n = read_group_size(config.pop("n", DEFAULT_GROUP))
         config.setdefault("dtype", "bfloat16" if remote else default_dtype())
-        if config.get("load_format") == "dummy":
-            # A trainer's config leaves the weights to a trainer, and there is none here.
-            config["load_format"] = "auto"
+        # A trainer's config leaves the weights to a trainer, and there is none here.
+        config = with_checkpoint_loaded(config)
         if not remote and (folder := locate(model["path"])) == Path(model["path"]).expanduser().resolve():
             model["path"] = str(folder)
 

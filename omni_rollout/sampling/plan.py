@@ -77,7 +77,10 @@ def choose_window(settings: SamplingSettings, start_key: int) -> range:
         return range(0)
     if size is None:
         return range(settings.num_inference_steps - 1)
-    low, latest = settings.sde_window_range[0], settings.sde_window_range[1] - size
+    # Only a window without noise can overrun: validation inherits the one for training, and may take fewer steps.
+    high = min(settings.sde_window_range[1], settings.num_inference_steps)
+    size = min(size, high)
+    low, latest = min(settings.sde_window_range[0], high - size), high - size
     if settings.sample_strategy == "progressive":
         start = min(low + max(settings.global_steps, 0) // settings.iters_per_group * size, latest)
     elif settings.algorithm == "mix_grpo":

@@ -30,7 +30,7 @@ class SamplingSettings(BaseModel):
     output_type: Literal["image", "latent", "both"] = "image"
     true_cfg_scale: Scale = 1.0
     guidance_scale: Scale = 1.0
-    max_sequence_length: Annotated[int, Field(gt=0, le=4096)] = 512
+    max_sequence_length: Positive = 512
     truncate_prompt: bool = False
     whole_timesteps: bool = False
     condition_pixels: Annotated[int, Field(ge=32 * 32, le=2048 * 2048)] = 1024 * 1024
@@ -62,6 +62,11 @@ class SamplingSettings(BaseModel):
         """DiffusionNFT and DPO learn from the clean latent, and sample without noise."""
         return self.algorithm not in ("diffusion_nft", "dpo")
 
+    @property
+    def takes_noise(self) -> bool:
+        """Whether any step does. If none does, the first latent alone decides the sample."""
+        return self.has_window and self.noise_level > 0
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if not self.has_window:
@@ -70,7 +75,7 @@ class SamplingSettings(BaseModel):
             raise InputError("must be above 0 with logprobs, since a step without noise has no density", "noise_level")
         if self.sde_type == "cps" and self.noise_level >= 2:
             raise InputError("must be below 2 for cps, whose deviation is sin(noise_level * pi / 2)", "noise_level")
-        if self.sde_window_size is not None:
+        if self.takes_noise and self.sde_window_size is not None:
             low, high = self.sde_window_range
             if high > self.num_inference_steps:
                 raise InputError(
@@ -84,8 +89,23 @@ class SamplingSettings(BaseModel):
         return self
 
 
+_OFF_WHEN_NONE = {name for name, field in SamplingSettings.model_fields.items() if field.default is None}
+
+
+def overlay(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Later layers win. Their None leaves a key as it was, unless None is that setting's way to say off."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        merged |= {key: value for key, value in layer.items() if value is not None or key in _OFF_WHEN_NONE}
+    return merged
+
+
 def resolve_settings(given: Mapping[str, Any], family_defaults: Mapping[str, Any]) -> SamplingSettings:
     """Fill the keys that are absent or None from the algorithm's defaults, then the family's."""
     defaults = {**family_defaults, **({"share_start": True} if given.get("algorithm") == "dance_grpo" else {})}
     filled = {key: value for key, value in defaults.items() if given.get(key) is None}
-    return parse(SamplingSettings, {**given, **filled})
+    settings = parse(SamplingSettings, {**given, **filled})
+    if "share_start" in filled and not settings.takes_noise:
+        # The group would be one sample, many times over.
+        return settings.model_copy(update={"share_start": False})
+    return settings

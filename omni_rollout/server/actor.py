@@ -6,18 +6,22 @@ import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
+
+from fastapi import FastAPI
 
 from omni_rollout.errors import InputError
 from omni_rollout.request import Request, read_group_size
 from omni_rollout.server.config import RolloutMode, ServerConfig
 from omni_rollout.server.controls import Controls
 from omni_rollout.server.lifecycle import Lifecycle
+from omni_rollout.server.metrics import with_metrics
 from omni_rollout.server.outputs import GroupOutput
 from omni_rollout.server.syncing import WeightSyncing
 from omni_rollout.server.token_methods import TokenMethods
 from omni_rollout.server.web import WebServer, free_ports, replica_host
-from omni_rollout.validation import plain
+from omni_rollout.validation import as_dict, plain
 
 MAX_CONCURRENCY = 100_000
 """For the actor's options. At Ray's default of 1,000, waiting requests would keep control calls out."""
@@ -41,8 +45,9 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
         # Nothing is checked until the launch: an error in an actor's constructor reaches its caller as a dead actor.
         self._config, self._model_config, self._mode, self._nnodes = config, model_config, rollout_mode, nnodes
         self._replica_rank, self._job_id = replica_rank, _ray_job_id()
-        self._life = Lifecycle()
+        self._life = Lifecycle(replica_rank)
         self._web = WebServer(replica_host(replica_rank))
+        self._scraped: WebServer | None = None
         self._master_ports = free_ports(self._web.host, 2)
         os.environ.update(VERL_REPLICA_RANK=str(replica_rank), VERL_RAY_JOB_ID=self._job_id)
         if cuda_visible_devices:
@@ -60,12 +65,21 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
         with _kept_log_levels():
             await self._life.launch(ServerConfig.read(self._config, self._model_config))
             if self._web.port is None:
-                await self._web.start(await self._life.ask("building the app", lambda engine: engine.build_app(self)))
+                app = await self._life.ask("building the app", lambda engine: engine.build_app(self))
+                await self._web.start(with_metrics(app, self._life))
+
+    async def serve_metrics(self, host: str) -> tuple[str, int | None]:
+        """Serve `/metrics`, and nothing else, on an address that other machines reach."""
+        if self._scraped is None:
+            self._scraped = WebServer(host)
+            await self._scraped.start(with_metrics(FastAPI(openapi_url=None), self._life))
+        return self._scraped.host, self._scraped.port
 
     async def shutdown(self) -> None:
         """End the engine and its processes. Requests in flight raise."""
         await self._life.stop()
-        await self._web.stop()
+        for web in filter(None, (self._web, self._scraped)):
+            await web.stop()
 
     async def generate(
         self,
@@ -82,11 +96,13 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
         negative_extra_prompt_ids: Any = None,
         priority: int = 0,
         resume_from: Any = None,
+        **unknown: Any,
     ) -> Any:
         """One sample: a `DiffusionOutput`, or a `TokenOutput` from a policy that writes tokens."""
-        request = Request.of({name: value for name, value in locals().items() if name != "self"})
+        named = {name: value for name, value in locals().items() if name not in ("self", "unknown")}
+        request = Request.of(named | unknown)
         with self._life.call(request_id, priority) as call:
-            return await self._life.run(call, await self._life.engine.prepare(request))
+            return await self._life.run(call, await self._life.engine.prepare(self._at_this_step(request)))
 
     async def generate_group(
         self,
@@ -107,7 +123,7 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
         with self._life.call(request_id, request.priority) as call:
             engine = self._life.engine
             splits = engine.config.options.branch_points if branch_points is None else plain(branch_points)
-            jobs = await engine.prepare_group(request, n, splits)
+            jobs = await engine.prepare_group(self._at_this_step(request), n, splits)
             # All of them end before the call does, whichever fails.
             samples = await asyncio.gather(*(self._life.run(call, job) for job in jobs), return_exceptions=True)
         for sample in samples:
@@ -128,6 +144,15 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
 
     async def get_rollout_config(self) -> Any:
         return self._config
+
+    def _at_this_step(self, request: Request) -> Request:
+        """A request that names no training step belongs to the one that `set_global_steps` named."""
+        if self._life.global_steps is None:
+            return request
+        given = as_dict(request.sampling_params, "sampling_params")
+        if given.get("global_steps") is not None:
+            return request
+        return replace(request, sampling_params=given | {"global_steps": self._life.global_steps})
 
 
 @contextlib.contextmanager

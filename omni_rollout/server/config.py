@@ -2,11 +2,12 @@
 
 import enum
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt
 
 from omni_rollout.errors import InputError
+from omni_rollout.sampling.settings import Algorithm, overlay
 from omni_rollout.validation import as_dict, parse
 
 SHORT_DTYPES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
@@ -14,6 +15,9 @@ Dtype = Annotated[
     Literal["float32", "bfloat16", "float16"],
     BeforeValidator(lambda name: SHORT_DTYPES.get(str(name), str(name).removeprefix("torch."))),
 ]
+UNSERVED_ALGORITHMS = ("dual_grpo",)
+"""These need another kind of rollout, so the sampling settings refuse them."""
+ALGORITHMS_BY_MODEL_TYPE = {"diffusion_nft_model": "diffusion_nft", "diffusion_dpo_model": "dpo"}
 
 
 class RolloutMode(enum.Enum):
@@ -41,6 +45,19 @@ class Options(BaseModel):
     profile_dir: str = "profiles"
 
 
+class ProfilerConfig(BaseModel):
+    """verl's. It calls `start_profile` on every replica, and leaves it to each to know whether it is meant."""
+
+    enable: bool = False
+    tool: str = "torch"
+    all_ranks: bool = False
+    ranks: list[int] = []
+    save_path: str | None = None
+
+    def records(self, replica_rank: int) -> bool:
+        return self.enable and self.tool == "torch" and (self.all_ranks or replica_rank in (self.ranks or [0]))
+
+
 class RolloutConfig(BaseModel):
     """Keys that are not here are the trainer's own, and are passed over."""
 
@@ -58,6 +75,10 @@ class RolloutConfig(BaseModel):
     free_cache_engine: bool = True
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None
     seed: int | None = None
+    vae_use_tiling: bool | None = None
+    disable_log_stats: bool = True
+    profiler: ProfilerConfig | None = None
+    val_kwargs: dict[str, Any] = {}
     pipeline: dict[str, Any] = {}
     algo: dict[str, Any] = {}
     engine_kwargs: dict[str, Any] = {}
@@ -69,7 +90,15 @@ class ModelConfig(BaseModel):
     path: Annotated[str, BeforeValidator(str)]
     architecture: str | None = None
     algorithm: str | None = None
+    model_type: str | None = None
     trust_remote_code: bool = False
+
+    @property
+    def sampled_as(self) -> str | None:
+        """A name that has no sampling of its own changes only the trainer's loss."""
+        if self.algorithm is None or self.algorithm in (*get_args(Algorithm), *UNSERVED_ALGORITHMS):
+            return self.algorithm
+        return ALGORITHMS_BY_MODEL_TYPE.get(self.model_type or "", "flow_grpo")
 
 
 @dataclass(frozen=True)
@@ -104,13 +133,22 @@ class ServerConfig:
 
     @property
     def weights_arrive_by_sync(self) -> bool:
-        return str(self.engine_overrides.get("load_format") or self.rollout.load_format).startswith("dummy")
+        return _is_dummy(self.engine_overrides.get("load_format") or self.rollout.load_format)
 
     @property
     def sampling_defaults(self) -> dict[str, Any]:
         """What a diffusion request's own settings are laid over."""
-        merged = {**self.rollout.pipeline, **self.rollout.algo, "algorithm": self.model.algorithm}
-        return {key: value for key, value in (merged | self.options.sampling).items() if not key.startswith("_")}
+        algorithm = {"algorithm": self.model.sampled_as}
+        return _public(overlay(self.rollout.pipeline, self.rollout.algo, algorithm, self.options.sampling))
+
+    @property
+    def trainer_requests(self) -> dict[str, dict[str, Any]]:
+        """The settings that verl-omni will send in training and in validation, by where its config has them."""
+        if "pipeline" not in (validation := self.rollout.val_kwargs):
+            return {}
+        training = self.sampling_defaults | {"logprobs": self.given.get("calculate_log_probs")}
+        changes = (_public(as_dict(validation.get(key), f"val_kwargs.{key}")) for key in ("pipeline", "algo"))
+        return {"rollout": training, "val_kwargs": overlay(training, *changes, {"logprobs": False})}
 
 
 def with_options(config: Any, **defaults: Any) -> dict[str, Any]:
@@ -119,6 +157,25 @@ def with_options(config: Any, **defaults: Any) -> dict[str, Any]:
     engine_kwargs = as_dict(given.get("engine_kwargs"), "engine_kwargs")
     options = defaults | as_dict(engine_kwargs.get("omni_rollout"), "engine_kwargs.omni_rollout")
     return {**given, "engine_kwargs": {**engine_kwargs, "omni_rollout": options}}
+
+
+def with_checkpoint_loaded(config: dict[str, Any]) -> dict[str, Any]:
+    """For a server that no trainer is sure to send weights to, whichever way the config asks for a dummy load."""
+    engine_kwargs = as_dict(config.get("engine_kwargs"), "engine_kwargs")
+    overrides = as_dict(engine_kwargs.get("vllm_omni"), "engine_kwargs.vllm_omni")
+    dummies = [key for key in ("load_format", "load-format") if _is_dummy(overrides.get(key))]
+    kept = {key: value for key, value in overrides.items() if key not in dummies}
+    changed: dict[str, Any] = {"engine_kwargs": engine_kwargs | {"vllm_omni": kept}} if dummies else {}
+    return config | changed | ({"load_format": "auto"} if _is_dummy(config.get("load_format")) else {})
+
+
+def _is_dummy(load_format: Any) -> bool:
+    """verl also has `dummy_dtensor`, `dummy_hf` and `dummy_megatron`."""
+    return str(load_format).startswith("dummy")
+
+
+def _public(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if not key.startswith("_")}
 
 
 def _model_keys(model_config: Any) -> dict[str, Any]:

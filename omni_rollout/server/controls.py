@@ -76,12 +76,12 @@ class Controls:
             "global_steps": life.global_steps,
             "running": life.gate.running,
             "waiting": life.gate.waiting,
-            **{name: life.counts[name] for name in ("completed", "aborted", "failed")},
+            **{name: life.figures.counts[name] for name in ("completed", "aborted", "failed")},
         }
 
     async def get_stats(self) -> dict[str, Any]:
         """The status, with the engine's own counters."""
-        counters = await self._life.ask("get_stats", lambda engine: engine.stats())
+        counters = await self._life.read_counters()
         return await self.get_status() | counters
 
     async def do_log_stats(self) -> None:
@@ -110,7 +110,12 @@ class Controls:
 
     async def start_profile(self, profile_dir: str | None = None, **trainer_options: Any) -> None:
         """Record the workers with torch's profiler. Options meant for a trainer's other profilers are passed over."""
-        folder = Path(profile_dir or self._life.engine.config.options.profile_dir).absolute()
+        config = self._life.engine.config
+        if profile_dir is None and (trainers := config.rollout.profiler) is not None:
+            if not trainers.records(self._replica_rank):
+                return
+            profile_dir = None if "profile_dir" in config.options.model_fields_set else trainers.save_path
+        folder = Path(profile_dir or config.options.profile_dir).absolute()
         stem = str(folder / f"replica-{self._replica_rank}")
         await self._life.ask("start_profile", lambda engine: engine.rpc("start_trace", stem))
 

@@ -3,18 +3,22 @@
 import asyncio
 import contextlib
 import enum
-from collections import Counter
+import logging
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from omni_rollout.errors import EngineError, InputError, RolloutError, UnavailableError, WeightSyncError
 from omni_rollout.server.config import ServerConfig
 from omni_rollout.server.engine import Engine, Job, Ticket, make_engine
+from omni_rollout.server.figures import Figures
 from omni_rollout.server.gate import Call, Gate
 from omni_rollout.server.watchdog import Watchdog
 from omni_rollout.weights.report import SyncReport, combine_reports
 
+logger = logging.getLogger(__name__)
 T = TypeVar("T")
+REPORT_SECONDS = 10
 SLEEP_TAGS = frozenset({"weights", "kv_cache"})
 
 
@@ -37,12 +41,12 @@ class State(enum.StrEnum):
 
 
 class Lifecycle:
-    def __init__(self) -> None:
+    def __init__(self, replica_rank: int = 0) -> None:
         self.gate = Gate()
         self.watchdog = Watchdog(on_death=lambda: self.gate.fail_waiting(self._death))
         self.policy_version = 0
         self.global_steps: int | None = None
-        self.counts: Counter[str] = Counter()
+        self.figures = Figures(replica_rank)
         self.weights_fault: str | None = None
         """Why the loaded weights may not be sampled from. A good update clears it."""
         self._engine: Engine | None = None
@@ -88,9 +92,11 @@ class Lifecycle:
             if config.weights_arrive_by_sync:
                 self.weights_fault = "load_format is dummy, and no weights have been synced yet"
             self._started = True
+            self.watchdog.while_alive(self._report_now_and_then())
 
     async def stop(self) -> None:
         self._stopped = True
+        self.figures.end_phase()
         self.watchdog.declare_dead("the server has been shut down")
         engine, self._engine = self._engine, None
         if engine is not None:
@@ -123,11 +129,14 @@ class Lifecycle:
                 if ticket is None:
                     output = self.engine.turned_away(job, self.ticket(call))
                 else:
-                    output = await self.watchdog.guard(self.engine.run(job, ticket))
-        except RolloutError:
-            self.counts["failed"] += 1
+                    with self.figures.sampling(ticket):
+                        output = await self.watchdog.guard(self.engine.run(job, ticket))
+        except RolloutError as error:
+            self.figures.counts["failed"] += 1
+            if isinstance(error, EngineError):
+                await self._probe()
             raise
-        self.counts[output.stop_reason] += 1
+        self.figures.count_output(output)
         return output
 
     async def ask(self, what: str, work: Callable[[Engine], Awaitable[T]], deadline: float | None = None) -> T:
@@ -154,6 +163,7 @@ class Lifecycle:
             self._sleeping = set(SLEEP_TAGS)
             await self.gate.drained()
             self.gate.hold("sleep")
+            await self._end_phase()
             async with self._fatal("sleep"):
                 await self.drop_caches()
                 await self.ask("sleep", lambda engine: engine.sleep())
@@ -172,6 +182,8 @@ class Lifecycle:
             self.gate.hold("update")
             try:
                 await self.gate.drained()
+                await self._end_phase()
+                started = time.monotonic()
                 await self._wake({"weights"})
                 self.weights_fault = "an update was cut short"
                 next_version = self.policy_version + 1 if version is None else version
@@ -180,14 +192,46 @@ class Lifecycle:
                 self.policy_version, self.weights_fault = next_version, None
                 if report["missing"]:
                     self.weights_fault = f"{report['missing']} tensors still await a full update"
+                self.figures.count_update(report, time.monotonic() - started)
                 return report
             except WeightSyncError as error:
                 self.weights_fault = f"the last one failed: {error}"
+                await self._probe()
                 raise
             finally:
                 self.gate.release("update")
 
         return await self._in_turn(change)
+
+    async def read_counters(self) -> dict[str, float]:
+        self.figures.engine_counters = await self.ask("get_stats", lambda engine: engine.stats())
+        return self.figures.engine_counters
+
+    async def _end_phase(self) -> None:
+        if self.figures.phase is not None:
+            await self.read_counters()
+            self.figures.end_phase()
+
+    async def _report_now_and_then(self) -> None:
+        """A phase that no sleep or update follows, such as the last validation, ends by being idle."""
+        while True:
+            await asyncio.sleep(REPORT_SECONDS)
+            if self.figures.phase is None:
+                continue
+            try:
+                await self.read_counters()
+            except RolloutError as error:
+                logger.warning("The engine's counters could not be read: %s", error)
+                continue
+            if not self.gate.calls:
+                self.figures.end_phase()
+            elif not self.engine.config.rollout.disable_log_stats:
+                self.figures.log_progress(self.gate.running, self.gate.waiting)
+
+    async def _probe(self) -> None:
+        """An error may have left a GPU unusable. The engine is then dead, so that a pool replaces it."""
+        if self._engine is not None and self.watchdog.cause is None:
+            await self.watchdog.probe(self._engine)
 
     async def _wake(self, tags: set[str]) -> None:
         _ = self.engine

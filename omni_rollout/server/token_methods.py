@@ -31,7 +31,7 @@ class TokenMethods:
         settings = as_dict(sampling_params, "sampling_params") | {"logprobs": True}
         with self._life.call(request_id) as call:
             if call.interrupted.is_set():
-                self._life.counts["aborted"] += 1
+                self._life.figures.counts["aborted"] += 1
                 return [], [], True
             job = await engine.prepare(Request(prompt_ids, settings, request_id, image_data, video_data))
             if job.settings.n != 1:
@@ -115,7 +115,7 @@ class TokenMethods:
             async with self._life.admit(call, job.cost) as ticket:
                 result = None if ticket is None else await self._life.watchdog.guard(run(job, ticket))
             aborted = result is None or call.interrupted.is_set()
-        self._life.counts["aborted" if aborted else "completed"] += 1
+        self._life.figures.counts["aborted" if aborted else "completed"] += 1
         if result is None or aborted:
             raise UnavailableError("the request was aborted: send it again once the server has resumed")
         return result

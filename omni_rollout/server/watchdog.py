@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
 
 from omni_rollout.errors import EngineError, RolloutError
 from omni_rollout.server.engine import Engine
@@ -21,12 +21,14 @@ class Watchdog:
         self._on_death = on_death
         self._guarded: set[asyncio.Future] = set()
         self._tasks: list[asyncio.Task] = []
+        self._probe: asyncio.Task | None = None
 
     def watch(self, engine: Engine, is_generating: Callable[[], bool]) -> None:
-        self._tasks = [
-            asyncio.create_task(self._look_for_death(engine)),
-            asyncio.create_task(self._look_for_stalls(engine, is_generating)),
-        ]
+        self.while_alive(self._look_for_death(engine))
+        self.while_alive(self._look_for_stalls(engine, is_generating))
+
+    def while_alive(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.append(asyncio.create_task(work))
 
     def declare_dead(self, cause: str) -> None:
         if self.cause is None:
@@ -53,6 +55,12 @@ class Watchdog:
             self._guarded.discard(over)
             task.cancel()
 
+    async def probe(self, engine: Engine) -> None:
+        """Declare the engine dead unless its workers and their devices answer. Callers at one time share a ping."""
+        if self._probe is None or self._probe.done():
+            self._probe = asyncio.create_task(self._ping(engine))
+        await asyncio.shield(self._probe)
+
     async def _look_for_death(self, engine: Engine) -> None:
         while True:
             await asyncio.sleep(CHECK_SECONDS)
@@ -63,17 +71,20 @@ class Watchdog:
                 self.declare_dead(str(error))
 
     async def _look_for_stalls(self, engine: Engine, is_generating: Callable[[], bool]) -> None:
-        deadline = engine.config.options.stall_timeout
-        interval = min(PING_SECONDS, deadline)
+        interval = min(PING_SECONDS, engine.config.options.stall_timeout)
         while True:
             await asyncio.sleep(interval)
             # Workers answer between steps, so a ping that waits too long means a step that never ends.
             if is_generating():
-                try:
-                    await self.guard(engine.rpc("ping"), "a ping (stall_timeout)", deadline)
-                except RolloutError as error:
-                    logger.error("%s", error)
-                    self.declare_dead(str(error))
+                await self.probe(engine)
+
+    async def _ping(self, engine: Engine) -> None:
+        try:
+            await self.guard(engine.rpc("ping"), "a ping (stall_timeout)", engine.config.options.stall_timeout)
+        except RolloutError as error:
+            if self.cause is None:
+                logger.error("%s", error)
+            self.declare_dead(str(error))
 
 
 async def _without_exit(work: Awaitable[T]) -> T:

@@ -142,6 +142,7 @@ class TokenEngine(Engine):
 
     async def sleep(self) -> None:
         if self.vllm_config.model_config.enable_sleep_mode:
+            await self.rpc("park_adapter", True)
             with engine_call("sleep"):
                 await self.llm.sleep(level=1)
 
@@ -149,6 +150,8 @@ class TokenEngine(Engine):
         if self.vllm_config.model_config.enable_sleep_mode:
             with engine_call("wake_up"):
                 await self.llm.wake_up(sorted(tags))
+            if "weights" in tags:
+                await self.rpc("park_adapter", False)
 
     async def stats(self) -> dict[str, float]:
         return {name: self._counters[name] for name in _Counting.NAMES}

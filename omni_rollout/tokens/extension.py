@@ -41,6 +41,11 @@ class TokenExtension(ColocatedWorker):
             self._token_policy = TokenPolicy(self.get_model(), self.vllm_config)
         return self._token_policy
 
+    def park_adapter(self, parked: bool) -> None:
+        # Not every model that generates can be synced, so no policy is made just for this.
+        if self._token_policy is not None:
+            super().park_adapter(parked)
+
     def try_media(self, kind: str, encoded: str, length: int, embeddings: int) -> str | None:
         return media_fault(self.get_model(), self.device, kind, encoded, length, embeddings)
 

@@ -20,7 +20,10 @@ FIXED = {
     "skip_tokenizer_init": (False, "outputs carry their text"),
     "worker_extension_cls": ("omni_rollout.tokens.extension.TokenExtension", "weight sync needs it"),
 }
-TRAINER_KEYS = ("max_model_len", "max_num_batched_tokens", "enable_chunked_prefill", "enable_prefix_caching")
+TRAINER_KEYS = (
+    *("max_model_len", "max_num_batched_tokens", "enable_chunked_prefill", "enable_prefix_caching"),
+    "quantization",
+)
 MAX_BEAM_WIDTH = 64
 
 

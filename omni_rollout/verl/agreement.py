@@ -25,6 +25,8 @@ def disagreements(rollout: Mapping[str, Any], model: Any, architecture: str | No
                 )
             if key in (options.get("sampling") or {}) and key not in ours:
                 yield f"the trainer never sees engine_kwargs.omni_rollout.sampling.{key}; set rollout.{section}.{key}"
+    if _get(model, "transformer_subfolder") not in (None, "transformer"):
+        yield "the trainer sends its weights as `transformer` whichever it trains; unset model.transformer_subfolder"
 
     pipeline = rollout.get("pipeline") or {}
     if (architecture or _get(model, "architecture")) == "WanPipeline":

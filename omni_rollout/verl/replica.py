@@ -11,8 +11,11 @@ from verl.workers.rollout.replica import RolloutReplica
 
 from omni_rollout.errors import InputError
 from omni_rollout.server.actor import MAX_CONCURRENCY, RolloutServer
+from omni_rollout.server.figures import show_figures
 from omni_rollout.verl.agreement import disagreements
+from omni_rollout.verl.keys import unknown_keys
 from omni_rollout.verl.settings import server_config
+from omni_rollout.verl.versions import misfits
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +27,8 @@ class OmniRolloutReplica(RolloutReplica):
         config = server_config(self.config, self.rollout_mode)
         for disagreement in disagreements(config, self.model_config):
             logger.warning("The trainer's log-probs will not match the rollout's: %s", disagreement)
+        for doubt in (*unknown_keys(config), *misfits()):
+            logger.warning("%s", doubt)
         places = [await worker.__ray_call__.remote(_place) for worker in self.workers]
         role = "reward_" if self.is_reward_model else "teacher_" if self.is_teacher_model else ""
         environment = {
@@ -46,8 +51,12 @@ class OmniRolloutReplica(RolloutReplica):
             cuda_visible_devices=",".join(device for _, devices in places for device in devices),
         )
         self.servers.append(server)
+        host = await server.__ray_call__.remote(_join_trainer)
         await server.launch_server.remote()
-        self._server_address = "{}:{}".format(*await server.get_server_address.remote())
+        # verl gives this address to Prometheus, which may be on another node. Only a reward model is called on it.
+        scraped = not role and (config.get("prometheus") or {}).get("enable")
+        address = server.serve_metrics.remote(host) if scraped else server.get_server_address.remote()
+        self._server_address = "{}:{}".format(*await address)
 
     async def abort_all_requests(self, reject_request: bool = False) -> dict[str, Any]:
         return await self._server_handle.abort_all_requests.remote(reject_request=reject_request)
@@ -63,3 +72,9 @@ class OmniRolloutReplica(RolloutReplica):
 def _place(worker: Any) -> tuple[str, list[str]]:
     context = ray.get_runtime_context()
     return context.get_node_id(), context.get_accelerator_ids().get(get_resource_name(), [])[:1]
+
+
+def _join_trainer(server: Any) -> str:
+    """Runs in the actor, whose output Ray copies to the trainer's log. Gives its node's address."""
+    show_figures()
+    return ray.util.get_node_ip_address()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from omni_rollout.server.config import RolloutMode, with_options
+from omni_rollout.server.config import RolloutMode, with_checkpoint_loaded, with_options
 from omni_rollout.validation import as_dict, plain
 
 
@@ -12,9 +12,9 @@ def server_config(config: Any, rollout_mode: Any) -> dict[str, Any]:
     if as_dict(kwargs.get("vllm_omni"), "engine_kwargs.vllm_omni").get("output_mode") != "ar":
         # Its Wan trainer gives the model each timestep as an integer.
         kwargs["omni_rollout"]["sampling"] = {"whole_timesteps": True, **(kwargs["omni_rollout"].get("sampling") or {})}
-    if mode is not RolloutMode.HYBRID and given.get("load_format") == "dummy":
+    if mode is not RolloutMode.HYBRID:
         # Only a trainer in the same process is sure to send weights before the first request.
-        given["load_format"] = "auto"
+        given = with_checkpoint_loaded(given)
     if mode is RolloutMode.STANDALONE:
         # verl may put a server with GPUs of its own to sleep, and never wakes it.
         given["free_cache_engine"] = False

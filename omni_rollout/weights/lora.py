@@ -3,6 +3,7 @@
 It is not merged into the weights: in bfloat16, merging would round away a young adapter's small changes.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,11 +55,20 @@ def set_terms(layer: Any, terms: list[Term]) -> None:
     """Replace the layer's adapter. The first time, this makes the layer look for one."""
     if not hasattr(layer, "lora_terms"):
         if isinstance(layer, nn.Linear):
-            layer.register_forward_hook(lambda layer, inputs, output: _add_terms(layer, inputs[0], output))
+            # Compiled blocks share a graph that checks a layer's class, and would pass over a hook.
+            layer.__class__ = _with_lora(type(layer))
         else:
             # Wrapped inside the layer's own collectives, so that a sharded adapter needs none.
             layer.quant_method = _WithLora(layer.quant_method)
     layer.lora_terms = terms
+
+
+@functools.cache
+def _with_lora(linear: Any) -> type:
+    def forward(layer: Any, x: Tensor) -> Tensor:
+        return _add_terms(layer, x, linear.forward(layer, x))
+
+    return type(f"{linear.__name__}WithLora", (linear,), {"forward": forward})
 
 
 class _WithLora:

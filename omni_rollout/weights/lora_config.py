@@ -11,6 +11,7 @@ from omni_rollout.validation import as_dict, parse
 
 # Each changes the computation without adding a tensor whose name would give it away.
 UNSUPPORTED = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication", "fan_in_fan_out")
+ALL_LINEAR = "all-linear"
 
 
 class LoraSettings(BaseModel):
@@ -19,6 +20,10 @@ class LoraSettings(BaseModel):
     use_rslora: bool = False
     rank_pattern: dict[str, int] = {}
     alpha_pattern: dict[str, float] = {}
+    target_modules: str | list[str] | None = None
+    exclude_modules: str | list[str] | None = None
+    layers_to_transform: int | list[int] | None = None
+    layers_pattern: str | list[str] | None = None
 
     @classmethod
     def read(cls, config: dict[str, Any]) -> "LoraSettings":
@@ -28,6 +33,14 @@ class LoraSettings(BaseModel):
             if config.get(key):
                 raise InputError("is not supported", f"peft_config.{key}")
         return parse(cls, config, "peft_config.")
+
+    def targets(self, layer: str, is_linear: bool) -> bool:
+        """Whether PEFT puts an adapter on the module of this name. A config without targets claims none."""
+        from peft.tuners.tuners_utils import check_target_module_exists
+
+        if self.target_modules == ALL_LINEAR:
+            return is_linear and self.model_copy(update={"target_modules": [layer]}).targets(layer, is_linear)
+        return bool(self.target_modules and check_target_module_exists(self, layer))
 
     def rank(self, layer: str) -> int:
         return _for_layer(self.rank_pattern, layer, self.r)

@@ -16,6 +16,7 @@ import torch
 import zmq
 from torch import Tensor
 
+from omni_rollout.devices import wait_for
 from omni_rollout.errors import WeightSyncError
 from omni_rollout.weights.address import SyncLink, is_our_socket
 
@@ -73,9 +74,8 @@ def receive_buckets(
                     buffer = _open_buffer(message, device)
             except Exception as error:
                 failure = failure or error
-            if device.type != "cpu":
-                # The sender overwrites the buffer as soon as it has the reply.
-                torch.accelerator.synchronize(device)
+            # The sender overwrites the buffer as soon as it has the reply.
+            wait_for(device)
             if last:
                 buffer = None
             connection.reply()

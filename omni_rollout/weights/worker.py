@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from omni_rollout.devices import wait_for
 from omni_rollout.errors import RolloutError, WeightSyncError
 from omni_rollout.weights.address import SyncLink
 from omni_rollout.weights.lora_config import LoraSettings, plain_lora_config
@@ -31,7 +32,12 @@ class ColocatedWorker:
         raise NotImplementedError
 
     def ping(self) -> int:
+        """Raises if an earlier error has left the device unusable."""
+        wait_for(self.device)
         return os.getpid()
+
+    def park_adapter(self, parked: bool) -> None:
+        self.rollout_policy().move_adapter(torch.device("cpu") if parked else self.device)
 
     def set_pending_lora_peft_config(self, peft_config: Any) -> None:
         """Make the next update a LoRA."""

@@ -1,0 +1,50 @@
+"""A replica's `/metrics`, in Prometheus's format. It never waits for the engine."""
+
+from collections.abc import Iterator
+
+from fastapi import FastAPI, Response
+from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from omni_rollout.server.lifecycle import Lifecycle, State
+
+PREFIX = "omni_rollout_replica_"
+COUNTERS = {
+    "completed": "Samples that were finished",
+    "aborted": "Samples that were interrupted",
+    "failed": "Samples that raised",
+    "truncated": "Samples whose prompt was truncated",
+    "weight_updates": "Weight updates applied",
+}
+
+
+class ReplicaMetrics(Collector):
+    def __init__(self, life: Lifecycle) -> None:
+        self._life = life
+
+    def collect(self) -> Iterator[Metric]:
+        life, figures = self._life, self._life.figures
+        for name, description in COUNTERS.items():
+            yield CounterMetricFamily(PREFIX + name, description, figures.counts[name])
+        gauges = {
+            "running": life.gate.running,
+            "waiting": life.gate.waiting,
+            "policy_version": life.policy_version,
+            "last_update_seconds": figures.update_seconds,
+            **{f"engine_{name}": value for name, value in figures.engine_counters.items()},
+        }
+        for name, value in gauges.items():
+            yield GaugeMetricFamily(PREFIX + name, name.replace("_", " "), value)
+        states = GaugeMetricFamily(PREFIX + "state", "1 for the state that it is in", labels=["state"])
+        for state in State:
+            states.add_metric([state.value], state is life.state)
+        yield states
+
+
+def with_metrics(app: FastAPI, life: Lifecycle) -> FastAPI:
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(ReplicaMetrics(life)), media_type=CONTENT_TYPE_LATEST)
+
+    return app

@@ -1,0 +1,32 @@
+"""Which releases of verl and peft go with verl-omni."""
+
+import importlib.metadata
+from collections.abc import Iterator
+
+from packaging.specifiers import SpecifierSet
+
+TRIED = "0.2.0rc1"
+NEEDS = {
+    "peft": ("==0.20.*", "with a later one, its first LoRA sync collects 0 parameters"),
+    "verl": ("==0.9.0.dev0", "it imports only with the commit that it pins"),
+}
+
+
+def installed(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def misfits() -> Iterator[str]:
+    """Of a verl-omni that has not been tried, nothing is known."""
+    if installed("verl-omni") != TRIED:
+        return
+    for package, (wanted, reason) in NEEDS.items():
+        version = installed(package)
+        if version is None or not SpecifierSet(wanted).contains(version, prereleases=True):
+            yield (
+                f"verl-omni {TRIED} needs {package}{wanted} and has {version}: {reason}; "
+                "run the install command in docs/verl.md"
+            )

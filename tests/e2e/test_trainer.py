@@ -1,0 +1,94 @@
+"""verl-omni's whole trainer, from a cold start. It runs in an environment of its own, given as --trainer-python."""
+
+import re
+import subprocess
+
+import pytest
+
+pytestmark = pytest.mark.timeout(1800)
+
+STEPS = 3
+MODEL, ACTOR, ROLLOUT = (f"actor_rollout_ref.{section}" for section in ("model", "actor", "rollout"))
+FLOAT32 = [f"{ROLLOUT}.dtype=float32", f"+{ACTOR}.fsdp_config.mixed_precision={{param_dtype:fp32}}"]
+QWEN = ["+configs=qwen_image_flow_grpo"]
+SUMMON = [f"{ROLLOUT}.layered_summon=true"]
+FSDP2 = [f"{ACTOR}.strategy=fsdp2"]
+MIX = [
+    f"{MODEL}.algorithm=mix_grpo",
+    *("algorithm.adv_estimator=flow_grpo", f"{ACTOR}.diffusion_loss.loss_mode=flow_grpo"),
+]
+NFT = [
+    *(f"{MODEL}.algorithm=diffusion_nft", f"{MODEL}.model_type=diffusion_nft_model"),
+    *(f"{MODEL}.policy_state_adapters=[default,old]", f"{ROLLOUT}.rollout_adapter=old"),
+    *(f"{ROLLOUT}.calculate_log_probs=false", f"{ROLLOUT}.pipeline.true_cfg_scale=1.0"),
+    "algorithm.trainer_type=direct_preference",
+]
+DUMMY = [f"{ROLLOUT}.load_format=dummy"]
+# The window that validation inherits ends after its last step.
+SHORT_VALIDATION = [f"{ROLLOUT}.val_kwargs.pipeline.num_inference_steps=3"]
+
+# The options of `rehearse`, the trainer's overrides, and the kind of sync.
+RUNS = {
+    "lora-bfloat16": ([], [*QWEN, *SUMMON, f"{ACTOR}.fsdp_config.model_dtype=bfloat16"], "lora"),
+    "lora-float32": ([], [*QWEN, *FLOAT32, *FSDP2, *DUMMY, *SHORT_VALIDATION], "lora"),
+    "full": ([], [*QWEN, *FLOAT32, *DUMMY, f"{MODEL}.lora_rank=0"], "full"),
+    "mix-grpo": ([], [*QWEN, *FLOAT32, *SUMMON, *MIX], "lora"),
+    "sd3-v1": (["--family=sd3"], ["+configs=sd35_flow_grpo", *FLOAT32, *FSDP2, "trainer.use_v1=true"], "lora"),
+    "wan": (["--family=wan-ti2v"], ["+configs=wan22_dance_grpo", *FLOAT32], "full"),
+    "edit": (
+        ["--family=qwen-image-edit-plus"],
+        [*QWEN, *FLOAT32, *SUMMON, f"{ROLLOUT}.pipeline.max_sequence_length=8192"],
+        "lora",
+    ),
+    "diffusion-nft": ([], [*QWEN, *SUMMON, *NFT], "lora"),
+    "two-ranks": (["--gpus=2"], [*QWEN, *FLOAT32, *SUMMON], "lora"),
+}
+
+
+@pytest.fixture
+def rehearse(request, tmp_path):
+    python = request.config.getoption("--trainer-python")
+    if not python:
+        pytest.skip("needs --trainer-python")
+
+    def run(options, overrides):
+        module = "main_diffusion_v1" if "trainer.use_v1=true" in overrides else "main_diffusion"
+        trainer = [python, "-m", f"verl_omni.trainer.{module}", "hydra.searchpath=[pkg://omni_rollout]", *overrides]
+        command = [python, "-m", "omni_rollout", "rehearse", f"--steps={STEPS}", *options, "--", *trainer]
+        with (tmp_path / "log").open("w") as log:
+            status = subprocess.run(command, cwd=tmp_path, stdout=log, stderr=log).returncode
+        return status, (tmp_path / "log").read_text(errors="replace")
+
+    return run
+
+
+def logged(log, metric):
+    return [float(value) for value in re.findall(rf"{metric}:(?:np\.float\d+\()?([-+.\w]+)", log)]
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_three_steps(rehearse, name):
+    options, overrides, kind = RUNS[name]
+    status, log = rehearse(options, overrides)
+    assert status == 0, log[-6000:]
+
+    norms = logged(log, "actor/grad_norm")
+    assert len(norms) == STEPS
+    assert min(norms) > 0
+    fingerprints = re.findall(rf"replica 0 sync: {kind}, .* 0 missing, fingerprint (\w+)", log)
+    assert len(set(fingerprints)) > STEPS, "each optimizer step must change the engine's weights"
+    assert len(re.findall(r"replica 0 rollout: [1-9]\d* samples .* 0 failed", log)) >= STEPS
+    assert "val-core" in log
+    assert "does not know it" not in log
+    if name != "diffusion-nft":
+        gaps = logged(log, "logprob_abs_diff_max")
+        print(f"{name}: the largest gap is {max(gaps):.1e}")
+        assert len(gaps) == STEPS
+        assert max(gaps) < (1e-5 if FLOAT32[0] in overrides else 1e-3)
+
+
+def test_an_adapter_that_the_trainer_sends_in_part_ends_the_run_before_its_first_step(rehearse):
+    status, log = rehearse([], [*QWEN, *SUMMON, f"{MODEL}.target_modules=all-linear"])
+    assert status != 0
+    assert re.search(r"the adapter lacks 6 of the layers .*img_in", log)
+    assert not logged(log, "actor/grad_norm")
