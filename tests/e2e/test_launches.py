@@ -1,13 +1,16 @@
 """Tests that need an engine of their own."""
 
 import asyncio
+import gc
 import os
+import re
 import shutil
-import signal
 import sys
 import time
 from collections import Counter
+from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 import ray
@@ -42,6 +45,10 @@ FLOAT32 = {"dtype": "float32", "enforce_eager": True}
         ({}, {"architecture": "UnknownPipeline"}, "no family runs 'UnknownPipeline'; the known ones are Flux"),
         ({"pipeline_model_parallel_size": 2}, {}, "pipeline_model_parallel_size: must be 1"),
         ({"engine_kwargs": {"vllm_omni": {"max_num_seq": 1}}}, {}, "did you mean 'max_num_seqs'"),
+        ({"quantization": "fp8"}, {}, "^quantization: cannot be 'fp8'"),
+        ({"engine_kwargs": {"vllm_omni": {"quantization": "fp8"}}}, {}, "vllm_omni.quantization: cannot be"),
+        ({"engine_kwargs": {"vllm_omni": {"usp": 2}}}, {}, "vllm_omni.ulysses_degree: cannot be 2"),
+        ({"engine_kwargs": {"vllm_omni": {"ring_degree": 2}}}, {}, "vllm_omni.ring_degree: cannot be 2"),
         ({"algo": {"noise_levl": 1}}, {}, "did you mean 'noise_level'"),
     ],
 )
@@ -56,16 +63,6 @@ def test_float32_is_kept_from_flash_attention(tiny_qwen, dtype, backend):
 
     config = ServerConfig.read({"dtype": dtype, "rollout_attn_backend": "FLASH_ATTN"}, {"path": tiny_qwen})
     assert engine_arguments(config, str(tiny_qwen), {}).diffusion_attention_config["default"]["backend"] == backend
-
-
-def test_a_platform_that_names_no_pass_size_gets_the_default(tiny_qwen, monkeypatch):
-    from vllm_omni.platforms.interface import UnspecifiedOmniPlatform
-
-    from omni_rollout.engine import diffusion
-
-    monkeypatch.setattr(diffusion, "current_omni_platform", UnspecifiedOmniPlatform())
-    engine = diffusion.DiffusionEngine(ServerConfig.read({}, {"path": tiny_qwen}))
-    assert engine.arguments.custom_pipeline_args["max_batch_tokens"] == 32_768
 
 
 def test_generate_before_the_launch_is_refused(tiny_qwen):
@@ -124,6 +121,97 @@ def test_bfloat16s_tolerance_allows_for_the_rounding_of_late_steps():
     assert check(samples[0], tolerance=0.5, **sent).tolerances == [0.5] * 9
 
 
+def test_an_adapter_on_a_dummy_load_takes_the_unsent_base_from_the_checkpoint(tiny_qwen, tmp_path):
+    folder = shutil.copytree(tiny_qwen, tmp_path / "fp16")
+    for file in folder.glob("*/*.safetensors"):
+        file.rename(file.with_suffix(".fp16.safetensors"))
+    check = ReplayCheck(folder)
+    blocks = {name: tensor for name, tensor in check.transformer.state_dict().items() if "transformer_blocks" in name}
+    disturb(blocks.values())
+    with BlockingServer(FLOAT32 | {"load_format": "dummy_dtensor"}, {"path": folder}) as server:
+        assert server.update_weights(blocks)["missing"] == 13
+        add_lora(check.transformer)
+        assert server.update_weights(check.transformer)["missing"] == 0
+        sent = request(server)
+        assert check(server.generate(**sent), **sent).cause is None
+
+
+def test_a_lost_device_is_a_dead_engine_and_another_error_is_not(tiny_qwen, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("an illegal memory access")
+
+    with BlockingServer(FLOAT32, {"path": tiny_qwen}) as server:
+        monkeypatch.setattr("omni_rollout.pipelines.qwen_image.QwenImage.predict", fail)
+        for lost in (False, True):
+            if lost:
+                monkeypatch.setattr(torch.get_device_module(), "synchronize", fail)
+            with pytest.raises(EngineError, match="illegal memory access"):
+                server.generate(**request(server))
+            assert (server.errored(), server.get_status()["state"]) == (lost, "failed" if lost else "serving")
+        monkeypatch.undo()
+
+
+@pytest.mark.parametrize("trainer_starts", ["before", "after"])
+def test_a_trainer_in_the_same_process_has_its_own_process_groups(tiny_qwen, monkeypatch, trainer_starts):
+    dist = torch.distributed
+
+    def start_trainer():
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        return dist.new_group()
+
+    monkeypatch.setenv("RANK", "3")
+    monkeypatch.delenv("MASTER_PORT", raising=False)
+    group = start_trainer() if trainer_starts == "before" else None
+    try:
+        with BlockingServer(FLOAT32, {"path": tiny_qwen}) as server:
+            group = group or start_trainer()
+            assert server.generate(**request(server)).stop_reason == "completed"
+        # Other ranks of a trainer count their groups from the same number, and look them up by it.
+        assert group.group_name == "1"
+        assert dist.distributed_c10d._resolve_process_group("1") is group
+        dist.barrier(group)
+        assert (os.environ["RANK"], os.environ.get("MASTER_PORT")) == ("3", None)
+    finally:
+        dist.destroy_process_group()
+
+
+def test_a_shutdown_leaves_no_weights_in_the_process(tiny_qwen):
+    def engine_modules():
+        gc.collect()
+        return [each for each in gc.get_objects() if type(each).__name__ in ("QwenEmbedRope", "LogProbPipeline")]
+
+    before = len(engine_modules())
+    with BlockingServer(FLOAT32, {"path": tiny_qwen}) as server:
+        server.generate(**request(server))
+        assert len(engine_modules()) >= before + 2
+    assert len(engine_modules()) <= before
+
+
+def test_each_sync_and_phase_is_logged_and_the_trainers_profiler_is_followed(tiny_qwen, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("omni_rollout.server.lifecycle.REPORT_SECONDS", 0.05)
+    caplog.set_level("INFO", "omni_rollout.server.figures")
+    config = FLOAT32 | {"disable_log_stats": False, "profiler": {"enable": True, "save_path": str(tmp_path)}}
+    with BlockingServer(config, {"path": tiny_qwen}) as server:
+        server.update_weights(tiny_qwen, version=7)
+        assert re.search(r"replica 0 sync: full, version 7, 77 tensors, 0.9 MiB in .* 0 missing", caplog.text)
+        server.generate_group(**request(server, max_sequence_length=6, truncate_prompt=True, **LONG), n=3)
+        wait_until(lambda: "rollout:" in caplog.text, 60)
+        assert re.search(
+            r"rollout: 3 samples in .*, version 7, mean batch [3-6].\d, 3 truncated, 0 aborted", caplog.text
+        )
+        assert re.search(r"so far: .* 3 running, 0 waiting", caplog.text)
+
+        host, port = server.serve_metrics("127.0.0.1")
+        for address in (server.get_server_address(), (host, port)):
+            metrics = httpx.get("http://{}:{}/metrics".format(*address)).text
+            for line in ("completed_total 3.0", "policy_version 7.0", 'state{state="serving"} 1.0'):
+                assert f"\nomni_rollout_replica_{line}\n" in metrics
+        assert httpx.get(f"http://{host}:{port}/v1/models").status_code == 404
+
+        server.start_profile(role="e2e")
+        assert [Path(trace).parent for trace in server.stop_profile()] == [tmp_path]
+
+
 def test_nan_weights_are_an_error_and_guidance_without_a_negative_warns_once(tiny_qwen, tmp_path, caplog):
     broken = shutil.copytree(tiny_qwen, tmp_path / "broken")
     [file] = broken.glob("transformer/*.safetensors")
@@ -159,7 +247,9 @@ def test_a_pass_is_capped_by_its_tokens_and_sleep_frees_the_weights(tmp_path):
 
 @pytest.mark.skipif(torch.accelerator.device_count() == 1, reason="two ranks need two accelerators, or none")
 def test_two_ranks_from_a_dummy_load_to_a_workers_death(ray_cluster, tiny_qwen):
-    server = Remote.launch(FLOAT32 | {"tensor_model_parallel_size": 2, "load_format": "dummy"}, tiny_qwen, gpus=2)
+    extension = {"vllm_omni": {"worker_extension_cls": "tests.e2e.faulty_rank.FaultyExtension"}}
+    config = FLOAT32 | {"tensor_model_parallel_size": 2, "load_format": "dummy", "engine_kwargs": extension}
+    server = Remote.launch(config, tiny_qwen, gpus=2)
     check, sent = ReplayCheck(tiny_qwen), request(server)
     with pytest.raises(UnavailableError, match="no weights have been synced"):
         server.generate(**sent)
@@ -188,7 +278,7 @@ def test_two_ranks_from_a_dummy_load_to_a_workers_death(ray_cluster, tiny_qwen):
     # Python's own helper lives as long as the actor.
     engines = [process for process in family if "resource_tracker" not in str(process.cmdline())]
     running = start_and_step(server, request(server, num_inference_steps=1000, sde_window_size=2))
-    workers[1].send_signal(signal.SIGKILL)
+    server.collective_rpc("run_out_of_memory_once", args=(1,))
     with pytest.raises(EngineError):
         running.result(timeout=60)
     with pytest.raises(EngineError):

@@ -107,7 +107,8 @@ def test_replicas_start_together_on_two_nodes_and_share_the_cores(pool):
     assert (len(nodes), pool.metrics()["launch_failures"]) == (2, 0)
     assert len({ray.get(server.get_server_address.remote()) for server in pool.servers}) == 2
     threads = [ray.get(server.collective_rpc.remote("engine_settings"))[0]["threads"] for server in pool.servers]
-    assert sum(threads) <= max(2, len(os.sched_getaffinity(0)))
+    # Only a CPU worker is given a share of the cores.
+    assert torch.accelerator.is_available() or sum(threads) <= max(2, len(os.sched_getaffinity(0)))
 
 
 def test_groups_come_in_order_and_equal_a_servers_own(pool, requests, undisturbed):

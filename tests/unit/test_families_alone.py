@@ -133,3 +133,66 @@ def test_another_package_adds_a_family_through_an_entry_point(tmp_path, monkeypa
         open_family(TOY_MODEL, "MyPipeline")
     monkeypatch.syspath_prepend(tmp_path)
     assert type(open_family(TOY_MODEL, "MyPipeline")) is importlib.import_module("outside").Mine
+
+
+def loaded(family):
+    family = open_family(family.checkpoint.folder)
+    family.load(torch.float32, torch.device("cpu"), lambda part: None)
+    return family
+
+
+def encoded(family, arguments, **given):
+    settings = resolve_settings(given, family.defaults)
+    return family.encode(read_prompts(family, Request(**arguments), settings)[0], settings)
+
+
+@torch.no_grad()
+def test_each_of_sd3s_clips_reads_its_own_tokens(families):
+    family, text = loaded(families["sd3"]), "stop! go!"
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(family.checkpoint.folder)
+    embeds, _, pooled, _ = pipeline.encode_prompt(text, None, None, do_classifier_free_guidance=False)
+    sent = tokenize_prompts(family, text)
+    ours = encoded(family, sent)
+    torch.testing.assert_close((ours["prompt_embeds"], ours["pooled_prompt_embeds"]), (embeds[0], pooled[0]))
+    del sent["extra_prompt_ids"]["clip_2"]
+    assert not encoded(family, sent)["prompt_embeds"].allclose(embeds[0], atol=1e-3)
+    # Stored partial states hold a hash of these ids.
+    assert set(tokenize_prompts(family, "stop go")["extra_prompt_ids"]) == {"clip", "t5"}
+
+
+@torch.no_grad()
+def test_an_edits_encoder_gets_all_that_the_processor_gives(tmp_path):
+    family, image = (
+        loaded(open_family(build_tiny_model("qwen-image-edit", tmp_path))),
+        Image.effect_noise((112, 112), 50),
+    )
+    processor, encoder = family.checkpoint.load("processor"), family.checkpoint.load("text_encoder")
+    inputs = processor(
+        text=processor.tokenizer.decode(tokenize_prompts(family, "a hat", None, image)["prompt_ids"]),
+        images=[image.convert("RGB")],
+        return_tensors="pt",
+    )
+    sent = {"prompt_ids": inputs.input_ids[0], "image_data": [image]}
+    ours = encoded(family, sent, condition_pixels=32 * 32, max_sequence_length=8192)["prompt_embeds"]
+    torch.testing.assert_close(ours, encoder.model(**inputs).last_hidden_state[0, 64:])
+    del inputs["mm_token_type_ids"]
+    assert not ours.allclose(encoder.model(**inputs).last_hidden_state[0, 64:], atol=1e-4)
+
+
+def test_a_long_limit_is_accepted_and_a_prompt_past_the_positions_is_not(families):
+    qwen, settings = families["qwen-image"], resolve_settings({"max_sequence_length": 8192}, {})
+    assert read_prompts(qwen, Request([5] * (34 + 4064)), qwen.check_settings(settings))
+    with pytest.raises(InputError, match=r"prompt_ids: has 4065 tokens, .* positions for 4064"):
+        read_prompts(qwen, Request([5] * (34 + 4065)), settings)
+    with pytest.raises(InputError, match="max_sequence_length: must be at most 4096"):
+        families["flux"].check_settings(settings)
+
+
+def test_frozen_parts_are_read_on_the_host_and_then_moved(families, monkeypatch):
+    family, defaults = open_family(families["sd3"].checkpoint.folder), []
+    load = family.load_frozen
+    monkeypatch.setattr(family, "load_frozen", lambda part: defaults.append(torch.empty(0).device.type) or load(part))
+    with torch.device("meta"):
+        family.load(torch.float32, torch.device("meta"), lambda part: torch.nn.Linear(1, 1))
+    assert defaults == ["cpu"] * 4
+    assert all(parameter.is_meta for part in family.parts.values() for parameter in part.parameters())

@@ -257,3 +257,22 @@ def test_the_command_loads_nothing_heavy(tmp_path):
     output = subprocess.check_output([sys.executable, "-c", program, tmp_path / "p.csv"]).splitlines()
     assert [json.loads(line)["prompt"] for line in output[:-1]] == PROMPTS
     assert output[-1] == b"[]"
+
+
+@pytest.mark.parametrize("images", [{"image": "0.png"}, {"media": [{"modality": "image", "uri": "0.png"}]}])
+def test_input_images_may_lie_in_another_folder(read, tmp_path, images):
+    (tmp_path / "0.png").touch()
+    line = json.dumps({"prompt": "make it red", **images})
+    assert read("edit.jsonl", line, image_folder=tmp_path) == [PromptRow("make it red", images=(tmp_path / "0.png",))]
+    with pytest.raises(InputError, match=r"'0\.png' is not a file .*--image-folder"):
+        read("edit.jsonl", line)
+    with pytest.raises(InputError, match="--image-folder: there is no folder"):
+        read("edit.jsonl", line, image_folder=tmp_path / "absent")
+
+
+def test_other_media_are_never_dropped_in_silence(read):
+    clip, picture = {"modality": "video", "uri": "0.mp4"}, {"modality": "image", "uri": "data:,"}
+    assert read("m.jsonl", json.dumps({"prompt": "a", "media": "oil paint"}))[0].extra == {"media": "oil paint"}
+    assert read("m.jsonl", json.dumps({"prompt": "a", "media": [clip]}))[0].extra == {"media": [clip]}
+    with pytest.raises(InputError, match="has 'video' media"):
+        read("m.jsonl", json.dumps({"prompt": "a", "media": [clip, picture]}))

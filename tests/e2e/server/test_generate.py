@@ -166,3 +166,18 @@ def test_the_openai_app_is_served_on_loopback(server):
         body = {"prompt": "a red fox", "size": "96x64", "num_inference_steps": 2}
         [picture] = client.post("/v1/images/generations", json=body).json()["data"]
     assert Image.open(io.BytesIO(base64.b64decode(picture["b64_json"]))).size == (96, 64)
+
+
+def test_a_request_without_a_step_takes_the_servers(server):
+    sliding = {"sample_strategy": "progressive", "sde_window_size": 1, "share_start": True}
+    named = {step: server.generate(**request(server, global_steps=step, **sliding)) for step in (0, 3)}
+    server.set_global_steps(3)
+    try:
+        lone = server.generate(**request(server, **sliding), requested_outputs=None)
+        [grouped] = server.generate_group(**request(server, global_steps=None, **sliding)).samples()
+        assert_same_sample(server.generate(**request(server, global_steps=0, **sliding)), named[0])
+    finally:
+        server.set_global_steps(None)
+    for output in (lone, grouped):
+        assert_same_sample(output, named[3])
+    assert lone.extra_fields["all_timesteps"] < named[0].extra_fields["all_timesteps"]

@@ -12,6 +12,7 @@ from tests.e2e.support import Remote
 
 # Prefill comes in chunks of 64 tokens, and the cache holds 1,536, so that chunking and preemption both happen.
 ENGINE = {"output_mode": "ar", "max_model_len": 1024, "max_num_batched_tokens": 64, "num_gpu_blocks_override": 48}
+ENGINE |= {"block_size": 32}
 CONFIG = {
     "dtype": "float32",
     "enforce_eager": True,

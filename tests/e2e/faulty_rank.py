@@ -1,0 +1,17 @@
+"""A worker extension with which a test makes one rank fail."""
+
+import torch
+
+from omni_rollout.engine.extension import DiffusionExtension
+
+
+class FaultyExtension(DiffusionExtension):
+    def run_out_of_memory_once(self, rank):
+        """Between two blocks, and so between two collectives."""
+
+        def fail(*_):
+            hook.remove()
+            raise torch.OutOfMemoryError
+
+        if self.rank == rank:
+            hook = self.model_runner.pipeline.transformer.transformer_blocks[1].register_forward_pre_hook(fail)

@@ -1,0 +1,50 @@
+"""Each shipped recipe and each published model, launched at its real size as on a GPU, up to the first kernel."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from omni_rollout.files.recipes import load_recipe, shipped_recipes
+from tests.published import PUBLISHED
+
+pytestmark = pytest.mark.skipif(torch.accelerator.is_available(), reason="there is a real accelerator")
+
+
+def recipe_case(name):
+    recipe = load_recipe(name)
+    return recipe["model"].get("path", "Qwen/Qwen-Image"), recipe["model"], recipe["rollout"]
+
+
+CASES = {name: recipe_case(name) for name in shipped_recipes()}
+CASES |= {name: (name, {}, {}) for name in PUBLISHED if name not in [case[0] for case in CASES.values()]}
+
+
+@pytest.fixture(scope="module")
+def found(tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("pretend-cuda")
+    (scratch / "cases.json").write_text(json.dumps(CASES))
+    command = [sys.executable, "-m", "tests.e2e.pretend_cuda", scratch]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+    return json.loads((scratch / "found.json").read_text())
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_launches_and_every_tensor_has_its_place(found, case):
+    launch, (name, _, rollout) = found[case], CASES[case]
+    assert "error" not in launch, launch["error"]
+    assert (launch["platform"], launch["worker"], launch["state"]) == ("CudaOmniPlatform", "DiffusionWorker", "serving")
+    assert (launch["devices"], launch["max_batch_tokens"]) == (["meta"], 32_768)
+    assert launch["attention"] == ("SDPA" if rollout.get("dtype") == "float32" else "FLASH_ATTN")
+    assert (launch["compiled_blocks"] == 0) == rollout.get("enforce_eager", False)
+    assert launch["graphs_in_masked_attention"] == 1
+
+    # The launch has loaded each of diffusers' tensors by name and shape, so equal counts leave none over.
+    ours, diffusers = launch["parameters"]
+    assert ours == diffusers
+    assert round(ours / 1e9, 1) == PUBLISHED[name][2]
+    assert launch["no_place_for_a_lora"] == []
+    assert launch["modules_left"] == 0

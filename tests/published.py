@@ -1,0 +1,60 @@
+"""The published models' transformers, with the keys and sizes of their public config.json files."""
+
+import json
+
+from omni_rollout.tiny.build import build_tiny_model
+
+QWEN = {
+    **{"num_layers": 60, "num_attention_heads": 24, "attention_head_dim": 128, "joint_attention_dim": 3584},
+    **{"in_channels": 64, "out_channels": 16, "patch_size": 2, "axes_dims_rope": [16, 56, 56]},
+    "guidance_embeds": False,
+}
+SD3 = {
+    **{"num_layers": 24, "num_attention_heads": 24, "attention_head_dim": 64, "joint_attention_dim": 4096},
+    **{"caption_projection_dim": 1536, "pooled_projection_dim": 2048, "pos_embed_max_size": 192},
+    **{"in_channels": 16, "out_channels": 16, "patch_size": 2, "sample_size": 128},
+}
+SD35_MEDIUM = SD3 | {"pos_embed_max_size": 384, "qk_norm": "rms_norm", "dual_attention_layers": list(range(13))}
+SD35_LARGE = SD3 | {"num_layers": 38, "num_attention_heads": 38, "caption_projection_dim": 2432, "qk_norm": "rms_norm"}
+FLUX = {
+    **{"num_layers": 19, "num_single_layers": 38, "num_attention_heads": 24, "attention_head_dim": 128},
+    **{"joint_attention_dim": 4096, "pooled_projection_dim": 768, "in_channels": 64, "patch_size": 1},
+    "guidance_embeds": True,
+}
+WAN_14B = {
+    **{"num_layers": 40, "num_attention_heads": 40, "attention_head_dim": 128, "ffn_dim": 13824, "text_dim": 4096},
+    **{"in_channels": 16, "out_channels": 16, "patch_size": [1, 2, 2], "freq_dim": 256, "eps": 1e-6},
+    **{"cross_attn_norm": True, "qk_norm": "rms_norm_across_heads", "rope_max_seq_len": 1024},
+    **{"image_dim": None, "added_kv_proj_dim": None, "pos_embed_seq_len": None},
+}
+WAN_5B = WAN_14B | {
+    "num_layers": 30,
+    "num_attention_heads": 24,
+    "ffn_dim": 14336,
+    "in_channels": 48,
+    "out_channels": 48,
+}
+
+# The tiny family that has the same parts, the transformer's config, and its billions of parameters.
+PUBLISHED = {
+    "Qwen/Qwen-Image": ("qwen-image", QWEN, 20.4),
+    "Qwen/Qwen-Image-Edit": ("qwen-image-edit", QWEN, 20.4),
+    "Qwen/Qwen-Image-Edit-2511": ("qwen-image-edit-plus", QWEN | {"zero_cond_t": True}, 20.4),
+    "stabilityai/stable-diffusion-3-medium-diffusers": ("sd3", SD3, 2.0),
+    "stabilityai/stable-diffusion-3.5-medium": ("sd3", SD35_MEDIUM, 2.2),
+    "stabilityai/stable-diffusion-3.5-large": ("sd3", SD35_LARGE, 8.1),
+    "black-forest-labs/FLUX.1-dev": ("flux", FLUX, 11.9),
+    "Wan-AI/Wan2.2-T2V-A14B-Diffusers": ("wan", WAN_14B, 14.3),
+    "Wan-AI/Wan2.2-TI2V-5B-Diffusers": ("wan-ti2v", WAN_5B, 5.0),
+}
+
+
+def without_weights(name, folder):
+    """A checkpoint whose transformers have the published config and no weights. Its other parts are tiny."""
+    family, config, _ = PUBLISHED[name]
+    for part in build_tiny_model(family, folder).glob("transformer*"):
+        kind = json.loads((part / "config.json").read_text())["_class_name"]
+        for file in part.iterdir():
+            file.unlink()
+        (part / "config.json").write_text(json.dumps({"_class_name": kind, **config}))
+    return folder

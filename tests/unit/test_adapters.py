@@ -1,0 +1,134 @@
+"""A policy's adapter, on a model of plain layers, against PEFT."""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model_state_dict, inject_adapter_in_model
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from omni_rollout.errors import WeightSyncError
+from omni_rollout.weights.lora import Site
+from omni_rollout.weights.lora_config import LoraSettings, plain_lora_config
+from omni_rollout.weights.policy import Policy
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.to_q, self.proj = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        return x + self.proj(self.to_q(x).tanh())
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.proj = nn.Embedding(3, 4), nn.Linear(4, 4)
+        self.blocks = nn.ModuleList(Block() for _ in range(3))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return self.proj(x)
+
+
+class PlainPolicy(Policy):
+    def __init__(self, model):
+        super().__init__({name: tensor.shape for name, tensor in model.state_dict().items()})
+        self.model = model
+
+    def write(self, tensors):
+        self.model.load_state_dict(tensors, strict=False)
+
+    def locate(self, layer):
+        return Site(self.model.get_submodule(layer))
+
+    def parameters(self):
+        return self.model.parameters()
+
+
+def adapted(model, **targets):
+    """PEFT's own model, its adapter's tensors, and the settings as a trainer would send them."""
+    config = LoraConfig(r=2, lora_alpha=4, init_lora_weights=False, **targets)
+    theirs = inject_adapter_in_model(copy.deepcopy(config), copy.deepcopy(model))
+    return theirs, get_peft_model_state_dict(theirs), LoraSettings.read(plain_lora_config(config.to_dict()))
+
+
+TARGETS = [
+    {"target_modules": "all-linear"},
+    {"target_modules": "all-linear", "exclude_modules": ["to_q"]},
+    {"target_modules": ["proj"]},
+    {"target_modules": ["proj", "to_q"], "exclude_modules": r"blocks\.1\..*"},
+    {"target_modules": r"blocks\.[02]\.to_q"},
+    {"target_modules": ["to_q"], "layers_to_transform": [0, 2], "layers_pattern": "blocks"},
+]
+
+
+@given(st.sampled_from(TARGETS), st.sets(st.integers(0, 6), max_size=2))
+def test_an_adapter_is_taken_whole_or_refused_by_the_layers_it_lacks(targets, dropped):
+    policy, x = PlainPolicy(Model()), torch.ones(4)
+    theirs, tensors, settings = adapted(policy.model, **targets)
+    layers = sorted({name.partition(".lora_")[0] for name in tensors})
+    lacking = {layers[index] for index in dropped if index < len(layers)}
+    assume(len(lacking) < len(layers))
+    sent, before = (
+        {name: t for name, t in tensors.items() if name.partition(".lora_")[0] not in lacking},
+        policy.model(x),
+    )
+    if lacking:
+        with pytest.raises(WeightSyncError, match=f"lacks {len(lacking)} of the layers") as refusal:
+            policy.set_adapter(sent, settings)
+        assert set(str(refusal.value).partition("(")[2].partition(")")[0].split(", ")) == lacking
+        assert policy.model(x).equal(before)
+    else:
+        policy.set_adapter(sent, settings)
+        torch.testing.assert_close(policy.model(x), theirs(x))
+
+
+@pytest.mark.parametrize("blocks", ["0", "1", "02"])
+@torch.no_grad()
+def test_compiled_blocks_see_an_adapter_that_only_some_have(blocks):
+    torch.compiler.reset()
+    policy, x = PlainPolicy(Model()), torch.ones(2, 4)
+    theirs, tensors, settings = adapted(policy.model, target_modules=rf"blocks\.[{blocks}]\.proj")
+    for block in policy.model.blocks:
+        block.forward = torch.compile(block.forward, backend="eager", dynamic=True, fullgraph=True)
+    base = policy.model(x)
+    policy.set_adapter(tensors, settings)
+    torch.testing.assert_close(policy.model(x), theirs(x))
+    policy.set_adapter({}, None)
+    torch.testing.assert_close(policy.model(x), base)
+
+
+def test_sleep_takes_the_adapter_off_the_device():
+    policy = PlainPolicy(Model())
+    policy.set_adapter(*adapted(policy.model, target_modules="all-linear")[1:])
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        for device in ("meta", "cpu"):
+            policy.move_adapter(torch.device(device))
+            terms = [term for layer in policy.model.modules() for term in getattr(layer, "lora_terms", ())]
+            assert [matrix.device.type for term in terms for matrix in (term.down, term.up)] == [device] * 14
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_a_bucket_is_checked_with_one_wait_and_its_bad_tensor_is_named(value, monkeypatch):
+    policy, reads = PlainPolicy(Model()), []
+    bucket = {name: tensor.bfloat16() for name, tensor in Model().state_dict().items()}
+    bucket["blocks.1.to_q.weight"][2, 1] = value
+
+    class CountReads(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            reads.extend([operation] * (operation is torch.ops.aten._local_scalar_dense.default))
+            return operation(*args, **(kwargs or {}))
+
+    tolist = torch.Tensor.tolist
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: reads.append("tolist") or tolist(tensor))
+    with CountReads(), pytest.raises(WeightSyncError, match=r"blocks\.1\.to_q\.weight holds NaN"):
+        policy.load(bucket)
+    assert reads == ["tolist"]

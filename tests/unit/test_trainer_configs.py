@@ -1,0 +1,163 @@
+"""What verl-omni's configs and requests hold, old and new."""
+
+import importlib.metadata
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from omni_rollout.engine.job import JobMaker
+from omni_rollout.engine.refusals import refuse_rollout_keys
+from omni_rollout.errors import InputError
+from omni_rollout.pipelines.registry import open_family
+from omni_rollout.pipelines.requests import tokenize_prompts
+from omni_rollout.request import Request
+from omni_rollout.sampling.plan import choose_window
+from omni_rollout.sampling.settings import resolve_settings
+from omni_rollout.server.config import ProfilerConfig, ServerConfig
+from omni_rollout.tiny.shapes import TOY_MODEL
+from omni_rollout.verl import keys, versions
+from omni_rollout.verl.lora_sync import lora_sync_faults
+from omni_rollout.verl.settings import server_config
+
+FAMILY = open_family(TOY_MODEL)
+WINDOW = {"sde_window_size": 2, "sde_window_range": [0, 5]}
+
+
+def job(rollout, model=None, **sampling_params):
+    maker = JobMaker(FAMILY, ServerConfig.read(rollout, {"path": TOY_MODEL, **(model or {})}), 1)
+    return maker.single(Request(**tokenize_prompts(FAMILY, "a fox"), sampling_params=sampling_params))
+
+
+def test_an_unknown_key_is_passed_over_only_while_it_is_none():
+    options = {"engine_kwargs": {"omni_rollout": {"later": None}}}
+    assert job({"pipeline": {"task": None, "height": 64}, **options}, frame_indices=None).settings.height == 64
+    assert Request.of({"requested_outputs": None}) == Request()
+    for refused in (
+        lambda: job({"pipeline": {"task": "t2v"}}),
+        lambda: job({}, task="t2v"),
+        lambda: Request.of({"task": "t2v"}),
+    ):
+        with pytest.raises(InputError, match="task: unknown"):
+            refused()
+
+
+def test_none_in_a_request_leaves_the_configs_value_unless_it_means_off():
+    settings = job({"pipeline": {"height": 512}, "algo": WINDOW}, height=None, sde_window_size=None).settings
+    assert (settings.height, settings.sde_window_size) == (512, None)
+
+
+@pytest.mark.parametrize(
+    ("model", "algorithm"),
+    [
+        ({"algorithm": "flow_dppo"}, "flow_grpo"),
+        ({"algorithm": "newer_nft", "model_type": "diffusion_nft_model"}, "diffusion_nft"),
+        ({"algorithm": "mix_grpo", "model_type": "diffusion_model"}, "mix_grpo"),
+    ],
+)
+def test_an_algorithm_that_only_changes_the_loss_is_sampled_as_its_kind(model, algorithm):
+    assert job({}, model).settings.algorithm == algorithm
+
+
+def test_an_algorithm_that_needs_another_rollout_is_refused():
+    with pytest.raises(InputError, match=r"algorithm: .*dual_grpo"):
+        job({}, {"algorithm": "dual_grpo"})
+
+
+@given(st.integers(2, 8), st.integers(0, 9), st.integers(0, 9), st.integers(1, 9), st.integers(0, 99))
+def test_without_noise_any_window_will_do(steps, low, high, size, key):
+    window = {"sde_window_size": size, "sde_window_range": (low, high)}
+    chosen = choose_window(resolve_settings({"noise_level": 0, "num_inference_steps": steps, **window}, {}), key)
+    assert set(chosen) <= set(range(steps))
+    if low + size <= high <= steps:
+        assert chosen == choose_window(resolve_settings({"num_inference_steps": steps, **window}, {}), key)
+
+
+@pytest.mark.parametrize(
+    ("validation", "message"),
+    [
+        ({"pipeline": {"num_inference_steps": 4}, "algo": {"noise_level": 0.5}}, "val_kwargs: sde_window_range: "),
+        ({"pipeline": {"height": 70}}, "val_kwargs: height: 70 is not a multiple"),
+        ({"pipeline": {"height": 8192, "width": 8192}}, "val_kwargs: .* over max_sample_tokens"),
+        ({"pipeline": {"task": "t2v"}}, "val_kwargs: task: unknown key"),
+    ],
+)
+def test_validation_settings_are_checked_at_the_launch(validation, message):
+    short = {"pipeline": {"num_inference_steps": 4, "_target_": "a.Class"}, "algo": {"noise_level": 0}}
+    assert job({"algo": WINDOW, "val_kwargs": short}).settings.noise_level > 0
+    with pytest.raises(InputError, match=message):
+        job({"algo": WINDOW, "val_kwargs": validation})
+
+
+@pytest.mark.parametrize("given", [{"algorithm": "diffusion_nft"}, {"algorithm": "dpo"}, {"noise_level": 0}])
+def test_a_group_without_noise_does_not_share_its_start_unless_asked(given):
+    assert not resolve_settings(given, {"share_start": True}).share_start
+    assert not resolve_settings({"algorithm": "dance_grpo"} | given, {}).share_start
+    assert resolve_settings(given | {"share_start": True}, {}).share_start
+
+
+@pytest.mark.parametrize(
+    "given", [{"load_format": "dummy_dtensor"}, {"engine_kwargs": {"vllm_omni": {"load_format": "dummy"}}}]
+)
+@pytest.mark.parametrize("mode", ["hybrid", "standalone"])
+def test_every_spelling_of_a_dummy_load_is_treated_as_dummy_is(given, mode):
+    assert ServerConfig.read(server_config(given, mode), {"path": "a"}).weights_arrive_by_sync == (mode == "hybrid")
+
+
+@pytest.mark.parametrize(
+    ("key", "off", "on"),
+    [("quantization", None, "fp8"), ("ring_degree", 1, 2), ("mtp", {"enable": False}, {"enable": True})],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(key, off, on):
+    refuse_rollout_keys({key: off})
+    with pytest.raises(InputError, match=f"^{key}"):
+        refuse_rollout_keys({key: on})
+
+
+def test_a_newer_rollout_key_is_reported_and_the_manual_lists_the_known_ones():
+    [message] = keys.unknown_keys({"val_kwargs": {"pipeline": {}}, "n": 4, "unset": None, "newer": 3})
+    assert message.startswith("rollout.newer is 3")
+    manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    known = keys.HONOURED | keys.REFUSED | keys.TRAINERS_OWN | keys.WITHOUT_MEANING
+    assert known - set(re.findall(r"`(\w+)", manual)) == set()
+
+
+@pytest.mark.parametrize(
+    ("profiler", "replicas"),
+    [
+        ({"all_ranks": True}, []),
+        ({"enable": True}, [0]),
+        ({"enable": True, "ranks": [2]}, [2]),
+        ({"enable": True, "all_ranks": True}, [0, 1, 2]),
+        ({"enable": True, "tool": "nsys"}, []),
+    ],
+)
+def test_the_trainers_profiler_says_which_replicas_record(profiler, replicas):
+    assert list(filter(ProfilerConfig(**profiler).records, range(3))) == replicas
+
+
+@pytest.mark.parametrize(
+    ("rollout", "model", "message"),
+    [
+        ({}, {"target_modules": "all-linear"}, "also targets time_text_embed"),
+        ({}, {"target_modules": ["to_q", "proj_out"]}, "also targets proj_out;"),
+        ({}, {"fsdp_layer_prefixes": ["blocks."]}, "also targets transformer_blocks.0.attn.to_q"),
+        ({"load_format": "dummy"}, {}, "set rollout.load_format=safetensors"),
+    ],
+)
+def test_a_lora_that_layered_summon_cannot_send_is_found(rollout, model, message):
+    transformer, sound = FAMILY.checkpoint.empty("transformer"), {"lora_rank": 8, "target_modules": ["to_q"]}
+    assert not list(lora_sync_faults({"layered_summon": True}, sound, transformer))
+    [fault] = lora_sync_faults({"layered_summon": True, **rollout}, sound | model, transformer)
+    assert message in fault
+
+
+@pytest.mark.parametrize(
+    ("changed", "misfits"), [({}, []), ({"peft": "0.22.0"}, ["peft"]), ({"verl": "0.9.1"}, ["verl"])]
+)
+def test_versions_that_do_not_go_with_verl_omni_are_named(monkeypatch, changed, misfits):
+    installed = {"verl-omni": "0.2.0rc1", "verl": "0.9.0.dev0", "peft": "0.20.0"} | changed
+    monkeypatch.setattr(importlib.metadata, "version", installed.get)
+    assert [re.search(r"needs (\w+)", message)[1] for message in versions.misfits()] == misfits
