@@ -4,6 +4,9 @@ model:
   path: Wan-AI/Wan2.2-TI2V-5B-Diffusers
   algorithm: dance_grpo
   custom_chat_template: "{% for message in messages if message.role == 'user' %}{{ message.content }}{% endfor %}</s>"
+actor:
+  # Wan reads a dtype off its time embedder's parameters, which FSDP hides unless it wraps them.
+  fsdp_config: {wrap_policy: {min_num_params: 10000}}
 rollout:
   name: omni_rollout
   calculate_log_probs: true

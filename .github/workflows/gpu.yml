@@ -4,13 +4,14 @@ on:
   workflow_dispatch:
     inputs:
       model:
-        description: A Qwen-Image checkpoint for tests/e2e/server and the benchmark. Empty means a tiny random one.
+        description: A full-size Qwen-Image checkpoint to sample, verify and time. Empty means a small random one.
         required: false
 
 permissions:
   contents: read
 
 jobs:
+  # For one 80 GB GPU, which holds one copy of Qwen-Image. So no step keeps two awake at once.
   test-and-benchmark:
     runs-on: [self-hosted, gpu]
     timeout-minutes: 240
@@ -20,8 +21,16 @@ jobs:
       - uses: actions/checkout@v4
       - run: make install .venv/browser
       - run: .venv/bin/omni-rollout doctor
-      - run: .venv/bin/pytest tests/e2e ${MODEL:+--model "$MODEL"}
-      - run: .venv/bin/omni-rollout bench --json bench.json dtype=bfloat16 ${MODEL:+--model "$MODEL"}
+      - run: .venv/bin/pytest tests/e2e
+      - name: Sample the full-size model, then replay it
+        if: ${{ !cancelled() && inputs.model != '' }}
+        run: |
+          printf 'a red fox\ntwo boats on a calm lake\n' > "$RUNNER_TEMP/prompts.txt"
+          .venv/bin/omni-rollout sample --config qwen_image_flow_grpo --model "$MODEL" -n 4 --no-replay \
+            --prompts "$RUNNER_TEMP/prompts.txt" --out "$RUNNER_TEMP/rollouts"
+          .venv/bin/omni-rollout verify "$RUNNER_TEMP/rollouts"
+      # The stock pipeline's sleep may leave its text encoder on the GPU.
+      - run: .venv/bin/omni-rollout bench --json bench.json dtype=bfloat16 ${MODEL:+--model "$MODEL" --no-stock}
         if: ${{ !cancelled() }}
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}

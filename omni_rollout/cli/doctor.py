@@ -20,9 +20,10 @@ def doctor(
     quiet_libraries()
 
     from omni_rollout.doctor import job, machine
-    from omni_rollout.files.recipes import load_recipe
+    from omni_rollout.files.recipes import compose, recipe_of
 
-    recipe = load_recipe(config, overrides or (), model)
+    whole = compose(config, overrides or ())
+    recipe = recipe_of(whole, model)
     checks: dict[str, Callable[[], Iterable[Finding]]] = {
         "versions": machine.check_versions,
         "device": machine.check_device,
@@ -30,7 +31,7 @@ def doctor(
         "verl": machine.check_verl,
         "shared memory": machine.check_shared_memory,
         "checkpoint": functools.partial(job.check_checkpoint, recipe),
-        "config": functools.partial(job.check_config, recipe),
+        "config": functools.partial(job.check_config, recipe, whole),
     }
     failures = 0
     for topic, check in checks.items():

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import safetensors
+from omegaconf import DictConfig
 
 from omni_rollout.doctor.finding import Finding
 from omni_rollout.errors import InputError
@@ -14,6 +15,7 @@ from omni_rollout.sampling.settings import SamplingSettings, resolve_settings
 from omni_rollout.server.config import ServerConfig
 from omni_rollout.verl.agreement import disagreements
 from omni_rollout.verl.keys import unknown_keys
+from omni_rollout.verl.trainer_faults import Trainer
 
 if TYPE_CHECKING:
     from omni_rollout.pipelines.family import Family
@@ -39,9 +41,12 @@ def check_checkpoint(recipe: dict[str, Any]) -> Iterator[Finding]:
         yield Finding("ok", "checkpoint", f"{folder} is whole")
 
 
-def check_config(recipe: dict[str, Any]) -> Iterator[Finding]:
-    rollout, model = recipe["rollout"], recipe["model"]
+def check_config(recipe: dict[str, Any], whole: DictConfig) -> Iterator[Finding]:
+    rollout, model, trainer = recipe["rollout"], recipe["model"], Trainer.read(whole)
     if not rollout:
+        return
+    if trainer.sample_source == "offline":
+        yield Finding("ok", "config", "it trains on stored samples, and launches no engine")
         return
     config = ServerConfig.read(rollout, {**model, "path": model.get("path") or "unset"})
     if config.output_mode != "diffusion":
@@ -49,7 +54,6 @@ def check_config(recipe: dict[str, Any]) -> Iterator[Finding]:
         return
 
     from omni_rollout.engine.launch import engine_arguments
-    from omni_rollout.verl.lora_sync import lora_sync_faults
 
     engine_arguments(config, config.model.path, {})
     family = _family(config) if model.get("path") else None
@@ -57,7 +61,7 @@ def check_config(recipe: dict[str, Any]) -> Iterator[Finding]:
     settings = _checked_settings(config, family)
     faults = [
         *disagreements(rollout, model, architecture),
-        *lora_sync_faults(rollout, model, family.checkpoint.empty("transformer") if family else None),
+        *trainer.faults(rollout, model, family.checkpoint.empty("transformer") if family else None),
         *_trainer_faults(rollout, settings, family),
     ]
     yield from (Finding("FAIL", "config", fault) for fault in faults)

@@ -19,6 +19,7 @@ def keep_caches_in_instances(transformer: nn.Module) -> None:
 
 def attend_with_masks_in_one_graph(transformer: nn.Module) -> None:
     """Padded passes use PyTorch's attention. FlashAttention would read the mask on the host, in every block."""
+    module: Any
     for module in transformer.modules():
         sdpa = module.sdpa_fallback if isinstance(module, Attention) else None
         if sdpa is not None and not isinstance(module.attention, type(sdpa)):

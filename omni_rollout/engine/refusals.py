@@ -1,6 +1,5 @@
 """Settings that a diffusion replica refuses by name, where passing over them would mislead."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -35,6 +34,7 @@ def refuse_inexact(engine_settings: Mapping[str, Any]) -> None:
 
 def _refuse(table: Mapping[str, tuple[Any, str]], settings: Mapping[str, Any], prefix: str = "") -> None:
     for key, (allowed, reason) in table.items():
-        value = functools.reduce(lambda section, name: (section or {}).get(name), key.split("."), settings)
+        section, _, name = key.rpartition(".")
+        value = ((settings.get(section) or {}) if section else settings).get(name)
         if value not in (None, allowed):
             raise InputError(f"cannot be {value!r:.60}: {reason}", prefix + key)

@@ -15,6 +15,7 @@ from omni_rollout.files.text import open_bytes, read_pieces
 
 SHIPPED = Path(__file__).parent.parent / "configs"
 MAX_RECIPE_CHARS = 1_000_000
+_TOP_KEYS = (*SECTIONS, "defaults", "actor")
 _READ_KEYS = {"model": MODEL_KEYS, "rollout": ROLLOUT_KEYS}
 
 
@@ -24,20 +25,32 @@ def shipped_recipes() -> list[str]:
 
 def load_recipe(source: str | Path | None, overrides: Sequence[str] = (), model: str | None = None) -> dict[str, Any]:
     """`{"model": ..., "rollout": ...}` from a YAML file or a shipped recipe's name. `model` replaces its path."""
+    return recipe_of(compose(source, overrides), model)
+
+
+def compose(source: str | Path | None, overrides: Sequence[str] = ()) -> DictConfig:
+    """The whole file with the overrides applied, a trainer's other sections included."""
     path = None if source is None else _locate(source)
     try:
         config = OmegaConf.create({}) if path is None else _read(path)
     except InputError as error:
         raise InputError(str(error), str(path)) from None
     # Interpolations name keys from the top of the file, so a verl-omni config is changed and resolved in place.
-    root = f"{VERL_ROOT}." if VERL_ROOT in config else ""
     for override in overrides:
-        apply_override(config, root, override)
-    recipe = {section: _resolve_section(config, root, section) for section in SECTIONS}
+        apply_override(config, _root(config), override)
+    return config
+
+
+def recipe_of(config: DictConfig, model: str | None = None) -> dict[str, Any]:
+    recipe = {section: _resolve_section(config, _root(config), section) for section in SECTIONS}
     local_path = recipe["model"].pop("local_path", None)
     if model or local_path:
         recipe["model"]["path"] = model or local_path
     return recipe
+
+
+def _root(config: DictConfig) -> str:
+    return f"{VERL_ROOT}." if VERL_ROOT in config else ""
 
 
 def _locate(source: str | Path) -> Path:
@@ -69,7 +82,7 @@ def _read(path: Path) -> DictConfig:
             raise InputError(f"has both `{VERL_ROOT}:` and `{stray[0]}:` at the top; keep one form")
         return config
     for key in keys:
-        if key not in (*SECTIONS, "defaults") and not re.search(rf"\$\{{{re.escape(key)}\b|{re.escape(key)}: *&", text):
+        if key not in _TOP_KEYS and not re.search(rf"\$\{{{re.escape(key)}\b|{re.escape(key)}: *&", text):
             hint = did_you_mean(key.lower(), (*SECTIONS, VERL_ROOT))
             raise InputError(f"has the unknown top-level key {key!r}, where a recipe has `model:` and `rollout:`{hint}")
     return config

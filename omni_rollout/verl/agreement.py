@@ -1,4 +1,4 @@
-"""Settings on which verl-omni's trainer and the rollout would disagree, with no error from either."""
+"""Settings on which verl-omni's trainer and the rollout would disagree, with no error from either, or fail obscurely."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -37,6 +37,15 @@ def disagreements(rollout: Mapping[str, Any], model: Any, architecture: str | No
                 f"Wan rolls out with guidance_scale={rolled} and trains with true_cfg_scale={trained}; "
                 "set both in rollout.pipeline to one value"
             )
+
+
+def dummy_load_doubts(rollout: Mapping[str, Any], model: Any) -> Iterator[str]:
+    """A replica is not told the trainer's strategy, and the trainer's own error names no key."""
+    if "pipeline" in rollout and _get(model, "lora_rank") and "dummy" in str(rollout.get("load_format")):
+        yield (
+            "verl-omni can send a LoRA's base weights only with strategy=fsdp2 and no layered_summon; "
+            "if its first sync fails, set rollout.load_format=safetensors"
+        )
 
 
 def _get(config: Any, key: str) -> Any:

@@ -56,7 +56,7 @@ def set_terms(layer: Any, terms: list[Term]) -> None:
     if not hasattr(layer, "lora_terms"):
         if isinstance(layer, nn.Linear):
             # Compiled blocks share a graph that checks a layer's class, and would pass over a hook.
-            layer.__class__ = _with_lora(type(layer))
+            layer.__class__ = _with_lora(type(layer))  # type: ignore[arg-type]
         else:
             # Wrapped inside the layer's own collectives, so that a sharded adapter needs none.
             layer.quant_method = _WithLora(layer.quant_method)

@@ -152,6 +152,32 @@ def test_doctor_passes_a_sound_setup_and_says_how_to_mend_another(tmp_path):
     assert "model.algo.noise_level is 0.5" in elsewhere.stdout
 
 
+def test_doctor_reads_the_rest_of_a_trainers_config(tmp_path):
+    whole = {"algorithm": {"rollout_correction": {"bypass_mode": True}}, "actor_rollout_ref": {"rollout": {"n": 4}}}
+    (tmp_path / "whole.yaml").write_text(json.dumps(whole))
+    online = in_process("doctor", "--config", tmp_path / "whole.yaml")
+    assert (online.exit_code, "set rollout.calculate_log_probs=true" in online.stdout) == (1, True)
+    assert in_process("doctor", "--config", tmp_path / "whole.yaml", "algorithm.sample_source=offline").exit_code == 0
+
+
+def test_rehearse_appends_its_overrides_and_lends_a_cluster_to_the_command(tmp_path):
+    (tmp_path / "trainer.py").write_text(
+        "import json, os, sys, ray\n"
+        "ray.init()\n"
+        "print(json.dumps([ray.cluster_resources()['GPU'], os.environ['HOME'], sys.argv[1:]]))\n"
+        "sys.exit(7)"
+    )
+    options = ["--model", TOY_MODEL, "--gpus", "2", "--own-reward", "--set", "last=1"]
+    command = [sys.executable, "-m", "omni_rollout", "rehearse", *options, "--", sys.executable, "trainer.py", "n=16"]
+    # The script's own `ray.init()` must never start a cluster, which the guard could not keep on this machine.
+    ran = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, env=os.environ | {"RAY_ADDRESS": "auto"})
+    gpus, home, arguments = json.loads(ran.stdout.splitlines()[-1])
+    assert (ran.returncode, gpus, home) == (7, 2, str(Path.home()))
+    assert (arguments[0], arguments[-1]) == ("n=16", "last=1")
+    assert f'++actor_rollout_ref.model.path="{TOY_MODEL}"' in arguments
+    assert not any("custom_reward_function" in argument for argument in arguments)
+
+
 def test_the_example_learns(tmp_path):
     subprocess.run([sys.executable, EXAMPLE, "--out", tmp_path, "--steps", "10"], check=True)
     history = json.loads((tmp_path / "history.json").read_text())

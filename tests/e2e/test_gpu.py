@@ -15,6 +15,7 @@ from omni_rollout.engine.job import JobMaker
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.pipelines.requests import tokenize_prompts
 from omni_rollout.request import Request
+from omni_rollout.server.blocking import BlockingServer
 from omni_rollout.server.config import ServerConfig
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tiny.size import Size
@@ -64,7 +65,7 @@ def test_the_default_engine_replays_through_a_sync_an_adapter_and_sleep(ray_clus
 
 
 def test_sleep_unmaps_the_weights_and_verls_sender_uses_cuda_ipc(ray_cluster, tmp_path):
-    folder = build_tiny_model("qwen-image", tmp_path, Size(layers=2, heads=16, head_width=128))
+    folder = build_tiny_model("qwen-image", tmp_path, Size(layers=2, heads=16, head_width=128, text_width=2048))
     server, check = Remote.launch({"dtype": "float32", "enforce_eager": True}, folder), ReplayCheck(folder)
     weights, sent = check.transformer.state_dict(), request(server)
     server.generate(**sent)
@@ -72,7 +73,8 @@ def test_sleep_unmaps_the_weights_and_verls_sender_uses_cuda_ipc(ray_cluster, tm
     server.sleep()
     freed = torch.cuda.mem_get_info()[0] - free
     print(f"sleep freed {freed / 2**20:.0f} MiB, with a transformer of {size / 2**20:.0f} MiB")
-    assert freed > 0.9 * size
+    encoder = sum(file.stat().st_size for file in folder.glob("text_encoder/*.safetensors"))
+    assert freed > size + 0.8 * encoder
 
     for weight in weights.values():
         weight.mul_(1.1)
@@ -88,6 +90,12 @@ def test_sleep_unmaps_the_weights_and_verls_sender_uses_cuda_ipc(ray_cluster, tm
     assert push_weights(server.handle, weights)["fingerprint"] == update.result()["fingerprint"]
     server.shutdown()
     ray.kill(server.handle)
+
+
+def test_a_second_launch_in_one_process_finds_the_memory_pool_empty(tiny_qwen):
+    for _ in range(2):
+        with BlockingServer({"enforce_eager": True}, {"path": tiny_qwen}) as server:
+            assert server.generate(**request(server)).stop_reason == "completed"
 
 
 @torch.inference_mode()

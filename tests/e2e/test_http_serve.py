@@ -21,6 +21,7 @@ from omni_rollout.tiny.build import build_tiny_model
 KEY = "a key"
 GREEDY = {"temperature": 0, "max_tokens": 96, "ignore_eos": True, "logprobs": True}
 CONFIG = ["dtype=float32", "engine_kwargs.vllm_omni.output_mode=ar", "engine_kwargs.vllm_omni.max_model_len=512"]
+CONFIG += ["enforce_eager=true", "gpu_memory_utilization=0.1"]
 
 
 @contextlib.contextmanager

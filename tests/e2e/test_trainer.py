@@ -10,6 +10,7 @@ pytestmark = pytest.mark.timeout(1800)
 STEPS = 3
 MODEL, ACTOR, ROLLOUT = (f"actor_rollout_ref.{section}" for section in ("model", "actor", "rollout"))
 FLOAT32 = [f"{ROLLOUT}.dtype=float32", f"+{ACTOR}.fsdp_config.mixed_precision={{param_dtype:fp32}}"]
+BFLOAT16 = [f"{ACTOR}.fsdp_config.model_dtype=bfloat16"]
 QWEN = ["+configs=qwen_image_flow_grpo"]
 SUMMON = [f"{ROLLOUT}.layered_summon=true"]
 FSDP2 = [f"{ACTOR}.strategy=fsdp2"]
@@ -29,7 +30,7 @@ SHORT_VALIDATION = [f"{ROLLOUT}.val_kwargs.pipeline.num_inference_steps=3"]
 
 # The options of `rehearse`, the trainer's overrides, and the kind of sync.
 RUNS = {
-    "lora-bfloat16": ([], [*QWEN, *SUMMON, f"{ACTOR}.fsdp_config.model_dtype=bfloat16"], "lora"),
+    "lora-bfloat16": ([], [*QWEN, *SUMMON, *BFLOAT16], "lora"),
     "lora-float32": ([], [*QWEN, *FLOAT32, *FSDP2, *DUMMY, *SHORT_VALIDATION], "lora"),
     "full": ([], [*QWEN, *FLOAT32, *DUMMY, f"{MODEL}.lora_rank=0"], "full"),
     "mix-grpo": ([], [*QWEN, *FLOAT32, *SUMMON, *MIX], "lora"),
@@ -40,7 +41,7 @@ RUNS = {
         [*QWEN, *FLOAT32, *SUMMON, f"{ROLLOUT}.pipeline.max_sequence_length=8192"],
         "lora",
     ),
-    "diffusion-nft": ([], [*QWEN, *SUMMON, *NFT], "lora"),
+    "diffusion-nft": ([], [*QWEN, *SUMMON, *BFLOAT16, *NFT], "lora"),
     "two-ranks": (["--gpus=2"], [*QWEN, *FLOAT32, *SUMMON], "lora"),
 }
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from omegaconf import OmegaConf
 
 from omni_rollout.engine.job import JobMaker
 from omni_rollout.engine.refusals import refuse_rollout_keys
@@ -19,8 +20,8 @@ from omni_rollout.sampling.settings import resolve_settings
 from omni_rollout.server.config import ProfilerConfig, ServerConfig
 from omni_rollout.tiny.shapes import TOY_MODEL
 from omni_rollout.verl import keys, versions
-from omni_rollout.verl.lora_sync import lora_sync_faults
 from omni_rollout.verl.settings import server_config
+from omni_rollout.verl.trainer_faults import Trainer
 
 FAMILY = open_family(TOY_MODEL)
 WINDOW = {"sde_window_size": 2, "sde_window_range": [0, 5]}
@@ -138,20 +139,27 @@ def test_the_trainers_profiler_says_which_replicas_record(profiler, replicas):
     assert list(filter(ProfilerConfig(**profiler).records, range(3))) == replicas
 
 
+SUMMON = {"layered_summon": True}
+
+
 @pytest.mark.parametrize(
-    ("rollout", "model", "message"),
+    ("strategy", "rollout", "model", "message"),
     [
-        ({}, {"target_modules": "all-linear"}, "also targets time_text_embed"),
-        ({}, {"target_modules": ["to_q", "proj_out"]}, "also targets proj_out;"),
-        ({}, {"fsdp_layer_prefixes": ["blocks."]}, "also targets transformer_blocks.0.attn.to_q"),
-        ({"load_format": "dummy"}, {}, "set rollout.load_format=safetensors"),
+        ("fsdp", SUMMON, {}, None),
+        ("fsdp", {}, {"target_modules": "all-linear"}, None),
+        ("fsdp2", {"load_format": "dummy"}, {}, None),
+        ("fsdp", SUMMON, {"target_modules": "all-linear"}, "also targets time_text_embed"),
+        ("fsdp2", {}, {"target_modules": ["to_q", "proj_out"]}, "also targets proj_out;"),
+        ("fsdp", SUMMON, {"fsdp_layer_prefixes": ["blocks."]}, "also targets transformer_blocks.0.attn.to_q"),
+        ("fsdp2", SUMMON | {"load_format": "dummy"}, {}, "set rollout.load_format=safetensors"),
+        ("fsdp", {"load_format": "dummy"}, {}, "set rollout.load_format=safetensors"),
     ],
 )
-def test_a_lora_that_layered_summon_cannot_send_is_found(rollout, model, message):
-    transformer, sound = FAMILY.checkpoint.empty("transformer"), {"lora_rank": 8, "target_modules": ["to_q"]}
-    assert not list(lora_sync_faults({"layered_summon": True}, sound, transformer))
-    [fault] = lora_sync_faults({"layered_summon": True, **rollout}, sound | model, transformer)
-    assert message in fault
+def test_a_lora_that_the_trainer_cannot_send_is_found(strategy, rollout, model, message):
+    trainer = Trainer.read(OmegaConf.create({"actor_rollout_ref": {"actor": {"strategy": strategy}}}))
+    model = {"lora_rank": 8, "target_modules": ["to_q"]} | model
+    faults = list(trainer.faults(rollout, model, FAMILY.checkpoint.empty("transformer")))
+    assert [message in fault for fault in faults] == ([] if message is None else [True])
 
 
 @pytest.mark.parametrize(

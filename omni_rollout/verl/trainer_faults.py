@@ -1,0 +1,60 @@
+"""Settings with which verl-omni's trainer cannot work, or cannot send the policy that it trains."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from omegaconf import DictConfig, OmegaConf
+from pydantic import BaseModel
+from torch import nn
+
+from omni_rollout.validation import parse
+from omni_rollout.weights.lora_config import ALL_LINEAR, LoraSettings
+
+FSDP2_UNITS = ("transformer_blocks.", "single_transformer_blocks.", "blocks.")
+TRAINER_KEYS = {
+    "sample_source": "algorithm.sample_source",
+    "bypass_mode": "algorithm.rollout_correction.bypass_mode",
+    "strategy": "actor_rollout_ref.actor.strategy",
+}
+
+
+class Trainer(BaseModel):
+    """What bears on rollouts outside `model` and `rollout`. A recipe alone has none of it."""
+
+    sample_source: str = "online"
+    bypass_mode: bool = False
+    strategy: str | None = None
+
+    @classmethod
+    def read(cls, whole: DictConfig) -> Self:
+        found = (OmegaConf.select(whole, key, throw_on_resolution_failure=False) for key in TRAINER_KEYS.values())
+        return parse(cls, dict(zip(TRAINER_KEYS, found, strict=True)))
+
+    def faults(self, rollout: Mapping[str, Any], model: Mapping[str, Any], empty: nn.Module | None) -> Iterator[str]:
+        """`empty` is the transformer without its weights, or None where the checkpoint is not at hand."""
+        if self.bypass_mode and not rollout.get("calculate_log_probs"):
+            yield "bypass_mode trains on the rollout's log-probs; set rollout.calculate_log_probs=true"
+        if not model.get("lora_rank"):
+            return
+        summons = rollout.get("layered_summon")
+        if "dummy" in str(rollout.get("load_format")) and (summons or self.strategy == "fsdp"):
+            how = "layered_summon" if summons else "strategy=fsdp"
+            yield f"with {how}, verl-omni cannot send a LoRA's base weights; set rollout.load_format=safetensors"
+        if summons or self.strategy == "fsdp2":
+            blocks = tuple(model.get("fsdp_layer_prefixes") or FSDP2_UNITS[:1]) if summons else FSDP2_UNITS
+            if unsent := _targets_outside(blocks, model, empty):
+                where = f"under model.fsdp_layer_prefixes {list(blocks)}" if summons else "in the blocks"
+                yield (
+                    f"{'layered_summon' if summons else 'FSDP2'} sends only the layers {where}, and the LoRA also "
+                    f"targets {', '.join(unsent[:4])}{', ...' * (len(unsent) > 4)}; "
+                    "list only the others in model.target_modules"
+                )
+
+
+def _targets_outside(blocks: tuple[str, ...], model: Mapping[str, Any], empty: nn.Module | None) -> list[str]:
+    targets, excluded = model.get("target_modules"), model.get("exclude_modules")
+    if empty is None:
+        return ["the input and output layers"] if targets == ALL_LINEAR and not excluded else []
+    lora = LoraSettings(r=1, lora_alpha=1, target_modules=targets, exclude_modules=excluded)
+    linears = (name for name, module in empty.named_modules() if isinstance(module, nn.Linear))
+    return [name for name in linears if lora.targets(name, True) and not name.startswith(blocks)]
