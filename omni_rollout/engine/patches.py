@@ -30,6 +30,9 @@ class _SdpaForMasks:
     def __init__(self, usual: Any, sdpa: Any) -> None:
         self.usual, self.sdpa = usual, sdpa
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.usual, name)
+
     def forward(self, query: Tensor, key: Tensor, value: Tensor, metadata: Any = None) -> Tensor:
         masked = metadata is not None and metadata.attn_mask is not None
         return (self.sdpa if masked else self.usual).forward(query, key, value, metadata)

@@ -1,4 +1,4 @@
-"""Settings on which verl-omni's trainer and the rollout would disagree, with no error from either, or fail obscurely."""
+"""Settings on which verl-omni's trainer and the rollout would disagree, with no error that names them."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -51,11 +51,14 @@ class OmniRolloutReplica(RolloutReplica):
             cuda_visible_devices=",".join(device for _, devices in places for device in devices),
         )
         self.servers.append(server)
-        host = await server.__ray_call__.remote(_join_trainer)
+        # Ray copies what the actor prints to the trainer's log.
+        await server.__ray_call__.remote(lambda _: show_figures())
         await server.launch_server.remote()
         # verl gives this address to Prometheus, which may be on another node. Only a reward model is called on it.
-        scraped = not role and (config.get("prometheus") or {}).get("enable")
-        address = server.serve_metrics.remote(host) if scraped else server.get_server_address.remote()
+        if not role and (config.get("prometheus") or {}).get("enable"):
+            address = server.serve_metrics.remote(server.__ray_call__.remote(lambda _: ray.util.get_node_ip_address()))
+        else:
+            address = server.get_server_address.remote()
         self._server_address = "{}:{}".format(*await address)
 
     async def abort_all_requests(self, reject_request: bool = False) -> dict[str, Any]:
@@ -72,9 +75,3 @@ class OmniRolloutReplica(RolloutReplica):
 def _place(worker: Any) -> tuple[str, list[str]]:
     context = ray.get_runtime_context()
     return context.get_node_id(), context.get_accelerator_ids().get(get_resource_name(), [])[:1]
-
-
-def _join_trainer(server: Any) -> str:
-    """Runs in the actor, whose output Ray copies to the trainer's log. Gives its node's address."""
-    show_figures()
-    return ray.util.get_node_ip_address()

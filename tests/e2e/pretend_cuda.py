@@ -89,16 +89,31 @@ def describe(worker):
         "compiled_blocks": sum("forward" in vars(module) for module in transformer.modules()),
         "parameters": [sum(p.numel() for p in model.parameters()) for model in (transformer, reference)],
         "no_place_for_a_lora": [name for name in linears if pipeline.policy.locate(name) is None],
-        "graphs_in_masked_attention": graphs_in(attention),
+        "graphs_in_a_padded_block": graphs_in_a_padded_block(worker),
     }
 
 
-def graphs_in(attention):
-    from vllm_omni.diffusion.attention.backends.abstract import AttentionMetadata
+def graphs_in_a_padded_block(worker):
+    """Of Qwen's, the only family that pads. The rotary embedding's kernel gives way to its plain form."""
+    from vllm_omni.diffusion.forward_context import set_forward_context
 
-    query = torch.empty(2, 40, 24, 128, dtype=torch.bfloat16, device="meta")
-    mask = AttentionMetadata(attn_mask=torch.empty(2, 40, dtype=torch.bool, device="meta"))
-    return torch._dynamo.explain(attention)(query, query, query, mask).graph_count
+    transformer = worker.model_runner.pipeline.transformer
+    if not type(transformer).__name__.startswith("Qwen"):
+        return None
+    block = transformer.transformer_blocks[0]
+    block.attn.rope._forward_method = block.attn.rope.forward_native
+    with torch.device("meta"):
+        image, text = (torch.empty(2, length, 3072, dtype=worker.od_config.dtype) for length in (1024, 40))
+        arguments = {
+            "hidden_states": image,
+            "encoder_hidden_states": text,
+            "encoder_hidden_states_mask": torch.empty(2, 40, dtype=torch.bool),
+            "temb": text[:, 0].repeat(1 + transformer.zero_cond_t, 1),
+            "image_rotary_emb": [torch.empty(length, 64, dtype=torch.complex64) for length in (1024, 40)],
+            "modulate_index": torch.empty(2, 1024, dtype=torch.int32) if transformer.zero_cond_t else None,
+        }
+    with set_forward_context(worker.vllm_config, worker.od_config), torch.no_grad():
+        return torch._dynamo.explain(type(block).forward)(block, **arguments).graph_count
 
 
 def launch(name, model, rollout, folder):

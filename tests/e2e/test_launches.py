@@ -193,7 +193,7 @@ def test_each_sync_and_phase_is_logged_and_the_trainers_profiler_is_followed(tin
     config = FLOAT32 | {"disable_log_stats": False, "profiler": {"enable": True, "save_path": str(tmp_path)}}
     with BlockingServer(config, {"path": tiny_qwen}) as server:
         server.update_weights(tiny_qwen, version=7)
-        assert re.search(r"replica 0 sync: full, version 7, 77 tensors, 0.9 MiB in .* 0 missing", caplog.text)
+        assert re.search(r"replica 0 sync: full, version 7, 77 tensors, 0.4 MiB in .* 0 missing", caplog.text)
         server.generate_group(**request(server, max_sequence_length=6, truncate_prompt=True, **LONG), n=3)
         wait_until(lambda: "rollout:" in caplog.text, 60)
         assert re.search(

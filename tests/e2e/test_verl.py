@@ -3,12 +3,13 @@
 import asyncio
 from dataclasses import asdict
 
+import httpx
 import pytest
 import ray
 import torch
 from peft import get_peft_model_state_dict
 from verl.workers.config import RolloutConfig
-from verl.workers.config.rollout import CheckpointEngineConfig
+from verl.workers.config.rollout import CheckpointEngineConfig, PrometheusConfig
 from verl.workers.rollout.base import get_rollout_class
 from verl.workers.rollout.replica import get_rollout_replica_class
 
@@ -35,6 +36,7 @@ def test_verls_colocated_training_loop(ray_cluster, tiny_qwen, monkeypatch):
         enforce_eager=True,
         load_format="dummy",
         tensor_model_parallel_size=1,
+        prometheus=PrometheusConfig(enable=True),
         checkpoint_engine=CheckpointEngineConfig(update_weights_bucket_megabytes=1),
     )
     check = ReplayCheck(tiny_qwen)
@@ -70,6 +72,7 @@ def test_verls_colocated_training_loop(ray_cluster, tiny_qwen, monkeypatch):
         disturb(transformer.parameters())
         base = dict(transformer.state_dict())
         await step(1, named(base))
+        assert "omni_rollout_replica_completed_total 1.0" in httpx.get(f"http://{replica.server_address}/metrics").text
         add_lora(transformer)
         lora = {"peft_config": asdict(transformer.peft_config["default"]), "base_sync_done": True}
         await step(2, named(get_peft_model_state_dict(transformer), "transformer.base_model.model."), **lora)
