@@ -7,7 +7,7 @@ from packaging.specifiers import SpecifierSet
 
 TRIED = "0.2.0rc1"
 NEEDS = {
-    "peft": ("==0.20.*", "with a later one, its first LoRA sync collects 0 parameters"),
+    "peft": ("==0.20.*", "from 0.21 on, its first LoRA sync collects 0 parameters"),
     "verl": ("==0.9.0.dev0", "it imports only with the commit that it pins"),
 }
 
