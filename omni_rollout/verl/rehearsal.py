@@ -39,7 +39,11 @@ SMALL: dict[str, dict[str, Any]] = {
         "engine_kwargs.omni_rollout.sampling.condition_pixels": SIDE * SIDE,
     },
     "data": {"train_batch_size": PROMPTS_IN_A_STEP, "val_max_samples": PROMPTS_IN_A_STEP, "dataloader_num_workers": 0},
-    "reward": {"num_workers": 1},
+    "reward": {
+        "num_workers": 1,
+        "reward_model.enable_resource_pool": False,
+        "reward_model.rollout.tensor_model_parallel_size": 1,
+    },
     "transfer_queue": {"backend.SimpleStorage.num_data_storage_units": 1},
     "trainer": {
         "device": "cpu",
@@ -52,7 +56,6 @@ SMALL: dict[str, dict[str, Any]] = {
 }
 MADE_UP_REWARD = {
     "reward_model.enable": False,
-    "reward_model.enable_resource_pool": False,
     "reward_manager.name": "VisualRewardManager",
     "custom_reward_function.path": f"pkg://{rehearsal_data.__name__}",
     "custom_reward_function.name": rehearsal_data.brightness.__name__,
