@@ -48,14 +48,14 @@ class Options(BaseModel):
 class ProfilerConfig(BaseModel):
     """verl's. It calls `start_profile` on every replica, and leaves it to each to know whether it is meant."""
 
-    enable: bool = False
-    tool: str = "torch"
-    all_ranks: bool = False
-    ranks: list[int] = []
+    enable: bool | None = None
+    tool: str | None = "torch"
+    all_ranks: bool | None = None
+    ranks: list[int] | None = None
     save_path: str | None = None
 
     def records(self, replica_rank: int) -> bool:
-        return self.enable and self.tool == "torch" and (self.all_ranks or replica_rank in (self.ranks or [0]))
+        return bool(self.enable and self.tool == "torch" and (self.all_ranks or replica_rank in (self.ranks or [0])))
 
 
 class RolloutConfig(BaseModel):

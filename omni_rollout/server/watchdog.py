@@ -84,7 +84,7 @@ class Watchdog:
         except RolloutError as error:
             if self.cause is None:
                 logger.error("%s", error)
-            self.declare_dead(str(error))
+                self.declare_dead(f"the engine has died: {error}")
 
 
 async def _without_exit(work: Awaitable[T]) -> T:

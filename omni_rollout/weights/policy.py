@@ -104,9 +104,9 @@ class Policy(abc.ABC):
 
     def move_adapter(self, device: torch.device) -> None:
         """An adapter arrives after the launch, and so lies outside the memory that sleep frees."""
-        for layer, terms in self._adapter.items():
+        # Each list is its layer's own.
+        for terms in self._adapter.values():
             terms[:] = [replace(term, down=term.down.to(device), up=term.up.to(device)) for term in terms]
-            set_terms(layer, terms)
 
     def fingerprint(self) -> str:
         if self._base_fingerprint is None:
@@ -123,11 +123,11 @@ class Policy(abc.ABC):
     def _check_whole(self, sent: Collection[str], settings: LoraSettings) -> None:
         """The trainer computes with every layer that its config targets, whichever of them its sync collects."""
         modules = {self.split(layer)[0] for layer in sent}
-        layers = (name.removesuffix(".weight") for name, shape in self.shapes.items() if len(shape) > 1)
+        matrices = (name for name, shape in self.shapes.items() if name.endswith(".weight") and len(shape) > 1)
         lacking = [
             layer
-            for layer in layers
-            if layer not in sent and f"{layer}.weight" in self.shapes and self.split(layer)[0] in modules
+            for layer in (name.removesuffix(".weight") for name in matrices)
+            if layer not in sent and self.split(layer)[0] in modules
             if settings.targets(self.split(layer)[1], self._linear_site(layer) is not None)
         ]
         if lacking:
@@ -140,7 +140,7 @@ class Policy(abc.ABC):
 
     def _load_rest_of_base(self) -> None:
         """Under an adapter the base is frozen, so whatever a trainer has not sent of it is the checkpoint's."""
-        for bucket in self.stored(set(self._never_loaded)) if self._never_loaded else ():
+        for bucket in self.stored(set(self._never_loaded)):
             loaded = self.load(bucket)
             self.untrusted -= loaded
 

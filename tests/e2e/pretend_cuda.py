@@ -132,9 +132,12 @@ alive = weakref.WeakSet()
 def main(scratch):
     pretend()
 
+    from omni_rollout.engine import diffusion, pipeline  # noqa: F401
     from omni_rollout.engine.extension import DiffusionExtension
 
     DiffusionExtension.describe = describe
+    # A launch collects garbage many times, and would walk through every imported module each time.
+    gc.freeze()
     found = {}
     for case, (name, model, rollout) in json.loads((scratch / "cases.json").read_text()).items():
         try:

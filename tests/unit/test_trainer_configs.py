@@ -129,6 +129,7 @@ def test_a_newer_rollout_key_is_reported_and_the_manual_lists_the_known_ones():
     ("profiler", "replicas"),
     [
         ({"all_ranks": True}, []),
+        ({"enable": False, "tool": None, "ranks": None, "save_path": None}, []),
         ({"enable": True}, [0]),
         ({"enable": True, "ranks": [2]}, [2]),
         ({"enable": True, "all_ranks": True}, [0, 1, 2]),

@@ -149,5 +149,6 @@ def test_the_replica_answers_openai_requests(token_server, token_prompts):
     host, port = token_server.get_server_address()
     with httpx.Client(base_url=f"http://{host}:{port}", trust_env=False, timeout=60) as client:
         assert client.get("/health").json()["state"] == "serving"
+        assert "omni_rollout_replica_completed_total" in client.get("/metrics").text
         (choice,) = client.post("/v1/chat/completions", json={"messages": CHAT, **GREEDY}).json()["choices"]
     assert choice["message"]["content"] == token_server.write(token_prompts["image"], **GREEDY).extra_fields["text"]
