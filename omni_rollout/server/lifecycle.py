@@ -213,7 +213,7 @@ class Lifecycle:
             self.figures.end_phase()
 
     async def _report_now_and_then(self) -> None:
-        """A phase that no sleep or update follows, such as the last validation, ends by being idle."""
+        """A phase that no sleep or update follows ends by being idle."""
         while True:
             await asyncio.sleep(REPORT_SECONDS)
             if self.figures.phase is None:
