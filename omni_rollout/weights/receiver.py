@@ -70,10 +70,13 @@ def receive_buckets(
                     last = message["is_last"]
                     if failure is None:
                         take({name: _view(meta, buffer, device) for name, meta in message["bucket_meta"].items()})
-                        # The sender overwrites the buffer as soon as it has the reply.
-                        wait_for(device)
                 else:
                     buffer = _open_buffer(message, device)
+            except Exception as error:
+                failure = failure or error
+            try:
+                # The sender overwrites the buffer as soon as it has the reply, even to a bucket that failed midway.
+                wait_for(device)
             except Exception as error:
                 failure = failure or error
             if last:

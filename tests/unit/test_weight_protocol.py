@@ -53,6 +53,20 @@ def test_a_receiver_that_fails_still_lets_the_sender_finish():
         transfer({name: torch.ones(8) for name in "abc"}, lambda bucket: 1 / 0, bucket_bytes=1)
 
 
+def test_the_device_is_waited_for_before_the_reply_to_a_failed_bucket(monkeypatch):
+    events = []
+    monkeypatch.setattr(torch.cpu, "synchronize", lambda device: events.append("wait"))
+    with pytest.raises(ZeroDivisionError):
+        transfer({"a": torch.ones(8)}, lambda bucket: events.append("write") or 1 / 0, bucket_bytes=64)
+    assert events[events.index("write") + 1 :][:1] == ["wait"]
+
+
+def test_a_lost_device_still_lets_the_sender_finish(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "synchronize", lambda device: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        transfer({name: torch.ones(8) for name in "abc"}, len, bucket_bytes=1)
+
+
 def test_an_unaligned_offset_is_read_and_a_vanished_sender_is_an_error():
     link, received = new_link(), {}
     segment = Path(f"/dev/shm/test_{link.update_id}")
