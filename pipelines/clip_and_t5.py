@@ -39,7 +39,8 @@ class ClipAndT5(Family):
         # These models were trained with CLIP reading only the start of a long prompt.
         return self.tokenizers[suffix](text, truncation=True, max_length=CLIP_LENGTH).input_ids
 
-    def padded_length(self, settings: SamplingSettings) -> int:
+    @classmethod
+    def padded_length(cls, settings: SamplingSettings) -> int:
         return settings.max_sequence_length
 
     def text_inputs(self, settings: SamplingSettings) -> dict[str, TextInput]:

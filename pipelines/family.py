@@ -154,7 +154,8 @@ class Family(abc.ABC):
         """The tokens of one row of a forward pass."""
         return self.tokens(settings) + len(conditioning["prompt_embeds"])
 
-    def padded_length(self, settings: SamplingSettings) -> int:
+    @classmethod
+    def padded_length(cls, settings: SamplingSettings) -> int:
         """The length to which a prompt's embeddings are padded, or 0 if they are not."""
         return 0
 

@@ -35,7 +35,8 @@ class StableDiffusion3(ClipAndT5):
     def text_inputs(self, settings: SamplingSettings) -> dict[str, TextInput]:
         return super().text_inputs(settings) | {"clip_2": TextInput("text_encoder_2", CLIP_LENGTH, optional=True)}
 
-    def padded_length(self, settings: SamplingSettings) -> int:
+    @classmethod
+    def padded_length(cls, settings: SamplingSettings) -> int:
         return CLIP_LENGTH + settings.max_sequence_length
 
     def latent_shape(self, settings: SamplingSettings) -> tuple[int, ...]:

@@ -64,7 +64,8 @@ class Wan(Family):
     def text_inputs(self, settings: SamplingSettings) -> dict[str, TextInput]:
         return {MAIN: TextInput("text_encoder", settings.max_sequence_length)}
 
-    def padded_length(self, settings: SamplingSettings) -> int:
+    @classmethod
+    def padded_length(cls, settings: SamplingSettings) -> int:
         return settings.max_sequence_length
 
     def check_frames(self, settings: SamplingSettings) -> SamplingSettings:

@@ -10,6 +10,7 @@ from omegaconf import DictConfig
 from omni_rollout.doctor.finding import Finding
 from omni_rollout.errors import InputError
 from omni_rollout.pipelines.checkpoint import locate
+from omni_rollout.pipelines.registry import family_class, open_family
 from omni_rollout.pipelines.weight_files import weight_files
 from omni_rollout.sampling.settings import SamplingSettings, resolve_settings
 from omni_rollout.server.config import ServerConfig
@@ -30,8 +31,6 @@ def check_checkpoint(recipe: dict[str, Any]) -> Iterator[Finding]:
         return
     parts = [folder]
     if (folder / "model_index.json").exists() or not (folder / "config.json").exists():
-        from omni_rollout.pipelines.registry import open_family
-
         family = open_family(folder, recipe["model"].get("architecture"))
         names = (*family.frozen_parts, *family.transformer_parts)
         parts = [folder / name for name in names if family.checkpoint.has(name)]
@@ -62,7 +61,7 @@ def check_config(recipe: dict[str, Any], whole: DictConfig) -> Iterator[Finding]
     faults = [
         *disagreements(rollout, model, architecture),
         *trainer.faults(rollout, model, family.checkpoint.empty("transformer") if family else None),
-        *_trainer_faults(rollout, settings, family),
+        *_trainer_faults(rollout, settings, architecture),
     ]
     yield from (Finding("FAIL", "config", fault) for fault in faults)
     yield from (Finding("warn", "config", message) for message in unknown_keys(rollout))
@@ -77,8 +76,6 @@ def check_config(recipe: dict[str, Any], whole: DictConfig) -> Iterator[Finding]
 
 
 def _family(config: ServerConfig) -> "Family | None":
-    from omni_rollout.pipelines.registry import family_class, open_family
-
     if config.model.architecture:
         family_class(config.model.architecture)
     try:
@@ -98,11 +95,13 @@ def _checked_settings(config: ServerConfig, family: "Family | None") -> Sampling
     return family.check_settings(resolve_settings(given, family.defaults)) if family else resolve_settings(given, {})
 
 
-def _trainer_faults(rollout: dict[str, Any], settings: SamplingSettings, family: "Family | None") -> Iterator[str]:
+def _trainer_faults(rollout: dict[str, Any], settings: SamplingSettings, architecture: str | None) -> Iterator[str]:
     # Only a trainer's config has this key.
     if "max_prompt_embed_length" in rollout:
         room = rollout["max_prompt_embed_length"] or settings.max_sequence_length
-        needed = max(settings.max_sequence_length, family.padded_length(settings) if family else 0)
+        needed = max(
+            settings.max_sequence_length, family_class(architecture).padded_length(settings) if architecture else 0
+        )
         if room < needed:
             yield f"embeddings have up to {needed} tokens; set rollout.max_prompt_embed_length={needed}"
     if settings.has_window and settings.noise_level == 0:

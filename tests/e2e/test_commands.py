@@ -150,6 +150,8 @@ def test_doctor_passes_a_sound_setup_and_says_how_to_mend_another(tmp_path):
     elsewhere = in_process("doctor", "--model", tmp_path / "absent", "--config", "sd35_flow_grpo", *changes)
     assert elsewhere.stdout.count("there is no folder") == 1
     assert "model.algo.noise_level is 0.5" in elsewhere.stdout
+    named = "model.architecture=StableDiffusion3Pipeline"
+    assert "max_prompt_embed_length=333" in in_process("doctor", "--config", "sd35_flow_grpo", named, *changes).stdout
 
 
 def test_doctor_reads_the_rest_of_a_trainers_config(tmp_path):

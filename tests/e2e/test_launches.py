@@ -65,6 +65,13 @@ def test_float32_is_kept_from_flash_attention(tiny_qwen, dtype, backend):
     assert engine_arguments(config, str(tiny_qwen), {}).diffusion_attention_config["default"]["backend"] == backend
 
 
+def test_a_quantized_checkpoint_is_refused(tiny_qwen, tmp_path):
+    config = shutil.copytree(tiny_qwen, tmp_path / "model") / "transformer/config.json"
+    config.write_text(config.read_text().replace("{", '{"quantization_config": {"quant_method": "fp8"},', 1))
+    with pytest.raises(InputError, match="model: is quantized"), BlockingServer({}, {"path": tmp_path / "model"}):
+        pass
+
+
 def test_generate_before_the_launch_is_refused(tiny_qwen):
     with pytest.raises(UnavailableError, match="call launch_server first"):
         asyncio.run(RolloutServer({}, {"path": tiny_qwen}).generate([1], {}, "a"))
