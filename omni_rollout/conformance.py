@@ -13,11 +13,11 @@ from peft import LoraConfig, get_peft_model_state_dict
 from PIL import Image
 from torch.testing import assert_close
 
-from omni_rollout.devices import default_device
-from omni_rollout.errors import InputError
+from omni_rollout.base.devices import default_device
+from omni_rollout.base.errors import InputError
+from omni_rollout.diffusion.replay import ReplayCheck
 from omni_rollout.pipelines.reference import load_diffusers, run_diffusers
 from omni_rollout.pipelines.registry import open_family
-from omni_rollout.replay import ReplayCheck
 from omni_rollout.sampling.settings import resolve_settings
 from omni_rollout.server.blocking import BlockingServer
 

@@ -14,13 +14,13 @@ from diffusers import FlowMatchEulerDiscreteScheduler
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from omni_rollout.errors import InputError
+from omni_rollout.base.errors import InputError
+from omni_rollout.base.token_ids import check_vocabulary
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.sampling.noise import key_of
 from omni_rollout.sampling.plan import Schedule
 from omni_rollout.sampling.settings import SamplingSettings
 from omni_rollout.sampling.transition import guide
-from omni_rollout.token_ids import check_vocabulary
 
 Conditioning = dict[str, Tensor]
 """An encoded prompt, under the names that a trainer gets. `prompt_embeds` and its mask are always there."""

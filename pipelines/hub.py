@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 import huggingface_hub
 
-from omni_rollout.errors import InputError
+from omni_rollout.base.errors import InputError
 from omni_rollout.pipelines.weight_files import choose_weights, holds_weights
 
 INDEX = "model_index.json"

@@ -12,7 +12,7 @@ from PIL.Image import Image, Resampling
 from torch import Tensor
 from torchvision.transforms.functional import to_tensor
 
-from omni_rollout.errors import InputError
+from omni_rollout.base.errors import InputError
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Prompt, with_mask
 from omni_rollout.pipelines.packing import pack

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from omni_rollout.errors import InputError
-from omni_rollout.media import read_images
+from omni_rollout.api.request import Request
+from omni_rollout.base.errors import InputError
+from omni_rollout.base.media import read_images
+from omni_rollout.base.token_ids import drop_masked, normalize_token_ids
 from omni_rollout.pipelines.family import MAIN, Family, Prompt
-from omni_rollout.request import Request
 from omni_rollout.sampling.settings import SamplingSettings
-from omni_rollout.token_ids import drop_masked, normalize_token_ids
 
 
 def read_prompts(family: Family, request: Request, settings: SamplingSettings) -> tuple[Prompt, Prompt | None]:

@@ -2,7 +2,7 @@ import os
 
 import hypothesis
 
-from omni_rollout.local_ray import LOOPBACK_ONLY
+from omni_rollout.base.local_ray import LOOPBACK_ONLY
 
 os.environ.update(LOOPBACK_ONLY)
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")

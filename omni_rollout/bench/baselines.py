@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from omni_rollout.base.devices import default_device
+from omni_rollout.base.errors import EngineError
+from omni_rollout.base.media import to_uint8
 from omni_rollout.bench.meter import PeakMemory, bytes_in
 from omni_rollout.bench.work import NEGATIVE_PROMPT, Work
-from omni_rollout.devices import default_device
-from omni_rollout.errors import EngineError
-from omni_rollout.media import to_uint8
 from omni_rollout.pipelines.reference import PASSED_ON, load_diffusers, run_diffusers
 from omni_rollout.pipelines.registry import open_family
 

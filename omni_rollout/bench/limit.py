@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from vllm_omni.diffusion.forward_context import set_forward_context
 
+from omni_rollout.api.request import Request
 from omni_rollout.bench.meter import PeakMemory
-from omni_rollout.engine.extension import DiffusionExtension
+from omni_rollout.diffusion.extension import DiffusionExtension
 from omni_rollout.pipelines.family import Batch
 from omni_rollout.pipelines.requests import read_prompts
-from omni_rollout.request import Request
 from omni_rollout.sampling.settings import SamplingSettings
 
 

@@ -10,7 +10,7 @@ import ray
 
 from omni_rollout.bench.contenders import launch_ours
 from omni_rollout.bench.work import NEGATIVE_PROMPT, Work
-from omni_rollout.replay import ReplayCheck
+from omni_rollout.diffusion.replay import ReplayCheck
 from omni_rollout.sampling.settings import SdeType
 
 

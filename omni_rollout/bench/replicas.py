@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 import omni_rollout
-from omni_rollout.tokens.output import TokenOutput
+from omni_rollout.api.token_output import TokenOutput
 
 SETTINGS = {"height": 256, "width": 256, "num_inference_steps": 10, "sde_window_size": 2, "logprobs": True}
 PROMPTS, GROUP = 4, 4

@@ -10,7 +10,7 @@ from typing import Any
 import ray
 import torch
 
-from omni_rollout.errors import EngineError
+from omni_rollout.base.errors import EngineError
 from omni_rollout.server.actor import RolloutServer
 
 CONCURRENCIES = (1, 16)

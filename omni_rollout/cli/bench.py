@@ -58,13 +58,13 @@ def bench(
     import torch
     from ray._private.utils import get_num_cpus
 
+    from omni_rollout.api.config import ServerConfig
+    from omni_rollout.base.devices import default_device, default_dtype
+    from omni_rollout.base.errors import InputError
     from omni_rollout.bench import precision, rollouts
     from omni_rollout.bench.work import Work
-    from omni_rollout.devices import default_device, default_dtype
-    from omni_rollout.errors import InputError
+    from omni_rollout.cli.ray_setup import RaySetup
     from omni_rollout.files.recipes import load_recipe
-    from omni_rollout.runs.ray_setup import RaySetup
-    from omni_rollout.server.config import ServerConfig
     from omni_rollout.tiny.build import build_tiny_model
     from omni_rollout.tiny.size import BENCHMARK, GPU_BENCHMARK
 

@@ -21,10 +21,10 @@ def demo(
     if not verbose:
         quiet_libraries()
 
+    from omni_rollout.cli.ray_setup import RaySetup
+    from omni_rollout.cli.run import run_sampling
+    from omni_rollout.cli.run_plan import RunPlan
     from omni_rollout.files.recipes import load_recipe
-    from omni_rollout.runs.plan import RunPlan
-    from omni_rollout.runs.ray_setup import RaySetup
-    from omni_rollout.runs.sampling import run_sampling
 
     recipe = load_recipe("demo", model=str(TOY_MODEL))
     plan = RunPlan.make(recipe, lambda: map(PromptRow, PROMPTS), negative_prompt=" ")

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
+from omni_rollout.base.errors import RolloutError
+from omni_rollout.cli.checks.finding import Finding
 from omni_rollout.cli.quiet import quiet_libraries
-from omni_rollout.doctor.finding import Finding
-from omni_rollout.errors import RolloutError
 
 
 def doctor(
@@ -19,7 +19,7 @@ def doctor(
     """Check the installation, a checkpoint and a config, and say how to mend what is wrong."""
     quiet_libraries()
 
-    from omni_rollout.doctor import job, machine
+    from omni_rollout.cli.checks import job, machine
     from omni_rollout.files.recipes import compose, recipe_of
 
     whole = compose(config, overrides or ())

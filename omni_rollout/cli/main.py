@@ -4,8 +4,8 @@ import sys
 
 import typer
 
+from omni_rollout.base.errors import RolloutError
 from omni_rollout.cli import bench, demo, doctor, prompts, rehearse, sample, serve, tiny_model, verify
-from omni_rollout.errors import RolloutError
 
 app = typer.Typer(
     help="A rollout engine for reinforcement learning on diffusion and multimodal models.",

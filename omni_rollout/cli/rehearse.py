@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from omni_rollout.errors import InputError
+from omni_rollout.base.errors import InputError
 
 
 def rehearse(

@@ -44,9 +44,9 @@ def sample(
     if not verbose:
         quiet_libraries()
 
-    from omni_rollout.runs.plan import RunPlan
-    from omni_rollout.runs.ray_setup import RaySetup
-    from omni_rollout.runs.sampling import run_sampling
+    from omni_rollout.cli.ray_setup import RaySetup
+    from omni_rollout.cli.run import run_sampling
+    from omni_rollout.cli.run_plan import RunPlan
 
     plan = RunPlan.make(recipe, rows, negative_prompt, remote=ray_address is not None)
     run_sampling(plan, out, RaySetup(replicas, ray_address, verbose), replay)

@@ -39,9 +39,9 @@ def serve(
     if not verbose:
         quiet_libraries()
 
-    from omni_rollout.errors import InputError
+    from omni_rollout.base.errors import InputError
     from omni_rollout.files.recipes import load_recipe
-    from omni_rollout.http.service import Service
+    from omni_rollout.routes.service import Service
 
     recipe = load_recipe(config, overrides or (), model)
     if not recipe["model"].get("path"):
@@ -58,9 +58,9 @@ def serve(
             service.run(build_render_app(recipe["rollout"], recipe["model"]), announce)
             return
 
+        from omni_rollout.cli.ray_setup import RaySetup
         from omni_rollout.http.app import build_pool_app
         from omni_rollout.pool.pool import RolloutPool
-        from omni_rollout.runs.ray_setup import RaySetup
 
         pool = RolloutPool(recipe["rollout"], recipe["model"], replicas, backfill=backfill, max_staleness=max_staleness)
         with RaySetup(replicas + backfill, ray_address, verbose).connect(), pool:

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from omni_rollout.base.errors import InputError, RolloutError
 from omni_rollout.cli.quiet import quiet_libraries
-from omni_rollout.errors import InputError, RolloutError
 
 ROWS_SHOWN = 60
 
@@ -21,8 +21,8 @@ def verify(
     """Recompute a folder's log-probs as a trainer would, and fail if they differ."""
     quiet_libraries()
 
+    from omni_rollout.cli.replaying import Verdict, can_replay, load_check, replay_group
     from omni_rollout.files.folder import load_rollouts
-    from omni_rollout.runs.replaying import Verdict, can_replay, load_check, replay_group
 
     rollouts, verdict = load_rollouts(folder), Verdict()
     if not rollouts or not can_replay(rollouts[0]):

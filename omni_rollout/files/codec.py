@@ -16,8 +16,8 @@ import safetensors.torch
 import torch
 from PIL import Image
 
-from omni_rollout import tagged_json
-from omni_rollout.errors import InputError
+from omni_rollout.base import tagged_json
+from omni_rollout.base.errors import InputError
 
 TENSORS = "tensors.safetensors"
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from omni_rollout.errors import InputError, did_you_mean
+from omni_rollout.base.errors import InputError, did_you_mean
 from omni_rollout.files.rows import Messages, PromptOptions, PromptRow
 
 MAX_PROMPT_CHARS = 100_000

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, Self
 
-from omni_rollout.errors import InputError, RolloutError
+from omni_rollout.base.errors import InputError, RolloutError
 from omni_rollout.files.codec import json_bytes
 from omni_rollout.files.group import RECORD, Group, load_group, pack_group, record_with_gaps
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from omni_rollout.errors import InputError
+from omni_rollout.api.outputs import DiffusionOutput
+from omni_rollout.api.token_output import TokenOutput
+from omni_rollout.base.errors import InputError
+from omni_rollout.base.media import to_image, to_uint8
 from omni_rollout.files.codec import Packer, Unpacker, json_bytes
 from omni_rollout.files.rows import PromptRow
-from omni_rollout.media import to_image, to_uint8
-from omni_rollout.server.outputs import DiffusionOutput
-from omni_rollout.tokens.output import TokenOutput
 
 RECORD = "group.json"
 _SAMPLE_FIELDS = ("log_probs", "stop_reason", "num_preempted", "extra_fields", "request_id", "settings")

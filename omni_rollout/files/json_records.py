@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from omni_rollout.errors import InputError
+from omni_rollout.base.errors import InputError
 from omni_rollout.files.columns import PROMPT_NAMES, WrittenFloat, fold, prompt_names
 from omni_rollout.files.rows import PromptOptions, Record
 from omni_rollout.files.text import MAX_RECORD_CHARS

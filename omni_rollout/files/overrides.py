@@ -7,7 +7,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from omni_rollout.errors import InputError, did_you_mean
+from omni_rollout.base.errors import InputError, did_you_mean
 from omni_rollout.sampling.settings import SamplingSettings
 
 VERL_ROOT = "actor_rollout_ref"

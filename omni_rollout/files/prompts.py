@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from omni_rollout.errors import InputError
+from omni_rollout.base.errors import InputError
 from omni_rollout.files.columns import MAX_PROMPT_CHARS, RowMaker
 from omni_rollout.files.json_records import json_records
 from omni_rollout.files.rows import PromptFormat, PromptOptions, PromptRow, Record

@@ -9,7 +9,7 @@ import yaml
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import InterpolationToMissingValueError, OmegaConfBaseException
 
-from omni_rollout.errors import InputError, did_you_mean
+from omni_rollout.base.errors import InputError, did_you_mean
 from omni_rollout.files.overrides import MODEL_KEYS, ROLLOUT_KEYS, SECTIONS, VERL_ROOT, apply_override, first_line
 from omni_rollout.files.text import open_bytes, read_pieces
 

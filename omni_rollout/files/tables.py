@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Literal, NoReturn
 
-from omni_rollout.errors import InputError
+from omni_rollout.base.errors import InputError
 from omni_rollout.files.columns import fold, is_blank, no_prompt_column, prompt_names
 from omni_rollout.files.rows import PromptOptions, Record
 from omni_rollout.files.text import MAX_RECORD_CHARS

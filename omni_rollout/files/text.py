@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from omni_rollout.errors import InputError
+from omni_rollout.base.errors import InputError
 
 MAX_RECORD_CHARS = 64_000_000
 _PIECE_CHARS = 1 << 16

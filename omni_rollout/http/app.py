@@ -6,11 +6,11 @@ from pathlib import Path
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 
-from omni_rollout.errors import InputError
+from omni_rollout.base.errors import InputError
 from omni_rollout.http.control_routes import add_control_routes, add_report_routes
-from omni_rollout.http.faults import answer_rollout_errors, error_response
 from omni_rollout.http.sampling_routes import Admission, add_sampling_routes
 from omni_rollout.pool.pool import RolloutPool
+from omni_rollout.routes.faults import answer_rollout_errors, error_response
 
 
 def build_pool_app(pool: RolloutPool, weights_dir: Path | None, max_samples: int, max_queued: int) -> FastAPI:

@@ -6,9 +6,9 @@ from typing import Any, Literal, TypeVar
 from fastapi import Request, Response
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
-from omni_rollout.errors import InputError
+from omni_rollout.base.errors import InputError
+from omni_rollout.base.validation import parse
 from omni_rollout.http.wire import JSON, SAFETENSORS, pack, unpack
-from omni_rollout.validation import parse
 
 IMAGES = 'A list of encoded images, each {"$bytes": BASE64}, or of tensors. Never a URL or a path.'
 BINARY = {"schema": {"type": "string", "format": "binary", "description": "The JSON is in the metadata, under `json`."}}

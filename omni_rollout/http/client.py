@@ -8,16 +8,16 @@ from typing import Any, Self
 
 from pydantic import PositiveInt
 
-from omni_rollout.errors import UnavailableError
+from omni_rollout.api.failure import BadReply
+from omni_rollout.base.errors import UnavailableError
+from omni_rollout.base.loop import twins
+from omni_rollout.base.validation import parse
 from omni_rollout.http.connection import Connection
-from omni_rollout.pool.collector import retrying
-from omni_rollout.pool.failure import BadReply
-from omni_rollout.pool.loop import twins
 from omni_rollout.pool.metrics import Metrics
 from omni_rollout.pool.options import SamplerOptions
-from omni_rollout.pool.order import Defaults
+from omni_rollout.pool.request import Defaults
+from omni_rollout.pool.retries import retrying
 from omni_rollout.pool.sampler import Sampler
-from omni_rollout.validation import parse
 from omni_rollout.weights.lora_config import plain_lora_config
 from omni_rollout.weights.report import SyncReport
 from omni_rollout.weights.sources import read_source

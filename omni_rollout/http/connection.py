@@ -6,14 +6,14 @@ from typing import Any
 
 import httpx
 
-from omni_rollout.errors import InputError, RolloutError, UnavailableError
-from omni_rollout.http.faults import RETRY_AFTER_SECONDS, Busy, read_error
-from omni_rollout.http.guard import is_loopback
+from omni_rollout.api.failure import AttemptTimeout, BadReply
+from omni_rollout.base.errors import InputError, RolloutError, UnavailableError
 from omni_rollout.http.wire import OUTPUTS, pack, unpack
-from omni_rollout.pool.collector import Reply
-from omni_rollout.pool.failure import AttemptTimeout, BadReply
 from omni_rollout.pool.metrics import Metrics
-from omni_rollout.pool.order import Call
+from omni_rollout.pool.request import Call
+from omni_rollout.pool.retries import Reply
+from omni_rollout.routes.faults import RETRY_AFTER_SECONDS, Busy, read_error
+from omni_rollout.routes.guard import is_loopback
 
 CONNECT_SECONDS = 10
 ROUTE = re.compile(r"(/v1(/(?!v1\b)[a-z_]+){0,2}|/health|/metrics|/openapi\.json)?/*$")

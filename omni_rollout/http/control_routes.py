@@ -8,7 +8,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from omni_rollout.errors import InputError
+from omni_rollout.base.errors import InputError
 from omni_rollout.http.bodies import StepBody, VersionBody, WakeBody, WeightsBody, documented, read_body
 from omni_rollout.http.weight_paths import confine
 from omni_rollout.pool.pool import RolloutPool

@@ -6,7 +6,8 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 
-from omni_rollout.errors import RolloutError
+from omni_rollout.api.failure import SamplingError
+from omni_rollout.base.errors import RolloutError
 from omni_rollout.http.bodies import (
     BINARY,
     AbortBody,
@@ -17,11 +18,10 @@ from omni_rollout.http.bodies import (
     packed_response,
     read_body,
 )
-from omni_rollout.http.faults import Busy, TooLarge, describe
-from omni_rollout.http.images import add_image_route
 from omni_rollout.http.wire import SAFETENSORS
-from omni_rollout.pool.failure import SamplingError
 from omni_rollout.pool.pool import RolloutPool
+from omni_rollout.routes.faults import Busy, TooLarge, describe
+from omni_rollout.routes.images import add_image_route
 
 SAMPLES: dict[int | str, dict[str, Any]] = {
     200: {"description": '{"samples": [...]}, as safetensors if it holds tensors', "content": {SAFETENSORS: BINARY}},

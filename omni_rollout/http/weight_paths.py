@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from omni_rollout.errors import InputError
-from omni_rollout.http.faults import Forbidden
+from omni_rollout.base.errors import InputError
+from omni_rollout.routes.faults import Forbidden
 
 ADAPTER_CONFIG = "adapter_config.json"
 

@@ -12,13 +12,13 @@ import safetensors.torch
 import torch
 from PIL import Image
 
-from omni_rollout import tagged_json
-from omni_rollout.errors import InputError
-from omni_rollout.media import png_bytes, read_image
+from omni_rollout.api.outputs import DiffusionOutput
+from omni_rollout.api.token_output import TokenOutput
+from omni_rollout.base import tagged_json
+from omni_rollout.base.errors import InputError
+from omni_rollout.base.media import png_bytes, read_image
+from omni_rollout.base.validation import plain
 from omni_rollout.sampling.partial import PartialState, restore
-from omni_rollout.server.outputs import DiffusionOutput
-from omni_rollout.tokens.output import TokenOutput
-from omni_rollout.validation import plain
 
 JSON = "application/json"
 SAFETENSORS = "application/x-safetensors"

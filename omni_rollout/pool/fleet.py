@@ -6,12 +6,12 @@ import itertools
 import logging
 from collections.abc import Callable
 
-from omni_rollout.errors import InputError, RolloutError, UnavailableError
-from omni_rollout.pool.ledger import Ledger
-from omni_rollout.pool.loop import Background
+from omni_rollout.base.errors import InputError, RolloutError, UnavailableError
+from omni_rollout.base.loop import Background
 from omni_rollout.pool.metrics import Metrics
 from omni_rollout.pool.options import PoolOptions
 from omni_rollout.pool.replica import Cluster, Replica
+from omni_rollout.pool.weight_store import Ledger
 
 logger = logging.getLogger(__name__)
 

@@ -7,21 +7,21 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
 
-from omni_rollout.errors import InputError, RolloutError, UnavailableError
-from omni_rollout.pool.dispatch import Dispatcher
-from omni_rollout.pool.failure import ReplicaLost
-from omni_rollout.pool.fanout import FanOut
+from omni_rollout.api.config import ServerConfig, with_options
+from omni_rollout.api.failure import ReplicaLost
+from omni_rollout.base.errors import InputError, RolloutError, UnavailableError
+from omni_rollout.base.loop import twins
+from omni_rollout.base.validation import parse, plain
+from omni_rollout.pool.control import FanOut
 from omni_rollout.pool.fleet import Fleet
-from omni_rollout.pool.ledger import Update
-from omni_rollout.pool.loop import twins
 from omni_rollout.pool.metrics import Metrics
 from omni_rollout.pool.options import PoolOptions
-from omni_rollout.pool.order import Defaults
 from omni_rollout.pool.ray_cluster import RayCluster
 from omni_rollout.pool.replica import Cluster
+from omni_rollout.pool.request import Defaults
 from omni_rollout.pool.sampler import Sampler
-from omni_rollout.server.config import ServerConfig, with_options
-from omni_rollout.validation import parse, plain
+from omni_rollout.pool.scheduler import Dispatcher
+from omni_rollout.pool.weight_store import Update
 from omni_rollout.weights.report import SyncReport
 from omni_rollout.weights.sources import read_source
 

@@ -17,12 +17,12 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from omni_rollout.errors import EngineError, InputError, RolloutError, UnavailableError
-from omni_rollout.local_ray import start_local_ray
-from omni_rollout.pool.failure import ReplicaLost
+from omni_rollout.api.config import ServerConfig, with_options
+from omni_rollout.api.failure import ReplicaLost
+from omni_rollout.base.errors import EngineError, InputError, RolloutError, UnavailableError
+from omni_rollout.base.local_ray import start_local_ray
 from omni_rollout.pool.options import PoolOptions
 from omni_rollout.server.actor import MAX_CONCURRENCY, RolloutServer
-from omni_rollout.server.config import ServerConfig, with_options
 
 CONNECT_SECONDS = 10
 

@@ -5,9 +5,9 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from omni_rollout.errors import RolloutError
-from omni_rollout.pool.failure import ReplicaLost
-from omni_rollout.pool.order import Call
+from omni_rollout.api.failure import ReplicaLost
+from omni_rollout.base.errors import RolloutError
+from omni_rollout.pool.request import Call
 
 
 class Actor(Protocol):

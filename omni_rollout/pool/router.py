@@ -5,10 +5,10 @@ import heapq
 import itertools
 from dataclasses import dataclass, field
 
-from omni_rollout.pool.failure import Aborted
+from omni_rollout.api.failure import Aborted
 from omni_rollout.pool.fleet import Fleet
-from omni_rollout.pool.order import Call
 from omni_rollout.pool.replica import Replica
+from omni_rollout.pool.request import Call
 
 
 @dataclass(order=True)

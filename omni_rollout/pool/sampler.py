@@ -10,14 +10,14 @@ from typing import Any
 
 from prometheus_client import generate_latest
 
-from omni_rollout.errors import InputError, RolloutError
-from omni_rollout.pool.collector import Transport
-from omni_rollout.pool.desk import Desk, Outcome
-from omni_rollout.pool.failure import SamplingError
-from omni_rollout.pool.loop import LoopOwner, LoopThread, twins
+from omni_rollout.api.failure import SamplingError
+from omni_rollout.base.errors import InputError, RolloutError
+from omni_rollout.base.loop import LoopOwner, LoopThread, twins
 from omni_rollout.pool.metrics import Metrics
 from omni_rollout.pool.options import RetryPolicy, SamplerOptions
-from omni_rollout.pool.order import Defaults, Order
+from omni_rollout.pool.request import Defaults, Order
+from omni_rollout.pool.retries import Transport
+from omni_rollout.pool.tracker import Desk, Outcome
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from omni_rollout.errors import InputError
+from omni_rollout.base.errors import InputError
 from omni_rollout.sampling.plan import Branch
 from omni_rollout.sampling.sample import Progress
 

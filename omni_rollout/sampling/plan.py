@@ -4,7 +4,7 @@ import itertools
 import random
 from dataclasses import dataclass
 
-from omni_rollout.errors import InputError
+from omni_rollout.base.errors import InputError
 from omni_rollout.sampling.noise import key_of
 from omni_rollout.sampling.settings import SamplingSettings
 from omni_rollout.sampling.transition import Transition, euler_step, noisy_step

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from omni_rollout.errors import InputError
-from omni_rollout.validation import parse
+from omni_rollout.base.errors import InputError
+from omni_rollout.base.validation import parse
 
 Algorithm = Literal["flow_grpo", "dance_grpo", "mix_grpo", "diffusion_nft", "dpo"]
 SdeType = Literal["sde", "cps", "dance_sde"]

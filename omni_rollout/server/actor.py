@@ -11,17 +11,17 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from omni_rollout.errors import InputError
-from omni_rollout.request import Request, read_group_size
-from omni_rollout.server.config import RolloutMode, ServerConfig
+from omni_rollout.api.config import RolloutMode, ServerConfig
+from omni_rollout.api.outputs import GroupOutput
+from omni_rollout.api.request import Request, read_group_size
+from omni_rollout.base.errors import InputError
+from omni_rollout.base.validation import as_dict, plain
+from omni_rollout.routes.embedded import WebServer, free_ports, replica_host
 from omni_rollout.server.controls import Controls
-from omni_rollout.server.lifecycle import Lifecycle
 from omni_rollout.server.metrics import with_metrics
-from omni_rollout.server.outputs import GroupOutput
+from omni_rollout.server.supervisor import Lifecycle
 from omni_rollout.server.syncing import WeightSyncing
 from omni_rollout.server.token_methods import TokenMethods
-from omni_rollout.server.web import WebServer, free_ports, replica_host
-from omni_rollout.validation import as_dict, plain
 
 MAX_CONCURRENCY = 100_000
 """For the actor's options. At Ray's default of 1,000, waiting requests would keep control calls out."""

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from omni_rollout.errors import EngineError, RolloutError
-from omni_rollout.server.lifecycle import Lifecycle, State
+from omni_rollout.base.errors import EngineError, RolloutError
+from omni_rollout.server.supervisor import Lifecycle, State
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from omni_rollout.server.engine import Ticket
+from omni_rollout.api.engine import Ticket
 from omni_rollout.weights.report import SyncReport
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from omni_rollout.errors import InputError
+from omni_rollout.base.errors import InputError
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from omni_rollout.server.lifecycle import Lifecycle, State
+from omni_rollout.server.supervisor import Lifecycle, State
 
 PREFIX = "omni_rollout_replica_"
 COUNTERS = {

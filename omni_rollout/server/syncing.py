@@ -6,9 +6,9 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from omni_rollout.errors import RolloutError, WeightSyncError
-from omni_rollout.server.engine import Engine
-from omni_rollout.server.lifecycle import Lifecycle
+from omni_rollout.api.engine import Engine
+from omni_rollout.base.errors import RolloutError, WeightSyncError
+from omni_rollout.server.supervisor import Lifecycle
 from omni_rollout.weights.address import SyncLink, machine_id
 from omni_rollout.weights.lora_config import plain_lora_config
 from omni_rollout.weights.receiver import release_sender

@@ -5,12 +5,12 @@ import dataclasses
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from omni_rollout.errors import InputError, UnavailableError
-from omni_rollout.request import Request
-from omni_rollout.server.engine import Ticket
-from omni_rollout.server.lifecycle import Lifecycle
-from omni_rollout.tokens.output import TokenChunk, TokenOutput
-from omni_rollout.validation import as_dict
+from omni_rollout.api.engine import Ticket
+from omni_rollout.api.request import Request
+from omni_rollout.api.token_output import TokenChunk, TokenOutput
+from omni_rollout.base.errors import InputError, UnavailableError
+from omni_rollout.base.validation import as_dict
+from omni_rollout.server.supervisor import Lifecycle
 
 if TYPE_CHECKING:
     from torch import Tensor

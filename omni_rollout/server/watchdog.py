@@ -5,8 +5,8 @@ import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
-from omni_rollout.errors import EngineError, RolloutError
-from omni_rollout.server.engine import Engine
+from omni_rollout.api.engine import Engine
+from omni_rollout.base.errors import EngineError, RolloutError
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

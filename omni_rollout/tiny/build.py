@@ -3,7 +3,7 @@
 import pkgutil
 from pathlib import Path
 
-from omni_rollout.errors import InputError
+from omni_rollout.base.errors import InputError
 from omni_rollout.tiny.size import TINY, Size
 
 BUILDERS = {

@@ -5,8 +5,8 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from omni_rollout.errors import InputError, UnavailableError
-from omni_rollout.tokens.output import TokenOutput
+from omni_rollout.api.token_output import TokenOutput
+from omni_rollout.base.errors import InputError, UnavailableError
 from omni_rollout.tokens.render import Rendered, Renderer
 from omni_rollout.tokens.render_app import JsonBody, render_routes, unknown_model
 from omni_rollout.tokens.submit import all_or_none

@@ -8,9 +8,9 @@ from typing import Any
 from vllm.entrypoints.generate.beam_search.online import BeamSearchOnlineMixin
 from vllm.sampling_params import BeamSearchParams
 
-from omni_rollout.errors import EngineError
-from omni_rollout.server.engine import Ticket
-from omni_rollout.tokens.output import TokenOutput
+from omni_rollout.api.engine import Ticket
+from omni_rollout.api.token_output import TokenOutput
+from omni_rollout.base.errors import EngineError
 from omni_rollout.tokens.prompt import Prompt
 from omni_rollout.tokens.settings import BeamSettings
 from omni_rollout.tokens.submit import submit

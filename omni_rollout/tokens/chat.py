@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from omni_rollout.errors import InputError
+from omni_rollout.base.errors import InputError
 
 IMAGE_MARK = "<image>"
 

@@ -15,23 +15,23 @@ from vllm.utils.async_utils import cancel_task_threadsafe
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
 
-from omni_rollout.errors import EngineError, InputError
-from omni_rollout.request import Request
-from omni_rollout.server.config import ServerConfig
-from omni_rollout.server.engine import Engine, Ticket, values_of
+from omni_rollout.api.config import ServerConfig
+from omni_rollout.api.engine import Engine, Ticket, values_of
+from omni_rollout.api.request import Request
+from omni_rollout.api.token_output import TokenOutput
+from omni_rollout.base.errors import EngineError, InputError
+from omni_rollout.base.validation import as_dict, parse
 from omni_rollout.tokens.app import build_token_app
 from omni_rollout.tokens.beams import BeamJob, BeamSearch
+from omni_rollout.tokens.completions import Writer
 from omni_rollout.tokens.faults import engine_call, refusing
 from omni_rollout.tokens.job import JobMaker, TokenJob
 from omni_rollout.tokens.launch import engine_arguments
-from omni_rollout.tokens.output import TokenOutput
+from omni_rollout.tokens.media_check import MediaTrials
 from omni_rollout.tokens.prompt import Prompt
 from omni_rollout.tokens.render import Renderer
 from omni_rollout.tokens.settings import BeamSettings, PoolingSettings, read_settings
 from omni_rollout.tokens.submit import submit
-from omni_rollout.tokens.trial import MediaTrials
-from omni_rollout.tokens.writer import Writer
-from omni_rollout.validation import as_dict, parse
 
 BATCHES_ADMITTED = 2
 """The engine holds a batch in waiting, so that a finished request's place is filled at the next step."""

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from omni_rollout.errors import EngineError, InputError, RolloutError
+from omni_rollout.base.errors import EngineError, InputError, RolloutError
 
 
 @contextlib.contextmanager

@@ -10,18 +10,18 @@ from vllm import envs
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
-from omni_rollout.devices import platform_setting
-from omni_rollout.errors import InputError
-from omni_rollout.request import Request
+from omni_rollout.api.request import Request
+from omni_rollout.api.token_output import SEEDS, TokenChunk
+from omni_rollout.base.devices import platform_setting
+from omni_rollout.base.errors import InputError
+from omni_rollout.base.token_ids import check_vocabulary
+from omni_rollout.base.validation import as_dict
 from omni_rollout.sampling.noise import key_of
-from omni_rollout.token_ids import check_vocabulary
 from omni_rollout.tokens.faults import refusing
-from omni_rollout.tokens.output import SEEDS, TokenChunk
 from omni_rollout.tokens.progress import Partial, Progress
 from omni_rollout.tokens.prompt import Prompt, PromptMaker
 from omni_rollout.tokens.rendered import RenderedReader, is_rendered, rendered_settings
 from omni_rollout.tokens.settings import TokenSettings, read_settings
-from omni_rollout.validation import as_dict
 
 TRANSLATED = {
     "n",

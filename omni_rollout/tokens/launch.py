@@ -6,9 +6,9 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from omni_rollout.engine.arguments import FIELD, parse_command_line, to_command_line
-from omni_rollout.errors import InputError
-from omni_rollout.server.config import ServerConfig
+from omni_rollout.api.command_line import FIELD, parse_command_line, to_command_line
+from omni_rollout.api.config import ServerConfig
+from omni_rollout.base.errors import InputError
 from omni_rollout.tokens.loader import LOAD_FORMAT
 
 # The values that rollouts can work with, and why.

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from omni_rollout.errors import InputError
+from omni_rollout.base.errors import InputError
 
 
 def find_runs(token_ids: Sequence[int], runs: Sequence[Sequence[int]]) -> list[int] | None:

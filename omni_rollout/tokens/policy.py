@@ -10,7 +10,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 from vllm.config import CompilationMode, CUDAGraphMode
 
-from omni_rollout.errors import WeightSyncError
+from omni_rollout.base.errors import WeightSyncError
 from omni_rollout.tokens.loader import LOAD_FORMAT
 from omni_rollout.tokens.reference import auto_class
 from omni_rollout.weights.lora import Site

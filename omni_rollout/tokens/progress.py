@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 
-from omni_rollout.errors import InputError
+from omni_rollout.base.errors import InputError
 
 FORMAT_VERSION = 1
 

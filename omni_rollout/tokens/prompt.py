@@ -9,16 +9,16 @@ from typing import Any
 from vllm.inputs import tokens_input
 from vllm.model_executor.model_loader import get_model_cls
 
-from omni_rollout.errors import InputError
-from omni_rollout.media import read_images
-from omni_rollout.request import Request
+from omni_rollout.api.request import Request
+from omni_rollout.base.errors import InputError
+from omni_rollout.base.media import read_images
+from omni_rollout.base.token_ids import check_vocabulary, drop_masked, normalize_token_ids
+from omni_rollout.base.validation import as_dict
 from omni_rollout.sampling.noise import key_of
-from omni_rollout.token_ids import check_vocabulary, drop_masked, normalize_token_ids
 from omni_rollout.tokens.faults import refusing
 from omni_rollout.tokens.placeholders import find_runs
 from omni_rollout.tokens.video import read_videos
 from omni_rollout.tokens.video_timing import timed_as_by_a_trainer
-from omni_rollout.validation import as_dict
 
 UNUSED = ("audio_data", "negative_prompt_ids", "extra_prompt_ids", "negative_extra_prompt_ids")
 

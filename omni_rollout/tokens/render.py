@@ -17,9 +17,9 @@ from vllm.renderers import ChatParams, renderer_from_config
 from vllm.renderers.hf import resolve_chat_template, safe_apply_chat_template
 from vllm.renderers.online_renderer import OnlineRenderer
 
-from omni_rollout.errors import InputError, did_you_mean
-from omni_rollout.media import read_images
-from omni_rollout.server.config import ServerConfig
+from omni_rollout.api.config import ServerConfig
+from omni_rollout.base.errors import InputError, did_you_mean
+from omni_rollout.base.media import read_images
 from omni_rollout.tokens.chat import check_messages, with_images
 from omni_rollout.tokens.faults import refusing
 from omni_rollout.tokens.launch import engine_arguments

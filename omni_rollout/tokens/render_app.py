@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from fastapi import Body, FastAPI
 from fastapi.responses import JSONResponse
 
-from omni_rollout.errors import InputError
-from omni_rollout.http.faults import answer_rollout_errors
+from omni_rollout.base.errors import InputError
+from omni_rollout.routes.faults import answer_rollout_errors
 from omni_rollout.tokens.render import Renderer
 
 JsonBody = Annotated[dict[str, Any], Body()]

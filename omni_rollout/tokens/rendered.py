@@ -14,13 +14,13 @@ from vllm.entrypoints.scale_out.token_in_token_out.protocol import MultiModalFea
 from vllm.inputs import mm_input, tokens_input
 from vllm.multimodal.inputs import MultiModalKwargsItems, PlaceholderRange
 
-from omni_rollout.errors import InputError
-from omni_rollout.request import Request
-from omni_rollout.token_ids import check_vocabulary, normalize_token_ids
+from omni_rollout.api.request import Request
+from omni_rollout.base.errors import InputError
+from omni_rollout.base.token_ids import check_vocabulary, normalize_token_ids
+from omni_rollout.base.validation import as_dict
 from omni_rollout.tokens.faults import refusing
 from omni_rollout.tokens.prompt import UNUSED, Prompt, PromptMaker
 from omni_rollout.tokens.video_timing import timed_as_by_a_trainer
-from omni_rollout.validation import as_dict
 
 # What vLLM's renderer says about delivery, which is the server's business.
 DELIVERY_KEYS = {

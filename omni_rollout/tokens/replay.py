@@ -9,19 +9,19 @@ import torch
 import transformers
 from torch import Tensor
 
-from omni_rollout.devices import default_device
-from omni_rollout.errors import InputError
-from omni_rollout.media import read_images
-from omni_rollout.replay import Replay
-from omni_rollout.request import Request
-from omni_rollout.token_ids import drop_masked, normalize_token_ids
+from omni_rollout.api.request import Request
+from omni_rollout.api.token_output import TokenOutput
+from omni_rollout.base.devices import default_device
+from omni_rollout.base.errors import InputError
+from omni_rollout.base.media import read_images
+from omni_rollout.base.token_ids import drop_masked, normalize_token_ids
+from omni_rollout.base.validation import as_dict
+from omni_rollout.diffusion.replay import Replay
 from omni_rollout.tokens.distribution import sampled_log_probs
-from omni_rollout.tokens.output import TokenOutput
 from omni_rollout.tokens.placeholders import find_runs
 from omni_rollout.tokens.reference import auto_class
 from omni_rollout.tokens.settings import read_settings
 from omni_rollout.tokens.video import describe, read_videos
-from omni_rollout.validation import as_dict
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-2, torch.bfloat16: 5e-1}
 """The default bound on one token's gap. A half-precision logit near 20 is itself rounded by up to 0.008 or 0.06."""

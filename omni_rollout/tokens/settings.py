@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt
 
-from omni_rollout.errors import InputError
-from omni_rollout.tokens.output import SEEDS
-from omni_rollout.validation import parse
+from omni_rollout.api.token_output import SEEDS
+from omni_rollout.base.errors import InputError
+from omni_rollout.base.validation import parse
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Texts = Annotated[

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Coroutine, Iterable
 from typing import Any, TypeVar
 
-from omni_rollout.server.engine import Ticket
+from omni_rollout.api.engine import Ticket
 from omni_rollout.tokens.faults import engine_call
 
 T = TypeVar("T")

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from transformers.video_utils import VideoMetadata
 
-from omni_rollout.errors import InputError
-from omni_rollout.media import read_images
+from omni_rollout.base.errors import InputError
+from omni_rollout.base.media import read_images
 
 
 def read_videos(video_data: Any) -> list[Any]:

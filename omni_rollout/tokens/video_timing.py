@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems
 
-from omni_rollout.errors import InputError
+from omni_rollout.base.errors import InputError
 from omni_rollout.tokens.faults import refusing
 from omni_rollout.tokens.video import describe
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from omni_rollout.validation import as_dict
+from omni_rollout.base.validation import as_dict
 
 # The trainer replays with its own copies of these, under `model.pipeline` and `model.algo`.
 COPIED = {

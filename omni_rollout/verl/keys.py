@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from omni_rollout.engine.refusals import INEXACT, UNSERVED
-from omni_rollout.server.config import RolloutConfig
+from omni_rollout.api.config import RolloutConfig
+from omni_rollout.diffusion.refusals import INEXACT, UNSERVED
 
 HONOURED = {*RolloutConfig.model_fields, "name", "prometheus"}
 REFUSED = {key.partition(".")[0] for key in (*INEXACT, *UNSERVED)}

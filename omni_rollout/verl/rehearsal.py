@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from omni_rollout.local_ray import environment_to_join, start_local_ray
+from omni_rollout.base.local_ray import environment_to_join, start_local_ray
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.verl import rehearsal_data

@@ -9,7 +9,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from verl.utils.device import get_resource_name
 from verl.workers.rollout.replica import RolloutReplica
 
-from omni_rollout.errors import InputError
+from omni_rollout.base.errors import InputError
 from omni_rollout.server.actor import MAX_CONCURRENCY, RolloutServer
 from omni_rollout.server.figures import show_figures
 from omni_rollout.verl.agreement import disagreements, dummy_load_doubts

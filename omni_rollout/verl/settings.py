@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from omni_rollout.server.config import RolloutMode, with_checkpoint_loaded, with_options
-from omni_rollout.validation import as_dict, plain
+from omni_rollout.api.config import RolloutMode, with_checkpoint_loaded, with_options
+from omni_rollout.base.validation import as_dict, plain
 
 
 def server_config(config: Any, rollout_mode: Any) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from omegaconf import DictConfig, OmegaConf
 from pydantic import BaseModel
 from torch import nn
 
-from omni_rollout.validation import parse
+from omni_rollout.base.validation import parse
 from omni_rollout.weights.lora_config import ALL_LINEAR, LoraSettings
 
 FSDP2_UNITS = ("transformer_blocks.", "single_transformer_blocks.", "blocks.")

@@ -7,7 +7,7 @@ import stat
 from dataclasses import dataclass
 from pathlib import Path
 
-from omni_rollout.errors import WeightSyncError
+from omni_rollout.base.errors import WeightSyncError
 
 
 @dataclass(frozen=True)

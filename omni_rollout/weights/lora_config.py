@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel, PositiveInt
 
-from omni_rollout.errors import InputError
-from omni_rollout.validation import as_dict, parse
+from omni_rollout.base.errors import InputError
+from omni_rollout.base.validation import as_dict, parse
 
 # Each changes the computation without adding a tensor whose name would give it away.
 UNSUPPORTED = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication", "fan_in_fan_out")

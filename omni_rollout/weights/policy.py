@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omni_rollout.errors import WeightSyncError, did_you_mean
+from omni_rollout.base.errors import WeightSyncError, did_you_mean
 from omni_rollout.weights.lora import Site, Term, is_linear, make_term, set_terms
 from omni_rollout.weights.lora_config import LoraSettings
 

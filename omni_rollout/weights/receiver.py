@@ -16,8 +16,8 @@ import torch
 import zmq
 from torch import Tensor
 
-from omni_rollout.devices import wait_for
-from omni_rollout.errors import WeightSyncError
+from omni_rollout.base.devices import wait_for
+from omni_rollout.base.errors import WeightSyncError
 from omni_rollout.weights.address import SyncLink, is_our_socket
 
 # What a CUDA handle and a bucket's description are made of, beside dtypes.

@@ -3,7 +3,7 @@
 import hashlib
 from typing import Any, Literal, TypedDict
 
-from omni_rollout.errors import WeightSyncError
+from omni_rollout.base.errors import WeightSyncError
 
 
 class SyncReport(TypedDict):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import zmq
 
-from omni_rollout.errors import WeightSyncError
+from omni_rollout.base.errors import WeightSyncError
 from omni_rollout.weights.address import SyncLink
 from omni_rollout.weights.sources import Source
 

@@ -10,7 +10,7 @@ from typing import Any
 import safetensors
 from torch import Tensor, nn
 
-from omni_rollout.errors import InputError
+from omni_rollout.base.errors import InputError
 from omni_rollout.pipelines.weight_files import weight_files
 from omni_rollout.weights.lora_config import LoraSettings, plain_lora_config
 

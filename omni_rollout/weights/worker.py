@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omni_rollout.devices import wait_for
-from omni_rollout.errors import RolloutError, WeightSyncError
+from omni_rollout.base.devices import wait_for
+from omni_rollout.base.errors import RolloutError, WeightSyncError
 from omni_rollout.weights.address import SyncLink
 from omni_rollout.weights.lora_config import LoraSettings, plain_lora_config
 from omni_rollout.weights.policy import Policy

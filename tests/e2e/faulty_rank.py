@@ -2,7 +2,7 @@
 
 import torch
 
-from omni_rollout.engine.extension import DiffusionExtension
+from omni_rollout.diffusion.extension import DiffusionExtension
 
 
 class FaultyExtension(DiffusionExtension):

@@ -132,8 +132,8 @@ alive = weakref.WeakSet()
 def main(scratch):
     pretend()
 
-    from omni_rollout.engine import diffusion, pipeline  # noqa: F401
-    from omni_rollout.engine.extension import DiffusionExtension
+    from omni_rollout.diffusion import engine, pipeline  # noqa: F401
+    from omni_rollout.diffusion.extension import DiffusionExtension
 
     DiffusionExtension.describe = describe
     # A launch collects garbage many times, and would walk through every imported module each time.

@@ -1,7 +1,7 @@
 import pytest
 
+from omni_rollout.base.errors import InputError
 from omni_rollout.conformance import PROMPT, FamilyConformance
-from omni_rollout.errors import InputError
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.tiny.build import build_tiny_model
 

@@ -10,13 +10,13 @@ from PIL import Image
 from verl.workers.rollout.vllm_rollout.bucketed_weight_transfer import BucketedWeightSender
 
 from omni_rollout import ReplayCheck, push_weights
-from omni_rollout.engine.denoiser import Denoiser
-from omni_rollout.engine.job import JobMaker
+from omni_rollout.api.config import ServerConfig
+from omni_rollout.api.request import Request
+from omni_rollout.diffusion.denoiser import Denoiser
+from omni_rollout.diffusion.job import JobMaker
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.pipelines.requests import tokenize_prompts
-from omni_rollout.request import Request
 from omni_rollout.server.blocking import BlockingServer
-from omni_rollout.server.config import ServerConfig
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tiny.size import Size
 from tests.e2e.support import SMALL, Remote, disturb, generate_together, request

@@ -18,8 +18,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from omni_rollout import EngineError, InputError, ReplayCheck, RolloutServer, UnavailableError, push_weights
+from omni_rollout.api.config import ServerConfig
 from omni_rollout.server.blocking import BlockingServer
-from omni_rollout.server.config import ServerConfig
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tiny.shapes import TOY_MODEL
 from omni_rollout.tiny.size import Size
@@ -59,7 +59,7 @@ def test_a_bad_config_is_refused_at_the_launch(tiny_qwen, config, model, message
 
 @pytest.mark.parametrize(("dtype", "backend"), [("float32", "TORCH_SDPA"), ("bfloat16", "FLASH_ATTN")])
 def test_float32_is_kept_from_flash_attention(tiny_qwen, dtype, backend):
-    from omni_rollout.engine.launch import engine_arguments
+    from omni_rollout.diffusion.launch import engine_arguments
 
     config = ServerConfig.read({"dtype": dtype, "rollout_attn_backend": "FLASH_ATTN"}, {"path": tiny_qwen})
     assert engine_arguments(config, str(tiny_qwen), {}).diffusion_attention_config["default"]["backend"] == backend
@@ -78,7 +78,7 @@ def test_generate_before_the_launch_is_refused(tiny_qwen):
 
 
 def test_a_library_that_exits_fails_the_launch(tiny_qwen, monkeypatch):
-    monkeypatch.setattr("omni_rollout.engine.diffusion.engine_arguments", lambda *_: sys.exit("no websockets"))
+    monkeypatch.setattr("omni_rollout.diffusion.engine.engine_arguments", lambda *_: sys.exit("no websockets"))
     with pytest.raises(EngineError, match=r"tried to exit .*no websockets"), BlockingServer({}, {"path": tiny_qwen}):
         pass
 
@@ -195,7 +195,7 @@ def test_a_shutdown_leaves_no_weights_in_the_process(tiny_qwen):
 
 
 def test_each_sync_and_phase_is_logged_and_the_trainers_profiler_is_followed(tiny_qwen, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("omni_rollout.server.lifecycle.REPORT_SECONDS", 0.05)
+    monkeypatch.setattr("omni_rollout.server.supervisor.REPORT_SECONDS", 0.05)
     caplog.set_level("INFO", "omni_rollout.server.figures")
     config = FLOAT32 | {"disable_log_stats": False, "profiler": {"enable": True, "save_path": str(tmp_path)}}
     with BlockingServer(config, {"path": tiny_qwen}) as server:

@@ -23,10 +23,10 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 
 from omni_rollout import InputError, RolloutClient, RolloutPool, RolloutServer, SamplingError, WeightSyncError
+from omni_rollout.base.local_ray import guarded_environment
 from omni_rollout.bench.replicas import SimulatedServer
 from omni_rollout.http.app import build_pool_app
-from omni_rollout.http.service import Service
-from omni_rollout.local_ray import guarded_environment
+from omni_rollout.routes.service import Service
 from omni_rollout.tiny.shapes import TOY_MODEL
 from tests.e2e.pool_probes import assert_same, has_ended, inside, process_of, start_batch, status, worker_of
 from tests.e2e.support import wait_until

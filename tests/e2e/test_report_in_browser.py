@@ -7,11 +7,11 @@ import pytest
 import torch
 from playwright.sync_api import expect, sync_playwright
 
+from omni_rollout.api.outputs import DiffusionOutput
+from omni_rollout.api.token_output import TokenOutput
 from omni_rollout.files.folder import FolderWriter, Group, group_path
 from omni_rollout.files.prompts import PromptRow
 from omni_rollout.files.report import SAMPLES_PER_PAGE, write_report
-from omni_rollout.server.outputs import DiffusionOutput
-from omni_rollout.tokens.output import TokenOutput
 
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "folder_v1"
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]

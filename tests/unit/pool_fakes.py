@@ -7,7 +7,7 @@ import time
 import torch
 
 from omni_rollout import DiffusionOutput, GroupOutput, InputError, RolloutPool, WeightSyncError
-from omni_rollout.pool.failure import ReplicaLost
+from omni_rollout.api.failure import ReplicaLost
 
 QUICK = {"backoff": 0.001, "max_backoff": 0.01, "health_interval": 0.01}
 STEP_SECONDS = 0.005

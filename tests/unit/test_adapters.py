@@ -11,7 +11,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from omni_rollout.errors import WeightSyncError
+from omni_rollout.base.errors import WeightSyncError
 from omni_rollout.weights.lora import Site
 from omni_rollout.weights.lora_config import LoraSettings, plain_lora_config
 from omni_rollout.weights.policy import Policy

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omni_rollout.errors import InputError
+from omni_rollout.base.errors import InputError
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.pipelines.hub import files_to_load
 from omni_rollout.pipelines.weight_files import choose_weights

@@ -6,7 +6,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from omni_rollout import InputError, RolloutMode
-from omni_rollout.server.config import ServerConfig
+from omni_rollout.api.config import ServerConfig
 from omni_rollout.verl.agreement import disagreements
 from omni_rollout.verl.settings import server_config
 

@@ -13,17 +13,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from omni_rollout.errors import InputError
+from omni_rollout.api.config import ServerConfig
+from omni_rollout.api.request import Request
+from omni_rollout.base.errors import InputError
 from omni_rollout.files.recipes import load_recipe, shipped_recipes
 from omni_rollout.pipelines.packing import pack, unpack
 from omni_rollout.pipelines.qwen_image import QwenImage
 from omni_rollout.pipelines.registry import ENTRY_POINT_GROUP, open_family
 from omni_rollout.pipelines.requests import read_prompts, tokenize_prompts
 from omni_rollout.pipelines.single_frame import flatten_convolutions
-from omni_rollout.request import Request
 from omni_rollout.sampling.plan import make_plan
 from omni_rollout.sampling.settings import resolve_settings
-from omni_rollout.server.config import ServerConfig
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tiny.shapes import TOY_MODEL
 from omni_rollout.verl.agreement import disagreements

@@ -12,12 +12,12 @@ import pytest
 import torch
 from PIL import Image
 
-from omni_rollout.errors import InputError, RolloutError
+from omni_rollout.api.outputs import DiffusionOutput
+from omni_rollout.api.token_output import TokenOutput
+from omni_rollout.base.errors import InputError, RolloutError
 from omni_rollout.files import folder as folder_module
 from omni_rollout.files.folder import FolderWriter, Group, load_rollouts
 from omni_rollout.files.prompts import PromptRow
-from omni_rollout.server.outputs import DiffusionOutput
-from omni_rollout.tokens.output import TokenOutput
 
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "folder_v1"
 RUN = {"model": {"path": "tiny"}, "rollout": {"pipeline": {"height": 8}}, "seed": 2**64 - 1, "n": 2}

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from omni_rollout import InputError, normalize_token_ids
-from omni_rollout.media import read_images
-from omni_rollout.token_ids import drop_masked
+from omni_rollout.base.media import read_images
+from omni_rollout.base.token_ids import drop_masked
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)
 

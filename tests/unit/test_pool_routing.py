@@ -10,7 +10,7 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from omni_rollout import InputError, RolloutPool, UnavailableError
-from omni_rollout.pool.order import Defaults, Order
+from omni_rollout.pool.request import Defaults, Order
 from tests.unit.pool_fakes import FakeCluster, fake_pool, request, seeds, wait_until
 
 

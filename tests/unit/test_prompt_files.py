@@ -15,8 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
+from omni_rollout.base.errors import InputError
 from omni_rollout.cli.prompts import prompts
-from omni_rollout.errors import InputError
 from omni_rollout.files.prompts import PromptOptions, PromptRow, read_prompts
 
 PROMPTS = ['a café, "open"; late', "NA", "007", "猫"]

@@ -9,13 +9,13 @@ import pytest
 import torch
 from PIL import Image
 
-from omni_rollout.errors import InputError
+from omni_rollout.api.outputs import DiffusionOutput
+from omni_rollout.api.token_output import TokenOutput
+from omni_rollout.base.errors import InputError
 from omni_rollout.files.codec import Unpacker
 from omni_rollout.files.folder import FolderWriter, Group
 from omni_rollout.files.prompts import PromptRow
 from omni_rollout.files.report import write_report
-from omni_rollout.server.outputs import DiffusionOutput
-from omni_rollout.tokens.output import TokenOutput
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omni_rollout.errors import InputError
+from omni_rollout.base.errors import InputError
 from omni_rollout.sampling.noise import key_of, keyed_noise
 from omni_rollout.sampling.partial import PartialState, restore
 from omni_rollout.sampling.plan import Schedule, choose_window, make_plan

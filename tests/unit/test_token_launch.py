@@ -3,7 +3,7 @@
 import pytest
 
 from omni_rollout import InputError
-from omni_rollout.server.config import ServerConfig
+from omni_rollout.api.config import ServerConfig
 from omni_rollout.tokens.launch import engine_arguments
 
 

@@ -9,15 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from omni_rollout.engine.job import JobMaker
-from omni_rollout.engine.refusals import refuse_rollout_keys
-from omni_rollout.errors import InputError
+from omni_rollout.api.config import ProfilerConfig, ServerConfig
+from omni_rollout.api.request import Request
+from omni_rollout.base.errors import InputError
+from omni_rollout.diffusion.job import JobMaker
+from omni_rollout.diffusion.refusals import refuse_rollout_keys
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.pipelines.requests import tokenize_prompts
-from omni_rollout.request import Request
 from omni_rollout.sampling.plan import choose_window
 from omni_rollout.sampling.settings import resolve_settings
-from omni_rollout.server.config import ProfilerConfig, ServerConfig
 from omni_rollout.tiny.shapes import TOY_MODEL
 from omni_rollout.verl import keys, versions
 from omni_rollout.verl.settings import server_config

@@ -11,7 +11,7 @@ import zmq
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omni_rollout.errors import InputError, WeightSyncError
+from omni_rollout.base.errors import InputError, WeightSyncError
 from omni_rollout.weights.address import SyncLink, is_our_socket
 from omni_rollout.weights.lora_config import LoraSettings
 from omni_rollout.weights.receiver import read_message, receive_buckets, release_sender

@@ -7,7 +7,7 @@ import numpy as np
 import ray
 from PIL import Image
 
-from omni_rollout.media import png_bytes
+from omni_rollout.base.media import png_bytes
 from tests.e2e.support import Remote
 
 # Prefill comes in chunks of 64 tokens, and the cache holds 1,536, so that chunking and preemption both happen.

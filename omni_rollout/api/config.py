@@ -1,0 +1,188 @@
+"""A trainer's config, parsed once into what the server reads. docs/configuration.md describes each key."""
+
+import enum
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt
+
+from omni_rollout.base.errors import InputError
+from omni_rollout.base.validation import as_dict, parse
+from omni_rollout.sampling.settings import Algorithm, overlay
+
+SHORT_DTYPES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
+Dtype = Annotated[
+    Literal["float32", "bfloat16", "float16"],
+    BeforeValidator(lambda name: SHORT_DTYPES.get(str(name), str(name).removeprefix("torch."))),
+]
+UNSERVED_ALGORITHMS = ("dual_grpo",)
+"""These need another kind of rollout, so the sampling settings refuse them."""
+ALGORITHMS_BY_MODEL_TYPE = {"diffusion_nft_model": "diffusion_nft", "diffusion_dpo_model": "dpo"}
+
+
+class RolloutMode(enum.Enum):
+    HYBRID = "hybrid"
+    COLOCATED = "colocated"
+    STANDALONE = "standalone"
+
+
+class Options(BaseModel):
+    """The project's own options, from `engine_kwargs.omni_rollout`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    pixel_dtype: Literal["float32", "uint8"] = "float32"
+    sampling: dict[str, Any] = {}
+    branch_points: list[int] = []
+    max_batch_tokens: PositiveInt | None = None
+    max_sample_tokens: PositiveInt = 131_072
+    prompt_cache_bytes: Annotated[int, Field(ge=0)] = 2**29
+    step_cache_bytes: Annotated[int, Field(ge=0)] = 2**28
+    threads: PositiveInt | None = None
+    launch_timeout: PositiveFloat = 1800
+    stall_timeout: PositiveFloat = 600
+    sync_timeout: PositiveFloat = 600
+    profile_dir: str = "profiles"
+
+
+class ProfilerConfig(BaseModel):
+    """verl's. It calls `start_profile` on every replica, and leaves it to each to know whether it is meant."""
+
+    enable: bool | None = None
+    tool: str | None = "torch"
+    all_ranks: bool | None = None
+    ranks: list[int] | None = None
+    save_path: str | None = None
+
+    def records(self, replica_rank: int) -> bool:
+        return bool(self.enable and self.tool == "torch" and (self.all_ranks or replica_rank in (self.ranks or [0])))
+
+
+class RolloutConfig(BaseModel):
+    """Keys that are not here are the trainer's own, and are passed over."""
+
+    model_config = ConfigDict(frozen=True)
+
+    dtype: Dtype = "bfloat16"
+    load_format: str = "auto"
+    enforce_eager: bool = False
+    max_num_seqs: PositiveInt = 1024
+    tensor_model_parallel_size: PositiveInt = 1
+    data_parallel_size: PositiveInt = 1
+    pipeline_model_parallel_size: PositiveInt = 1
+    rollout_attn_backend: str | None = None
+    enable_sleep_mode: bool = True
+    free_cache_engine: bool = True
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None
+    seed: int | None = None
+    vae_use_tiling: bool | None = None
+    disable_log_stats: bool = True
+    profiler: ProfilerConfig | None = None
+    val_kwargs: dict[str, Any] = {}
+    pipeline: dict[str, Any] = {}
+    algo: dict[str, Any] = {}
+    engine_kwargs: dict[str, Any] = {}
+
+
+class ModelConfig(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    path: Annotated[str, BeforeValidator(str)]
+    architecture: str | None = None
+    algorithm: str | None = None
+    model_type: str | None = None
+    trust_remote_code: bool = False
+
+    @property
+    def sampled_as(self) -> str | None:
+        """A name that has no sampling of its own changes only the trainer's loss."""
+        if self.algorithm is None or self.algorithm in (*get_args(Algorithm), *UNSERVED_ALGORITHMS):
+            return self.algorithm
+        return ALGORITHMS_BY_MODEL_TYPE.get(self.model_type or "", "flow_grpo")
+
+
+@dataclass(frozen=True)
+class ServerConfig:
+    rollout: RolloutConfig
+    model: ModelConfig
+    options: Options
+    output_mode: str
+    engine_overrides: dict[str, Any]
+    """`engine_kwargs.vllm_omni`, without `output_mode`."""
+    given: dict[str, Any]
+    """The whole rollout config as plain values, for keys that one kind of engine alone reads."""
+
+    @classmethod
+    def read(cls, config: Any, model_config: Any) -> "ServerConfig":
+        given, model = as_dict(config, "config"), _model_keys(model_config)
+        rollout = parse(RolloutConfig, given)
+        for key in ("pipeline_model_parallel_size", "data_parallel_size"):
+            if getattr(rollout, key) > 1:
+                raise InputError("must be 1: use tensor_model_parallel_size, or more replicas", key)
+        options = as_dict(rollout.engine_kwargs.get("omni_rollout"), "engine_kwargs.omni_rollout")
+        overrides = as_dict(rollout.engine_kwargs.get("vllm_omni"), "engine_kwargs.vllm_omni")
+        overrides = {str(key).replace("-", "_"): value for key, value in overrides.items()}
+        return cls(
+            rollout,
+            parse(ModelConfig, {**model, "path": model.get("local_path") or model.get("path")}, "model_config."),
+            parse(Options, options, "engine_kwargs.omni_rollout."),
+            overrides.pop("output_mode", None) or "diffusion",
+            overrides,
+            given,
+        )
+
+    @property
+    def weights_arrive_by_sync(self) -> bool:
+        return _is_dummy(self.engine_overrides.get("load_format") or self.rollout.load_format)
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """What a diffusion request's own settings are laid over."""
+        algorithm = {"algorithm": self.model.sampled_as}
+        return _public(overlay(self.rollout.pipeline, self.rollout.algo, algorithm, self.options.sampling))
+
+    @property
+    def trainer_requests(self) -> dict[str, dict[str, Any]]:
+        """The settings that verl-omni will send in training and in validation, by where its config has them."""
+        if "pipeline" not in (validation := self.rollout.val_kwargs):
+            return {}
+        training = self.sampling_defaults | {"logprobs": self.given.get("calculate_log_probs")}
+        changes = (_public(as_dict(validation.get(key), f"val_kwargs.{key}")) for key in ("pipeline", "algo"))
+        return {"rollout": training, "val_kwargs": overlay(training, *changes, {"logprobs": False})}
+
+
+def with_options(config: Any, **defaults: Any) -> dict[str, Any]:
+    """A plain copy of a rollout config, with the project's own options filled in where it has not set them."""
+    given = as_dict(config, "config")
+    engine_kwargs = as_dict(given.get("engine_kwargs"), "engine_kwargs")
+    options = defaults | as_dict(engine_kwargs.get("omni_rollout"), "engine_kwargs.omni_rollout")
+    return {**given, "engine_kwargs": {**engine_kwargs, "omni_rollout": options}}
+
+
+def with_checkpoint_loaded(config: dict[str, Any]) -> dict[str, Any]:
+    """For a server that no trainer is sure to send weights to, whichever way the config asks for a dummy load."""
+    engine_kwargs = as_dict(config.get("engine_kwargs"), "engine_kwargs")
+    overrides = as_dict(engine_kwargs.get("vllm_omni"), "engine_kwargs.vllm_omni")
+    dummies = [key for key in ("load_format", "load-format") if _is_dummy(overrides.get(key))]
+    kept = {key: value for key, value in overrides.items() if key not in dummies}
+    changed: dict[str, Any] = {"engine_kwargs": engine_kwargs | {"vllm_omni": kept}} if dummies else {}
+    return config | changed | ({"load_format": "auto"} if _is_dummy(config.get("load_format")) else {})
+
+
+def _is_dummy(load_format: Any) -> bool:
+    """verl also has `dummy_dtensor`, `dummy_hf` and `dummy_megatron`."""
+    return str(load_format).startswith("dummy")
+
+
+def _public(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if not key.startswith("_")}
+
+
+def _model_keys(model_config: Any) -> dict[str, Any]:
+    # A trainer's model config also holds tokenizers, and interpolations that no longer resolve.
+    names = [*ModelConfig.model_fields, "local_path"]
+    if hasattr(model_config, "keys"):
+        return {name: model_config.get(name) for name in names}
+    if not any(hasattr(model_config, name) for name in names):
+        raise InputError(f"must be a mapping with a path, not {type(model_config).__name__}", "model_config")
+    return {name: getattr(model_config, name, None) for name in names}

@@ -1,0 +1,121 @@
+"""What the server needs of an engine. The gate, the lifecycle and weight sync are the same for every kind."""
+
+import abc
+import asyncio
+import pkgutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from omni_rollout.api.config import ServerConfig
+from omni_rollout.api.request import Request
+from omni_rollout.base.errors import EngineError, InputError
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+ENGINES = {
+    "diffusion": "omni_rollout.diffusion.engine:DiffusionEngine",
+    "ar": "omni_rollout.tokens.engine:TokenEngine",
+}
+
+
+class Job(Protocol):
+    """A request that has been checked."""
+
+    @property
+    def cost(self) -> int:
+        """Its share of `Engine.capacity`."""
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """One job's admission. The weights do not change until it is handed back."""
+
+    request_id: str
+    key: str
+    """Unique for ever, unlike the caller's request id."""
+    policy_version: int
+    global_steps: int | None
+    interrupted: asyncio.Event
+
+
+class Engine(abc.ABC):
+    """Making one checks the config and may block. Any method raises a `RolloutError` that names its cause."""
+
+    capacity: int
+    """The total cost of the jobs that may run at once."""
+    ranks: int
+    """How many workers hold the weights."""
+
+    def __init__(self, config: ServerConfig) -> None:
+        self.config = config
+
+    @abc.abstractmethod
+    async def start(self) -> None: ...
+
+    @abc.abstractmethod
+    async def build_app(self, server: Any) -> "FastAPI":
+        """The OpenAI-style app. Routes that generate do so through `server`, never around its gate."""
+
+    @abc.abstractmethod
+    def tokenize(self, prompt: Any, negative_prompt: Any = None, images: Any = None) -> dict[str, Any]:
+        """The prompt arguments of `generate`, from text or chat messages."""
+
+    @abc.abstractmethod
+    async def prepare(self, request: Request) -> Job:
+        """Refuse here whatever could fail in the engine."""
+
+    @abc.abstractmethod
+    async def prepare_group(self, request: Request, n: int, branch_points: Sequence[int]) -> Sequence[Job]: ...
+
+    @abc.abstractmethod
+    async def run(self, job: Any, ticket: Ticket) -> Any:
+        """The job's output: an aborted one, holding the work so far, soon after `ticket.interrupted` is set."""
+
+    @abc.abstractmethod
+    def turned_away(self, job: Any, ticket: Ticket) -> Any:
+        """The aborted output of a job that never ran."""
+
+    @abc.abstractmethod
+    async def interrupt(self, keys: list[str]) -> None:
+        """Called with the keys of all running jobs whose `interrupted` is set, whenever another one is."""
+
+    @abc.abstractmethod
+    async def rpc(self, method: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method on every worker, and return each one's value. A failure on any of them raises."""
+
+    @abc.abstractmethod
+    async def drop_caches(self) -> None: ...
+
+    @abc.abstractmethod
+    async def sleep(self) -> None: ...
+
+    @abc.abstractmethod
+    async def wake(self, tags: set[str]) -> None: ...
+
+    @abc.abstractmethod
+    async def stats(self) -> dict[str, float]: ...
+
+    @abc.abstractmethod
+    async def check_health(self) -> None:
+        """Raise if a process has died. This does not wait for a worker."""
+
+    @abc.abstractmethod
+    def shutdown(self) -> None:
+        """End every process and thread. It may block, and may follow a failed `start`."""
+
+
+def values_of(method: str, outcomes: Sequence[tuple[bool, Any]]) -> list[Any]:
+    """From each rank's (succeeded, value or error)."""
+    for rank, (succeeded, value) in enumerate(outcomes):
+        if not succeeded:
+            raise EngineError(f"{method} failed on rank {rank}: {value}")
+    return [value for _, value in outcomes]
+
+
+def make_engine(config: ServerConfig) -> Engine:
+    if config.output_mode not in ENGINES:
+        message = f"must be one of {', '.join(ENGINES)}, not {config.output_mode!r}"
+        raise InputError(message, "engine_kwargs.vllm_omni.output_mode")
+    return pkgutil.resolve_name(ENGINES[config.output_mode])(config)

@@ -1,0 +1,130 @@
+"""Checks of a checkpoint and a config."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import safetensors
+from omegaconf import DictConfig
+
+from omni_rollout.api.config import ServerConfig
+from omni_rollout.base.errors import InputError
+from omni_rollout.cli.checks.finding import Finding
+from omni_rollout.pipelines.checkpoint import locate
+from omni_rollout.pipelines.registry import family_class, open_family
+from omni_rollout.pipelines.weight_files import weight_files
+from omni_rollout.sampling.settings import SamplingSettings, resolve_settings
+from omni_rollout.verl.agreement import disagreements
+from omni_rollout.verl.keys import unknown_keys
+from omni_rollout.verl.trainer_faults import Trainer
+
+if TYPE_CHECKING:
+    from omni_rollout.pipelines.family import Family
+
+
+def check_checkpoint(recipe: dict[str, Any]) -> Iterator[Finding]:
+    path = recipe["model"].get("path")
+    if not path:
+        return
+    if (folder := _on_disk(path)) is None:
+        yield Finding("warn", "checkpoint", f"{path} is not on this machine, so it was not checked; run hf download")
+        return
+    parts = [folder]
+    if (folder / "model_index.json").exists() or not (folder / "config.json").exists():
+        family = open_family(folder, recipe["model"].get("architecture"))
+        names = (*family.frozen_parts, *family.transformer_parts)
+        parts = [folder / name for name in names if family.checkpoint.has(name)]
+    faults = [fault for part in parts for fault in _weight_faults(part)]
+    yield from (Finding("FAIL", "checkpoint", f"{fault}; download it again") for fault in faults)
+    if not faults:
+        yield Finding("ok", "checkpoint", f"{folder} is whole")
+
+
+def check_config(recipe: dict[str, Any], whole: DictConfig) -> Iterator[Finding]:
+    rollout, model, trainer = recipe["rollout"], recipe["model"], Trainer.read(whole)
+    if not rollout:
+        return
+    if trainer.sample_source == "offline":
+        yield Finding("ok", "config", "it trains on stored samples, and launches no engine")
+        return
+    config = ServerConfig.read(rollout, {**model, "path": model.get("path") or "unset"})
+    if config.output_mode != "diffusion":
+        yield Finding("ok", "config", f"token rollouts in {config.rollout.dtype}")
+        return
+
+    from omni_rollout.diffusion.launch import engine_arguments
+
+    engine_arguments(config, config.model.path, {})
+    family = _family(config) if model.get("path") else None
+    architecture = family.checkpoint.architecture if family else config.model.architecture
+    settings = _checked_settings(config, family)
+    faults = [
+        *disagreements(rollout, model, architecture),
+        *trainer.faults(rollout, model, family.checkpoint.empty("transformer") if family else None),
+        *_trainer_faults(rollout, settings, architecture),
+    ]
+    yield from (Finding("FAIL", "config", fault) for fault in faults)
+    yield from (Finding("warn", "config", message) for message in unknown_keys(rollout))
+    if rollout.get("name") not in (None, "omni_rollout"):
+        yield Finding("warn", "config", f"rollout.name is {rollout['name']}; set omni_rollout to use this engine")
+    if config.trainer_requests and settings.has_window and not rollout.get("calculate_log_probs"):
+        advice = "set rollout.calculate_log_probs=true"
+        yield Finding("warn", "config", f"the trainer will not log how far its log-probs are from ours; {advice}")
+    if not faults:
+        size = f"{settings.height}x{settings.width} in {settings.num_inference_steps} steps"
+        yield Finding("ok", "config", f"{settings.algorithm}, {size}, {config.rollout.dtype}")
+
+
+def _family(config: ServerConfig) -> "Family | None":
+    if config.model.architecture:
+        family_class(config.model.architecture)
+    try:
+        folder = _on_disk(config.model.path)
+    except InputError:
+        # The checkpoint's own check says why. Most of a config can be judged without it.
+        return None
+    return open_family(folder, config.model.architecture) if folder else None
+
+
+def _checked_settings(config: ServerConfig, family: "Family | None") -> SamplingSettings:
+    """Those for training, after the checks that a launch makes."""
+    from omni_rollout.diffusion.trainer_requests import check_trainer_requests
+
+    check_trainer_requests(config, family)
+    given = config.sampling_defaults | {"logprobs": config.given.get("calculate_log_probs")}
+    return family.check_settings(resolve_settings(given, family.defaults)) if family else resolve_settings(given, {})
+
+
+def _trainer_faults(rollout: dict[str, Any], settings: SamplingSettings, architecture: str | None) -> Iterator[str]:
+    # Only a trainer's config has this key.
+    if "max_prompt_embed_length" in rollout:
+        room = rollout["max_prompt_embed_length"] or settings.max_sequence_length
+        needed = max(
+            settings.max_sequence_length, family_class(architecture).padded_length(settings) if architecture else 0
+        )
+        if room < needed:
+            yield f"embeddings have up to {needed} tokens; set rollout.max_prompt_embed_length={needed}"
+    if settings.has_window and settings.noise_level == 0:
+        yield f"{settings.algorithm} has no log-probs to train on with noise_level=0; raise it"
+
+
+def _on_disk(path: str) -> Path | None:
+    """A checkpoint is never downloaded just to be checked."""
+    from omni_rollout.pipelines.hub import cached
+
+    parts = Path(path).parts
+    if len(parts) != 2 or path.startswith((".", "/", "~")) or Path(parts[0]).is_dir():
+        return locate(path)
+    return cached(path)
+
+
+def _weight_faults(part: Path) -> Iterator[str]:
+    files = weight_files(part)
+    if not files:
+        yield f"{part} holds no weights"
+    for file in (file for file in files if file.suffix == ".safetensors"):
+        try:
+            with safetensors.safe_open(file, "np"):
+                pass
+        except (OSError, safetensors.SafetensorError) as error:
+            yield f"{file} is missing, cut short or a Git LFS pointer ({error})"

@@ -1,0 +1,96 @@
+"""Filling a rollout folder: roll out the missing groups, replay them, and write the report."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from omni_rollout.base.errors import InputError, RolloutError
+from omni_rollout.cli.ray_setup import RaySetup
+from omni_rollout.cli.replaying import Verdict, can_replay, load_check, replay_group
+from omni_rollout.cli.run_plan import RunPlan
+from omni_rollout.files.folder import FolderWriter, Group, load_rollouts
+from omni_rollout.files.report import write_report
+from omni_rollout.files.rows import PromptRow
+from omni_rollout.pool.pool import RolloutPool
+
+SAMPLES_IN_FLIGHT = 64
+"""For each replica."""
+FAILURES_NAMED = 3
+
+
+def run_sampling(plan: RunPlan, out: Path, ray_setup: RaySetup, replay: bool = True) -> None:
+    """Prompts that fail do not stop the others, and raise at the end."""
+    console = Console(stderr=True)
+    bars = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console)
+    with FolderWriter(out, plan.description) as writer:
+        with bars:
+            failures = _roll_out(plan, writer, ray_setup, bars)
+            # Only now, since a device may not hold the engine's model and diffusers' at once.
+            verdict = _replay(plan, writer, bars) if replay else Verdict()
+        done = len(load_rollouts(out))
+        print(f"{done} of {plan.count} groups of {plan.n} are in {out}")
+        if verdict.samples:
+            print(verdict.summary)
+        if done:
+            print(f"Report: {write_report(out).absolute()}")
+    if failures:
+        named = "; ".join(f"prompt {index + 1}: {error}" for index, error in sorted(failures.items())[:FAILURES_NAMED])
+        raise RolloutError(f"{len(failures)} of {plan.count} prompts failed ({named})")
+    if verdict.causes:
+        raise RolloutError(f"{verdict.causes.total()} samples did not replay ({verdict.causes.most_common(1)[0][0]})")
+
+
+def _roll_out(plan: RunPlan, writer: FolderWriter, ray_setup: RaySetup, bars: Progress) -> dict[int, Exception]:
+    failures: dict[int, Exception] = {}
+    done = sum(map(writer.has, range(plan.count)))
+    if done == plan.count:
+        return failures
+    bar = bars.add_task("Starting the engine", total=plan.count, completed=done, start=False)
+    sent: dict[int, tuple[int, PromptRow, dict[str, Any]]] = {}
+
+    def requests(pool: RolloutPool) -> Iterator[dict[str, Any]]:
+        position = 0
+        for index, row in enumerate(plan.rows()):
+            if writer.has(index):
+                continue
+            try:
+                request = pool.tokenize(*plan.texts(row), [_image_bytes(image) for image in row.images] or None)
+            except InputError as error:
+                failures[index] = error
+                continue
+            request |= {"sampling_params": plan.sampling_params(index), "request_id": f"prompt-{index}"}
+            sent[position] = index, row, request
+            position += 1
+            yield request | {"n": plan.n}
+
+    with ray_setup.connect(), RolloutPool(plan.config, plan.model_config, ray_setup.replicas) as pool:
+        bars.update(bar, description="Rolling out")
+        bars.start_task(bar)
+        in_flight = ray_setup.replicas * max(2, SAMPLES_IN_FLIGHT // plan.n)
+        for position, samples in pool.stream_groups(requests(pool), in_flight):
+            index, row, request = sent.pop(position)
+            if isinstance(samples, Exception):
+                failures[index] = samples
+            else:
+                writer.write(Group(index, row, request, samples))
+            bars.advance(bar)
+    return failures
+
+
+def _replay(plan: RunPlan, writer: FolderWriter, bars: Progress) -> Verdict:
+    verdict, check = Verdict(), None
+    for group in bars.track(load_rollouts(writer.path), description="Replaying"):
+        if can_replay(group):
+            check = check or load_check(plan.description)
+            writer.set_gaps(group.index, replay_group(check, group, verdict))
+    return verdict
+
+
+def _image_bytes(image: Path | bytes) -> bytes:
+    try:
+        return image if isinstance(image, bytes) else image.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}", "image") from None

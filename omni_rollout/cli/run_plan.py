@@ -1,0 +1,95 @@
+"""What a `sample` run will do, settled and checked before any engine starts."""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from omni_rollout.api.config import ServerConfig, with_checkpoint_loaded
+from omni_rollout.api.request import read_group_size
+from omni_rollout.base.devices import default_dtype
+from omni_rollout.base.errors import InputError
+from omni_rollout.files.rows import PromptRow
+from omni_rollout.pipelines.checkpoint import locate
+
+DEFAULT_GROUP = 4
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    config: dict[str, Any]
+    model_config: dict[str, Any]
+    rows: Callable[[], Iterable[PromptRow]]
+    """Reads the prompts anew each time, so that a file need not fit in memory."""
+    count: int
+    digest: str
+    n: int
+    negative_prompt: str | None
+    sampling: dict[str, Any]
+    reads_chats: bool
+
+    @classmethod
+    def make(
+        cls, recipe: dict[str, Any], rows: Callable[[], Iterable[PromptRow]], negative_prompt: str, remote: bool = False
+    ) -> "RunPlan":
+        """`remote` says that the engines run on another machine than this one."""
+        config, model = dict(recipe["rollout"]), dict(recipe["model"])
+        if not model.get("path"):
+            raise InputError("is needed, unless the config has model.path", "--model")
+        n = read_group_size(config.pop("n", DEFAULT_GROUP))
+        config.setdefault("dtype", "bfloat16" if remote else default_dtype())
+        # A trainer's config leaves the weights to a trainer, and there is none here.
+        config = with_checkpoint_loaded(config)
+        if not remote and (folder := locate(model["path"])) == Path(model["path"]).expanduser().resolve():
+            model["path"] = str(folder)
+
+        count, digest = 0, hashlib.sha256()
+        for row in rows():
+            count += 1
+            digest.update(repr(row).encode())
+        server = ServerConfig.read(config, model)
+        tokens = server.output_mode == "ar"
+        sampling = {"logprobs": True, "seed": 0} if tokens else _diffusion_sampling(server, remote)
+        if (seed := server.sampling_defaults.get("seed")) is not None:
+            sampling["seed"] = seed
+        return cls(
+            config, model, rows, count, digest.hexdigest(), n, None if tokens else negative_prompt, sampling, tokens
+        )
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """All that decides the samples. A folder belongs to one such description."""
+        return {
+            "model": self.model_config["path"],
+            "n": self.n,
+            "negative_prompt": self.negative_prompt,
+            "prompts": {"count": self.count, "sha256": self.digest},
+            "model_config": self.model_config,
+            "config": self.config,
+        }
+
+    def texts(self, row: PromptRow) -> tuple[Any, str | None]:
+        if self.reads_chats:
+            return row.messages or row.prompt, None
+        return row.prompt, self.negative_prompt if row.negative_prompt is None else row.negative_prompt
+
+    def sampling_params(self, index: int) -> dict[str, Any]:
+        return self.sampling | {"seed": self.sampling["seed"] + index * self.n}
+
+
+def _diffusion_sampling(config: ServerConfig, remote: bool) -> dict[str, Any]:
+    from omni_rollout.sampling.settings import resolve_settings
+
+    given = config.sampling_defaults
+    logprobs = given.get("logprobs", given.get("noise_level") != 0)
+    # Checked here, a mistake is reported now and not after the engine's start.
+    settings = given | {"logprobs": logprobs}
+    if remote:
+        resolve_settings(settings, {})
+    else:
+        from omni_rollout.pipelines.registry import open_family
+
+        family = open_family(config.model.path, config.model.architecture)
+        family.check_settings(resolve_settings(settings, family.defaults))
+    return {"logprobs": logprobs, "seed": 0}

@@ -1,0 +1,62 @@
+"""What happens when a batch fails: it is halved until the fault stands alone, unless ranks share it."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import torch
+
+from omni_rollout.base.devices import wait_for
+
+logger = logging.getLogger(__name__)
+Item = TypeVar("Item")
+
+
+class BatchLimit:
+    """The most tokens in a batch. Running out of memory lowers it."""
+
+    def __init__(self, tokens: int) -> None:
+        self.tokens = self._configured = tokens
+
+    def reset(self) -> None:
+        self.tokens = self._configured
+
+    def run(
+        self, work: Callable[[Sequence[Item]], None], items: Sequence[Item], item_tokens: int, device: torch.device
+    ) -> Iterator[tuple[Item, str]]:
+        """Do `work` on all items, in batches that fit. Yields each item that fails even alone, with its error."""
+        while items:
+            count = max(1, self.tokens // item_tokens)
+            batch, items = items[:count], items[count:]
+            if (error := self._attempt(work, batch, item_tokens)) is None:
+                continue
+            # If the device itself is lost, smaller batches cannot help.
+            wait_for(device)
+            if len(batch) == 1:
+                yield batch[0], error
+            else:
+                for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
+                    yield from self.run(work, half, item_tokens, device)
+
+    def _attempt(self, work: Callable[[Sequence[Item]], None], batch: Sequence[Item], item_tokens: int) -> str | None:
+        """The error as text, since an exception would keep the failed batch's tensors."""
+        try:
+            work(batch)
+        except Exception as error:
+            logger.warning("A batch of %d failed", len(batch), exc_info=True)
+            if isinstance(error, torch.OutOfMemoryError) and len(batch) > 1:
+                self.tokens = (len(batch) + 1) // 2 * item_tokens
+            return repr(error)
+        return None
+
+
+@contextlib.contextmanager
+def ranks_in_step() -> Iterator[None]:
+    """A rank that fails in here has left the others in a collective, where they would take its next batch for this."""
+    try:
+        yield
+    except Exception:
+        logger.exception("A tensor-parallel pass failed, so the engine stops; for memory, lower max_batch_tokens")
+        os._exit(1)

@@ -1,0 +1,179 @@
+"""The one denoising loop: a step for every running sample, in as few forward passes as will do."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from cachetools import LRUCache
+from torch import Tensor
+
+from omni_rollout.api.config import Options
+from omni_rollout.diffusion.batch_limit import BatchLimit, ranks_in_step
+from omni_rollout.diffusion.job import DiffusionJob
+from omni_rollout.diffusion.passes import pack_passes
+from omni_rollout.pipelines.family import Batch, Conditioning, Family, Prompt
+from omni_rollout.sampling.sample import Sample
+from omni_rollout.sampling.settings import SamplingSettings
+
+DECODE_COST = 4
+"""Roughly the memory that decoding a latent token takes, over what denoising it does."""
+
+
+@dataclass(eq=False)
+class Run:
+    """A job on a worker."""
+
+    job: DiffusionJob
+    sample: Sample
+    encoded: list[Conditioning]
+    """The prompt's, then the negative prompt's."""
+    question: Hashable
+    """All that the model's answer depends on, beside the latent and the timestep."""
+    pixels: Tensor | None = None
+    error: str | None = None
+
+    @property
+    def timestep(self) -> float:
+        return self.job.plan.steps[self.sample.position].timestep
+
+    @property
+    def step_key(self) -> Hashable:
+        """Runs with equal keys are about to make the same forward pass."""
+        return self.question, self.sample.history, self.timestep
+
+    @property
+    def shares_step(self) -> bool:
+        return self.sample.position < self.job.plan.shared_steps and self.job.resume is None
+
+
+@dataclass(eq=False)
+class _Row:
+    run: Run
+    conditioning: Conditioning
+    kind: Hashable
+    length: int
+    velocity: Tensor | None = None
+
+
+class Denoiser:
+    def __init__(self, family: Family, options: Options, max_batch_tokens: int, ranks: int = 1) -> None:
+        self.family, self._ranks = family, ranks
+        self._passes, self._decodes = BatchLimit(max_batch_tokens), BatchLimit(max_batch_tokens // DECODE_COST)
+        self.counts: Counter[str] = Counter()
+        self._prompts: LRUCache = LRUCache(options.prompt_cache_bytes, lambda named: _bytes(*named.values()))
+        self._velocities: LRUCache = LRUCache(options.step_cache_bytes, _bytes)
+
+    def drop_caches(self) -> None:
+        self._prompts.clear()
+        self._velocities.clear()
+        # A trainer on the same device may have given its memory back by now.
+        self._passes.reset()
+        self._decodes.reset()
+
+    def stats(self) -> dict[str, float]:
+        return {**self.counts, "cached_bytes": self._prompts.currsize + self._velocities.currsize}
+
+    def begin(self, job: DiffusionJob) -> Run:
+        family, settings = self.family, job.settings
+        progress = None if job.resume is None else job.resume.progress
+        sample = Sample(job.plan, family.latent_shape(settings), family.device, settings.trajectory, progress)
+        keys = [(prompt.key, family.encoder_settings(settings)) for prompt in job.prompts]
+        encoded = [self._encode(key, prompt, settings) for key, prompt in zip(keys, job.prompts, strict=True)]
+        return Run(
+            job, sample, encoded, (*keys, family.guidance_scale(settings), family.model_settings(job.prompt, settings))
+        )
+
+    def step(self, runs: Sequence[Run]) -> None:
+        """Advance each run by a step or more, and decode those that finish. One that fails gets its `error`."""
+        twins: dict[Hashable, list[Run]] = defaultdict(list)
+        for run in runs:
+            self._catch_up(run)
+            if not run.sample.finished:
+                twins[run.step_key].append(run)
+        rows = {key: self._rows(alike[0]) for key, alike in twins.items()}
+        for batch in pack_passes((row for pair in rows.values() for row in pair), self._passes.tokens):
+            if self._ranks > 1:
+                with ranks_in_step():
+                    self._predict(batch)
+                continue
+            for row, error in self._passes.run(self._predict, batch, batch[0].length, self.family.device):
+                row.run.error = error
+        for key, alike in twins.items():
+            self._advance(alike, rows[key])
+        self._decode_all([run for run in runs if run.sample.finished and run.job.settings.output_type != "latent"])
+
+    def _encode(self, key: Hashable, prompt: Prompt, settings: SamplingSettings) -> Conditioning:
+        if key in self._prompts:
+            self.counts["prompt_cache_hits"] += 1
+            return self._prompts[key]
+        self.counts["encoder_calls"] += 1
+        conditioning = self.family.encode(prompt, settings)
+        _keep(self._prompts, key, conditioning)
+        return conditioning
+
+    def _catch_up(self, run: Run) -> None:
+        """Take the steps that another of the run's group has already paid for."""
+        while run.shares_step and (velocity := self._velocities.get(run.step_key)) is not None:
+            self.counts.update(steps=1, shared_steps=1)
+            run.sample.advance(velocity, run.job.policy_version)
+
+    def _rows(self, run: Run) -> list[_Row]:
+        family, job = self.family, run.job
+        kind = family.transformer_at(run.timestep), family.model_settings(job.prompt, job.settings)
+        return [_Row(run, named, kind, family.sequence_length(named, job.settings)) for named in run.encoded]
+
+    def _predict(self, rows: Sequence[_Row]) -> None:
+        family, first = self.family, rows[0].run
+        latents = torch.stack([row.run.sample.progress.latent for row in rows]).to(family.dtype)
+        timesteps = torch.stack([row.run.sample.timesteps[row.run.sample.position] for row in rows])
+        batch = Batch.stack([row.conditioning for row in rows], first.job.prompt)
+        transformer = family.parts[family.transformer_at(first.timestep)]
+        velocities = family.predict(transformer, latents, timesteps, batch, first.job.settings)
+        for row, velocity in zip(rows, velocities.float(), strict=True):
+            row.velocity = velocity
+        padding = sum(rows[0].length - row.length for row in rows)
+        self.counts.update(forward_passes=1, forward_rows=len(rows), padding_tokens=padding)
+        self.counts["largest_batch"] = max(self.counts["largest_batch"], len(rows))
+
+    def _advance(self, alike: list[Run], rows: list[_Row]) -> None:
+        first = alike[0]
+        answers = [row.velocity for row in rows if row.velocity is not None]
+        if len(answers) < len(rows):
+            for run in alike:
+                run.error = first.error
+            return
+        velocity = answers[0]
+        if len(answers) == 2:
+            velocity = self.family.guide(answers[0], answers[1], self.family.guidance_scale(first.job.settings))
+        if first.shares_step:
+            # A view would keep the whole pass alive.
+            _keep(self._velocities, first.step_key, velocity.clone())
+        for run in alike:
+            run.sample.advance(velocity, run.job.policy_version)
+        self.counts.update(steps=len(alike), shared_steps=len(alike) - 1)
+
+    def _decode_all(self, runs: Sequence[Run]) -> None:
+        sizes: dict[Hashable, list[Run]] = defaultdict(list)
+        for run in runs:
+            sizes[run.job.settings.height, run.job.settings.width, run.job.settings.num_frames].append(run)
+        for alike in sizes.values():
+            tokens = self.family.tokens(alike[0].job.settings)
+            for run, error in self._decodes.run(self._decode, alike, tokens, self.family.device):
+                run.error = error
+
+    def _decode(self, runs: Sequence[Run]) -> None:
+        latents = torch.stack([run.sample.progress.latent for run in runs])
+        for run, pixels in zip(runs, self.family.decode(latents, runs[0].job.settings), strict=True):
+            run.pixels = pixels
+        self.counts["decoder_calls"] += 1
+
+
+def _bytes(*tensors: Tensor) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def _keep(cache: LRUCache, key: Hashable, value: Any) -> None:
+    if cache.getsizeof(value) <= cache.maxsize:
+        cache[key] = value

@@ -1,0 +1,159 @@
+"""vllm-omni's `AsyncOmni`, behind the server's engine interface. Every answer of it is checked here."""
+
+import asyncio
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI
+from vllm_omni.entrypoints.async_omni import AsyncOmni
+from vllm_omni.inputs.data import OmniDiffusionSamplingParams
+from vllm_omni.platforms import current_omni_platform
+
+from omni_rollout.api.config import ServerConfig
+from omni_rollout.api.engine import Engine, Ticket, values_of
+from omni_rollout.api.outputs import DiffusionOutput
+from omni_rollout.api.request import Request
+from omni_rollout.base.devices import platform_setting
+from omni_rollout.base.errors import EngineError, InputError
+from omni_rollout.diffusion.app import build_image_app
+from omni_rollout.diffusion.job import DiffusionJob, JobMaker
+from omni_rollout.diffusion.launch import engine_arguments
+from omni_rollout.diffusion.leftovers import clear_leftovers, queue_segments
+from omni_rollout.diffusion.plugin import register
+from omni_rollout.diffusion.polling import poll_less_often
+from omni_rollout.diffusion.process_groups import PrivateProcessGroups
+from omni_rollout.diffusion.results import to_output
+from omni_rollout.pipelines.registry import open_family
+from omni_rollout.pipelines.requests import tokenize_prompts
+
+MAX_BATCH_TOKENS = 32_768
+"""The default size of a forward pass, unless the platform names its own."""
+PASSES_IN_A_STEP = 16
+"""How many full passes' worth of samples may be under way. The rest wait at the gate, holding only their prompts."""
+
+
+class DiffusionEngine(Engine):
+    def __init__(self, config: ServerConfig) -> None:
+        super().__init__(config)
+        self.family = open_family(config.model.path, config.model.architecture)
+        if self.family.config.get("quantization_config"):
+            raise InputError("is quantized, so no update could load into it; use the full-precision one", "model")
+        usual = platform_setting(current_omni_platform, "max_batch_tokens", MAX_BATCH_TOKENS)
+        tokens = config.options.max_batch_tokens or usual
+        for_the_pipeline = {
+            "architecture": self.family.checkpoint.architecture,
+            "options": config.options.model_dump(exclude={"sampling"}),
+            "max_batch_tokens": tokens,
+            "weights_arrive_by_sync": config.weights_arrive_by_sync,
+        }
+        self.arguments = engine_arguments(config, str(self.family.checkpoint.folder), for_the_pipeline)
+        # Rounded so that max_num_seqs of the cheapest jobs fill it exactly.
+        least_cost = -(-PASSES_IN_A_STEP * tokens // (self.arguments.max_num_seqs or 1))
+        self.capacity = least_cost * (self.arguments.max_num_seqs or 1)
+        self.jobs = JobMaker(self.family, config, least_cost)
+        self.omni: Any = None
+        self._segments: set[Path] = set()
+        self._groups = PrivateProcessGroups()
+
+    async def start(self) -> None:
+        register()
+        poll_less_often()
+        options = self.arguments.get_explicit_kwargs_dict() | {"model": str(self.family.checkpoint.folder)}
+        alone = (self.arguments.tensor_parallel_size or 1) == 1
+        with _plain_streams(), self._groups.in_use(current_omni_platform.dist_backend if alone else None):
+            self.omni = await asyncio.to_thread(AsyncOmni, **options)
+        # An empty request starts the engine's loop, on whose thread all later calls then run.
+        await self._submit("first", None)
+        workers = await self.rpc("ping")
+        self.ranks, self._segments = len(workers), queue_segments(workers)
+
+    async def build_app(self, server: Any) -> FastAPI:
+        return await build_image_app(self.omni, self.arguments, server)
+
+    def tokenize(self, prompt: Any, negative_prompt: Any = None, images: Any = None) -> dict[str, Any]:
+        return tokenize_prompts(self.family, prompt, negative_prompt, images)
+
+    async def prepare(self, request: Request) -> DiffusionJob:
+        if request.image_data is None:
+            return self.jobs.single(request)
+        return await asyncio.to_thread(self.jobs.single, request)
+
+    async def prepare_group(self, request: Request, n: int, branch_points: Sequence[int]) -> list[DiffusionJob]:
+        return await asyncio.to_thread(self.jobs.group, request, n, branch_points)
+
+    async def run(self, job: DiffusionJob, ticket: Ticket) -> DiffusionOutput:
+        result = await self._submit(ticket.key, replace(job, key=ticket.key, policy_version=ticket.policy_version))
+        return to_output(job, ticket, result, self.config.options.pixel_dtype)
+
+    def turned_away(self, job: DiffusionJob, ticket: Ticket) -> DiffusionOutput:
+        return to_output(job, ticket, None, self.config.options.pixel_dtype)
+
+    async def interrupt(self, keys: list[str]) -> None:
+        await self.rpc("interrupt_jobs", keys)
+
+    async def rpc(self, method: str, *args: Any, **kwargs: Any) -> list[Any]:
+        try:
+            answer = await self.omni.collective_rpc("on_every_rank", args=(method, args, kwargs))
+        except Exception as error:
+            raise EngineError(f"{method} did not reach the workers: {error!r}") from error
+        # Success is [[value]], a failure [{"error": ...}], and a dead worker [].
+        if not answer or not isinstance(answer[0], list) or not answer[0]:
+            raise EngineError(f"{method} got no answer from the workers: {answer}")
+        return values_of(method, answer[0][0])
+
+    async def drop_caches(self) -> None:
+        await self.rpc("drop_caches")
+
+    # The workers are called directly: AsyncOmni's own sleep and wake_up report only the first rank's failures.
+    async def sleep(self) -> None:
+        if self.arguments.enable_sleep_mode:
+            await self.rpc("park_adapter", True)
+            await self.rpc("sleep", level=1)
+
+    async def wake(self, tags: set[str]) -> None:
+        if self.arguments.enable_sleep_mode and "weights" in tags:
+            await self.rpc("wake_up")
+            await self.rpc("park_adapter", False)
+
+    async def stats(self) -> dict[str, float]:
+        return (await self.rpc("rollout_stats"))[0]
+
+    async def check_health(self) -> None:
+        try:
+            await self.omni.check_health()
+        except Exception as error:
+            raise EngineError(f"the engine has died: {error!r}") from error
+
+    def shutdown(self) -> None:
+        if self.omni is not None:
+            with self._groups.in_use():
+                self.omni.shutdown()
+            self.omni = None
+            clear_leftovers(self._segments)
+
+    async def _submit(self, key: str, job: DiffusionJob | None) -> dict[str, Any]:
+        # The same for every request, so that the scheduler batches them all. The settings are in the job.
+        parameters = OmniDiffusionSamplingParams(num_inference_steps=2, seed=0, extra_args={"job": job})
+        try:
+            outputs = [output async for output in self.omni.generate({"prompt": ""}, parameters, key)]
+        except Exception as error:
+            raise EngineError(f"the engine failed the request: {error!r}") from error
+        metadata = (outputs[-1].multimodal_output or {}).get("metadata", {}) if outputs else {}
+        if "rollout" not in metadata:
+            raise EngineError(f"the engine dropped the request: {getattr(outputs and outputs[-1], 'error', None)}")
+        return metadata["rollout"]
+
+
+@contextlib.contextmanager
+def _plain_streams() -> Iterator[None]:
+    """A worker in this process would put its name before every line that the program prints from then on."""
+    plain = [stream for stream in (sys.stdout, sys.stderr) if "write" not in getattr(stream, "__dict__", ())]
+    try:
+        yield
+    finally:
+        for stream in plain:
+            getattr(stream, "__dict__", {}).pop("write", None)

@@ -1,0 +1,137 @@
+"""One checked diffusion request, as the server hands it to the workers."""
+
+import itertools
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from omni_rollout.api.config import ServerConfig
+from omni_rollout.api.request import Request
+from omni_rollout.base.errors import InputError
+from omni_rollout.base.media import read_images
+from omni_rollout.base.validation import as_dict
+from omni_rollout.diffusion.trainer_requests import check_trainer_requests, checked_tokens
+from omni_rollout.pipelines.family import Family, Prompt
+from omni_rollout.pipelines.requests import read_prompts
+from omni_rollout.sampling.noise import key_of
+from omni_rollout.sampling.partial import PartialState
+from omni_rollout.sampling.plan import Branch, Plan, make_plan
+from omni_rollout.sampling.settings import SamplingSettings, overlay, resolve_settings
+
+logger = logging.getLogger(__name__)
+
+MAX_TRAJECTORY_BYTES = 2**31
+STEPS_IN_A_UNIT_OF_COST = 8
+
+
+@dataclass(frozen=True)
+class DiffusionJob:
+    prompt: Prompt
+    negative: Prompt | None
+    settings: SamplingSettings
+    branch: Branch
+    plan: Plan
+    cost: int
+    resume: PartialState | None = None
+    key: str = ""
+    policy_version: int = 0
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        return [self.prompt] if self.negative is None else [self.prompt, self.negative]
+
+    @property
+    def prompt_key(self) -> int:
+        return key_of(*(prompt.key for prompt in self.prompts))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DiffusionJob":
+        # The engine copies each request twice, images and all. Nothing changes a job.
+        return self
+
+
+class JobMaker:
+    def __init__(self, family: Family, config: ServerConfig, least_cost: int) -> None:
+        self.family, self.options, self.least_cost = family, config.options, least_cost
+        self.defaults = config.sampling_defaults
+        self._warned_of_guidance = False
+        # A misspelt key in the config is found at the launch. Values may still be overridden by each request.
+        unknown = {key: value for key, value in self.defaults.items() if key not in SamplingSettings.model_fields}
+        resolve_settings(unknown | {"algorithm": config.model.sampled_as}, {})
+        if config.model.sampled_as != config.model.algorithm:
+            logger.warning("The algorithm %r is sampled as %s is", config.model.algorithm, config.model.sampled_as)
+        check_trainer_requests(config, family)
+
+    def single(self, request: Request) -> DiffusionJob:
+        if request.resume_from is not None:
+            return self._resumed(request)
+        return self._job(*self._read(request))
+
+    def group(self, request: Request, n: int, branch_points: Sequence[int]) -> list[DiffusionJob]:
+        prompt, negative, settings = self._read(request)
+        prompts = prompt, negative
+        if branch_points:
+            return [self._job(*prompts, settings, branch) for branch in _leaves(n, branch_points)]
+        seeds = [(settings.seed + index) % 2**64 for index in range(n)]
+        return [self._job(*prompts, settings.model_copy(update={"seed": seed})) for seed in seeds]
+
+    def _read(self, request: Request) -> tuple[Prompt, Prompt | None, SamplingSettings]:
+        request = replace(request, image_data=read_images(request.image_data))
+        given = overlay(self.defaults, as_dict(request.sampling_params, "sampling_params"))
+        settings = self.family.check_settings(resolve_settings(given, self.family.defaults_for(request.image_data)))
+        return *self._prompts(request, settings), settings
+
+    def _prompts(self, request: Request, settings: SamplingSettings) -> tuple[Prompt, Prompt | None]:
+        prompt, negative = read_prompts(self.family, request, settings)
+        if negative is None and self.family.guidance_scale(settings) > 1 and not self._warned_of_guidance:
+            self._warned_of_guidance = True
+            logger.warning("The guidance scale is above 1 and there is no negative prompt: sampling without guidance")
+        return prompt, negative
+
+    def _job(
+        self, prompt: Prompt, negative: Prompt | None, settings: SamplingSettings, branch: Branch = ()
+    ) -> DiffusionJob:
+        tokens = checked_tokens(self.family, settings, self.options)
+        plan = make_plan(settings, self.family.schedule(settings), prompt.key, branch)
+        size = 4 * math.prod(self.family.latent_shape(settings)) * len(plan.window)
+        if size > MAX_TRAJECTORY_BYTES:
+            message = f"a window of {len(plan.window)} steps would hold {size} bytes, over {MAX_TRAJECTORY_BYTES}"
+            raise InputError(message, "sde_window_size")
+        cost = max(tokens * max(1, len(plan.window) // STEPS_IN_A_UNIT_OF_COST), self.least_cost)
+        return DiffusionJob(prompt, negative, settings, branch, plan, cost)
+
+    def _resumed(self, request: Request) -> DiffusionJob:
+        """The partial state carries its settings, since a request without a seed would draw another."""
+        partial = request.resume_from
+        if not isinstance(partial, PartialState):
+            raise InputError(f"must be the `partial` of an aborted output, not {type(partial).__name__}", "resume_from")
+        settings = self.family.check_settings(resolve_settings(partial.settings, {}))
+        job = self._job(*self._prompts(request, settings), settings, partial.branch)
+        if job.prompt_key != partial.prompt_key:
+            raise InputError("was made for another prompt or negative prompt", "resume_from")
+        progress, shape = partial.progress, self.family.latent_shape(settings)
+        latents = [
+            progress.latent,
+            *progress.window_latents,
+            *([] if progress.velocity is None else [progress.velocity]),
+        ]
+        fits = all(isinstance(x, torch.Tensor) and (x.shape, x.dtype) == (shape, torch.float32) for x in latents)
+        if not fits or partial.steps_done >= len(job.plan.steps):
+            raise InputError("does not fit this model's latents and steps", "resume_from")
+        return replace(job, resume=partial)
+
+
+def _leaves(n: int, branch_points: Sequence[int]) -> list[Branch]:
+    """The paths through a tree in which every branch point has the same number of children."""
+    steps = list(branch_points) if isinstance(branch_points, list | tuple) else [None]
+    if not all(isinstance(step, int) for step in steps) or steps != sorted(set(steps)):  # type: ignore[type-var]
+        raise InputError(f"must be step numbers in rising order (got {branch_points!r:.80})", "branch_points")
+    children = round(n ** (1 / len(steps)))
+    if children < 2 or children ** len(steps) != n:
+        message = f"a tree with {len(steps)} branch point(s) has {2 ** len(steps)}, {3 ** len(steps)}, ... leaves"
+        raise InputError(f"{message}, not {n}", "n")
+    paths = itertools.product(range(children), repeat=len(steps))
+    return [tuple(zip(branch_points, path, strict=True)) for path in paths]

@@ -1,0 +1,62 @@
+"""The arguments that start `AsyncOmni` with our pipeline."""
+
+from typing import Any
+
+from vllm_omni.entrypoints.cli import serve
+from vllm_omni.utils.tracking_parser import TrackingArgumentParser
+
+from omni_rollout.api.command_line import FIELD, parse_command_line, to_command_line
+from omni_rollout.api.config import ServerConfig
+from omni_rollout.base.errors import InputError
+from omni_rollout.diffusion.plugin import PIPELINE
+from omni_rollout.diffusion.refusals import refuse_inexact, refuse_rollout_keys
+
+# The values that the pipeline can work with, and why.
+FIXED = {
+    "step_execution": (True, "rollouts are always batched by step"),
+    "cfg_parallel_size": (1, "both guidance branches run in one batch"),
+    "data_parallel_size": (1, "use more replicas"),
+    "pipeline_parallel_size": (1, "use tensor_parallel_size"),
+    "cache_backend": ("none", "a trainer could not replay steps that were approximated"),
+    "lora_path": (None, "send the adapter with update_weights"),
+    "custom_pipeline_args": (None, "add a model family instead"),
+    "model_class_name": (None, "set model_config.architecture"),
+}
+
+
+def engine_arguments(config: ServerConfig, folder: str, pipeline_arguments: dict[str, Any]) -> Any:
+    rollout = config.rollout
+    refuse_rollout_keys(config.given)
+    overrides = {key: value for key, value in config.engine_overrides.items() if key != "load_format"}
+    for key, (allowed, reason) in FIXED.items():
+        if overrides.pop(key, None) not in (None, allowed):
+            raise InputError(f"cannot be changed: {reason}", f"{FIELD}.{key}")
+    # A GPU's default is FlashAttention, which has no float32 kernel.
+    backend = "TORCH_SDPA" if rollout.dtype == "float32" else rollout.rollout_attn_backend
+    attention = backend and "diffusion_attention_backend" not in overrides
+    options = {
+        "omni": True,
+        "step_execution": True,
+        "model_class_name": PIPELINE,
+        "custom_pipeline_args": pipeline_arguments,
+        "worker_extension_cls": "omni_rollout.diffusion.extension.DiffusionExtension",
+        "dtype": rollout.dtype,
+        "enforce_eager": rollout.enforce_eager,
+        "max_num_seqs": rollout.max_num_seqs,
+        "tensor_parallel_size": rollout.tensor_model_parallel_size,
+        "enable_sleep_mode": rollout.enable_sleep_mode,
+        "gpu_memory_utilization": rollout.gpu_memory_utilization,
+        "seed": rollout.seed,
+        "vae_use_tiling": rollout.vae_use_tiling,
+        "trust_remote_code": config.model.trust_remote_code,
+        "diffusion_attention_config": {"default": {"backend": backend}} if attention else None,
+        "init_timeout": int(config.options.launch_timeout),
+        "stage_init_timeout": int(config.options.launch_timeout),
+    }
+    parser = TrackingArgumentParser()
+    command = serve.cmd_init()[0].subparser_init(parser.add_subparsers(dest="subparser"))
+    arguments = parse_command_line(parser, ["serve", folder, *to_command_line(options | overrides, command)], command)
+    # `vllm serve` does the same with its positional argument.
+    arguments.model = folder
+    refuse_inexact(vars(arguments))
+    return arguments

@@ -1,0 +1,76 @@
+"""The log-prob pipeline: the denoiser on vllm-omni's step protocol."""
+
+import inspect
+import pkgutil
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm_omni.diffusion.data import DiffusionOutput
+from vllm_omni.platforms import current_omni_platform
+
+from omni_rollout.api.config import Options
+from omni_rollout.diffusion.denoiser import Denoiser, Run
+from omni_rollout.diffusion.patches import attend_with_masks_in_one_graph, keep_caches_in_instances
+from omni_rollout.diffusion.refusals import refuse_inexact
+from omni_rollout.diffusion.results import collect
+from omni_rollout.diffusion.transformer_policy import TransformerPolicy
+from omni_rollout.pipelines.registry import open_family
+
+
+class LogProbPipeline(nn.Module):
+    supports_step_execution = True
+    dummy_run_num_frames = 0
+    """Skips the engine's warm-up, whose prompt is text."""
+
+    def __init__(self, *, od_config: Any, prefix: str = "") -> None:
+        super().__init__()
+        self.od_config, given = od_config, od_config.custom_pipeline_args
+        # A deploy config or a stage override can set what the command line did not.
+        refuse_inexact(vars(od_config) | vars(od_config.parallel_config))
+        self.options = Options(**given["options"])
+        self.family = family = open_family(od_config.model, given["architecture"])
+        family.in_engine = True
+        family.load(od_config.dtype, current_omni_platform.get_torch_device(), self._make_transformer)
+        for name, part in family.parts.items():
+            self.add_module(name, part)
+        self.policy = TransformerPolicy(family, ["transformer"] if given["weights_arrive_by_sync"] else [])
+        self.denoiser = Denoiser(family, self.options, given["max_batch_tokens"], od_config.num_gpus)
+        self.interrupted: set[str] = set()
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        # Upstream's loader is given no files: it would mix the variants that a published folder has.
+        self.policy.load_checkpoint()
+
+    def prepare_encode(self, state: Any, **_: Any) -> Any:
+        # The runner wants latents of one shape and a count of steps. Ours stay in the run, so that any requests mix.
+        state.latents, state.timesteps = torch.zeros(1, 1), torch.zeros(1)
+        if job := state.sampling.extra_args.get("job"):
+            state.extra["run"] = self.denoiser.begin(job)
+        return state
+
+    def denoise_step(self, input_batch: Any, *, states: Sequence[Any], **_: Any) -> None:
+        runs: list[Run] = [state.extra["run"] for state in states if "run" in state.extra]
+        self.denoiser.step([run for run in runs if run.job.key not in self.interrupted])
+
+    def step_scheduler(self, state: Any, noise_pred: None, **_: Any) -> None:
+        run: Run | None = state.extra.get("run")
+        if run is None or run.sample.finished or run.error or run.job.key in self.interrupted:
+            state.step_index = 1
+
+    def post_decode(self, state: Any, **_: Any) -> DiffusionOutput:
+        result = {}
+        if run := state.extra.pop("run", None):
+            fields = self.family.extra_fields(run.job.prompt, run.job.settings)
+            result = collect(run, self.options.pixel_dtype, fields)
+        # Only metadata reaches the caller untouched.
+        return DiffusionOutput(output={"payload": {"image": torch.zeros(1)}, "metadata": {"rollout": result}})
+
+    def _make_transformer(self, part: str) -> nn.Module:
+        kind = pkgutil.resolve_name(self.family.engine_transformer)
+        offered = self.family.checkpoint.config(part) | {"od_config": self.od_config}
+        transformer = kind(**{name: offered[name] for name in inspect.signature(kind).parameters if name in offered})
+        keep_caches_in_instances(transformer)
+        attend_with_masks_in_one_graph(transformer)
+        return transformer

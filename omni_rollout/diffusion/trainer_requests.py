@@ -1,0 +1,30 @@
+"""Checking at the launch what verl-omni will ask for, since its first validation may be hours away."""
+
+from omni_rollout.api.config import Options, ServerConfig
+from omni_rollout.base.errors import InputError
+from omni_rollout.pipelines.family import Family
+from omni_rollout.sampling.settings import SamplingSettings, resolve_settings
+
+
+def check_trainer_requests(config: ServerConfig, family: Family | None) -> None:
+    """Without a family, only what holds for any model is checked."""
+    room = config.given.get("max_prompt_embed_length") or config.rollout.pipeline.get("max_sequence_length")
+    for section, given in config.trainer_requests.items():
+        try:
+            settings = resolve_settings(given, family.defaults if family else {})
+            if family is None:
+                continue
+            checked_tokens(family, family.check_settings(settings), config.options)
+            # The trainer pads embeddings to one length, and fails on a longer one.
+            if room and room < (length := family.padded_length(settings)):
+                raise InputError(f"embeddings have {length} tokens; set rollout.max_prompt_embed_length={length}")
+        except InputError as error:
+            raise InputError(str(error), section) from None
+
+
+def checked_tokens(family: Family, settings: SamplingSettings, options: Options) -> int:
+    tokens = family.tokens(settings)
+    if tokens > options.max_sample_tokens:
+        message = f"{settings.height}x{settings.width} in {settings.num_frames} frame(s) is {tokens} latent tokens"
+        raise InputError(f"{message}, over max_sample_tokens={options.max_sample_tokens}", "height, width")
+    return tokens

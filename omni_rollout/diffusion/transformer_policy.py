@@ -1,0 +1,101 @@
+"""diffusers' names for a transformer's weights, on vllm-omni's version of that transformer."""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from omni_rollout.base.errors import WeightSyncError
+from omni_rollout.pipelines.family import Family
+from omni_rollout.weights.lora import Site
+from omni_rollout.weights.policy import Policy
+
+RENAMED = {
+    r"\.to_out\.0(?=\.|$)": ".to_out",
+    r"\.net\.([02])(?=\.|$)": r".net_\1",
+    r"^scale_shift_table$": "output_scale_shift_prepare.scale_shift_table",
+}
+FUSED = {"to_qkv": ("to_q", "to_k", "to_v"), "add_kv_proj": ("add_q_proj", "add_k_proj", "add_v_proj")}
+TENSORS_IN_A_LOAD = 32
+"""Upstream lists all of the model's parameters at each call, which for Qwen-Image are nearly two thousand."""
+
+
+class TransformerPolicy(Policy):
+    def __init__(self, family: Family, awaited: Sequence[str] = ()) -> None:
+        """`awaited` lists the transformers that start with no weights."""
+        self.transformers: dict[str, nn.Module] = family.transformers
+        self._checkpoint = family.checkpoint
+        shapes: dict[str, torch.Size] = {}
+        self._required: set[str] = set()
+        for part in self.transformers:
+            reference = family.checkpoint.empty(part)
+            shapes |= {f"{part}.{name}": tensor.shape for name, tensor in reference.state_dict().items()}
+            self._required |= {f"{part}.{name}" for name, _ in reference.named_parameters()}
+        super().__init__(shapes, [name for name in self._required if name.split(".")[0] in awaited])
+        self._targets = {
+            part: {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
+            for part, model in self.transformers.items()
+        }
+
+    def canonical(self, name: str) -> str:
+        name = super().canonical(name)
+        return name if name.split(".")[0] in self.transformers else f"transformer.{name}"
+
+    def split(self, layer: str) -> tuple[str, str]:
+        part, _, inner = layer.partition(".")
+        return part, inner
+
+    def stored(self, names: set[str]) -> Iterator[dict[str, Tensor]]:
+        parts = sorted({self.split(name)[0] for name in names})
+        everything = ((f"{part}.{name}", tensor) for part in parts for name, tensor in self._checkpoint.tensors(part))
+        wanted = (pair for pair in everything if pair[0] in names)
+        while bucket := dict(itertools.islice(wanted, TENSORS_IN_A_LOAD)):
+            yield bucket
+
+    def load_checkpoint(self) -> None:
+        """The transformers that are not awaited."""
+        missing = self._required - self.untrusted
+        parts = {self.split(name)[0] for name in missing}
+        for bucket in self.stored({name for name in self.shapes if self.split(name)[0] in parts}):
+            self.write(bucket)
+            missing -= bucket.keys()
+        if missing:
+            raise WeightSyncError(f"the checkpoint lacks {len(missing)} tensors, such as {min(missing)}")
+
+    def write(self, tensors: Mapping[str, Tensor]) -> None:
+        by_part: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for name, tensor in tensors.items():
+            part, inner = self.split(name)
+            by_part[part][inner] = tensor
+        for part, named in by_part.items():
+            # Upstream passes over names that it does not know, so each must be seen to have a place and to be loaded.
+            loaded = self.transformers[part].load_weights(named.items())  # type: ignore[operator]
+            for name in named:
+                targets = {target for target, _ in _spellings(name)} & self._targets[part]
+                if not targets or not (targets | {name}) & loaded:
+                    raise WeightSyncError(f"vllm-omni's transformer did not load {part}.{name}")
+
+    def locate(self, layer: str) -> Site | None:
+        part, inner = self.split(layer)
+        for target, index in _spellings(f"{inner}.weight"):
+            if target in self._targets[part]:
+                return Site(self.transformers[part].get_submodule(target.removesuffix(".weight")), index)
+        return None
+
+    def parameters(self) -> Iterator[Tensor]:
+        for transformer in self.transformers.values():
+            yield from transformer.parameters()
+
+
+def _spellings(name: str) -> Iterator[tuple[str, int]]:
+    """The names that the engine may have for a tensor, each with the tensor's place in a fused layer."""
+    yield name, 0
+    for pattern, replacement in RENAMED.items():
+        yield re.sub(pattern, replacement, name), 0
+    for fused, members in FUSED.items():
+        for index, member in enumerate(members):
+            if f".{member}." in name:
+                yield name.replace(f".{member}.", f".{fused}."), index

@@ -1,0 +1,92 @@
+"""What stands before every route: the API key, the limit on a body, and the watch for a client that leaves."""
+
+import asyncio
+import ipaddress
+import secrets
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from omni_rollout.base.errors import RolloutError
+from omni_rollout.routes.faults import Forbidden, TooLarge, Unauthorized, error_response
+
+OPEN_PATH = "/health"
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, api_key: str | None, max_body_bytes: int) -> None:
+        self._app, self._api_key, self._max_body_bytes = app, api_key, max_body_bytes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers = Headers(scope=scope)
+        try:
+            if scope["path"] != OPEN_PATH:
+                self._check_caller(headers)
+            body = await self._read_body(headers, receive, 0 if scope["path"] == OPEN_PATH else self._max_body_bytes)
+        except RolloutError as error:
+            return await error_response(error)(scope, receive, send)
+        if body is not None:
+            await self._serve(scope, [{"type": "http.request", "body": body}], receive, send)
+        return None
+
+    def _check_caller(self, headers: Headers) -> None:
+        if self._api_key:
+            scheme, _, key = headers.get("authorization", "").encode("latin-1").partition(b" ")
+            if scheme.lower() != b"bearer" or not secrets.compare_digest(key, self._api_key.encode()):
+                raise Unauthorized("is missing or wrong: send it as `Authorization: Bearer KEY`", "api_key")
+        # Any web page can make a browser call a loopback port, under its own origin or its own host name.
+        elif "origin" in headers or not is_loopback(_host_name(headers.get("host", "localhost"))):
+            raise Forbidden("is needed for a request from a web page, or to a name other than loopback's", "api_key")
+
+    async def _read_body(self, headers: Headers, receive: Receive, limit: int) -> bytes | None:
+        """None if the client has left."""
+        chunks: list[bytes] = []
+        size, declared, more = 0, int(headers.get("content-length", 0)), True
+        while max(size, declared) <= limit:
+            if not more:
+                return b"".join(chunks)
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                return None
+            chunks.append(message.get("body", b""))
+            size, more = size + len(chunks[-1]), message.get("more_body", False)
+        raise TooLarge(f"is over the limit of {limit} bytes (--max-body-mb)", "body")
+
+    async def _serve(self, scope: Scope, unread: list[Message], receive: Receive, send: Send) -> None:
+        # With the body read, the only message left is the one that ends the exchange.
+        ended = asyncio.ensure_future(receive())
+        answered = False
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await asyncio.shield(ended)
+
+        async def answer(message: Message) -> None:
+            nonlocal answered
+            answered = message["type"] == "http.response.body" and not message.get("more_body")
+            await send(message)
+
+        work = asyncio.ensure_future(self._app(scope, replay, answer))
+        try:
+            await asyncio.wait([work, ended], return_when=asyncio.FIRST_COMPLETED)
+            if work.done() or answered:
+                await work
+        finally:
+            work.cancel()
+            ended.cancel()
+
+
+def _host_name(header: str) -> str | None:
+    try:
+        return urlsplit(f"//{header}").hostname
+    except ValueError:
+        return None
