@@ -20,11 +20,11 @@ from typer.testing import CliRunner
 from omni_rollout import InputError, RolloutError, load_rollouts
 from omni_rollout.cli.main import app
 from omni_rollout.tiny.shapes import COLOURS, TOY_MODEL
-from tests.e2e.pool_probes import has_ended
+from tests.e2e.pool.probes import has_ended
 from tests.e2e.support import wait_until
 
 COMMAND = [sys.executable, "-m", "omni_rollout"]
-EXAMPLE = Path(__file__).parents[2] / "examples" / "flow_grpo.py"
+EXAMPLE = Path(__file__).parents[3] / "examples" / "flow_grpo.py"
 
 
 def in_process(*arguments):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omni_rollout import EngineError, InputError, RolloutPool, SamplingError, UnavailableError, WeightSyncError
-from tests.unit.pool_fakes import QUICK, FakeCluster, fake_pool, request, wait_until, weights
+from tests.unit.pool.fakes import QUICK, FakeCluster, fake_pool, request, wait_until, weights
 
 LORA = {"r": 1, "lora_alpha": 1}
 

@@ -13,7 +13,7 @@ from omni_rollout.files.folder import FolderWriter, Group, group_path
 from omni_rollout.files.prompts import PromptRow
 from omni_rollout.files.report import SAMPLES_PER_PAGE, write_report
 
-FIXTURE = Path(__file__).parent.parent / "fixtures" / "folder_v1"
+FIXTURE = Path(__file__).parents[2] / "fixtures" / "folder_v1"
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 

@@ -254,7 +254,7 @@ def test_a_pass_is_capped_by_its_tokens_and_sleep_frees_the_weights(tmp_path):
 
 @pytest.mark.skipif(torch.accelerator.device_count() == 1, reason="two ranks need two accelerators, or none")
 def test_two_ranks_from_a_dummy_load_to_a_workers_death(ray_cluster, tiny_qwen):
-    extension = {"vllm_omni": {"worker_extension_cls": "tests.e2e.faulty_rank.FaultyExtension"}}
+    extension = {"vllm_omni": {"worker_extension_cls": "tests.e2e.diffusion.faulty_rank.FaultyExtension"}}
     config = FLOAT32 | {"tensor_model_parallel_size": 2, "load_format": "dummy", "engine_kwargs": extension}
     server = Remote.launch(config, tiny_qwen, gpus=2)
     check, sent = ReplayCheck(tiny_qwen), request(server)

@@ -27,8 +27,8 @@ CASES |= {name: (name, {}, {}) for name in PUBLISHED if name not in [case[0] for
 def found(tmp_path_factory):
     scratch = tmp_path_factory.mktemp("pretend-cuda")
     (scratch / "cases.json").write_text(json.dumps(CASES))
-    command = [sys.executable, "-m", "tests.e2e.pretend_cuda", scratch]
-    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+    command = [sys.executable, "-m", "tests.e2e.diffusion.pretend_cuda", scratch]
+    subprocess.run(command, cwd=Path(__file__).parents[3], check=True)
     return json.loads((scratch / "found.json").read_text())
 
 

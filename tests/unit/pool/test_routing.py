@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from omni_rollout import InputError, RolloutPool, UnavailableError
 from omni_rollout.pool.request import Defaults, Order
-from tests.unit.pool_fakes import FakeCluster, fake_pool, request, seeds, wait_until
+from tests.unit.pool.fakes import FakeCluster, fake_pool, request, seeds, wait_until
 
 
 def test_a_group_stays_together_and_work_goes_to_the_least_loaded():

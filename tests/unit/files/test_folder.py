@@ -19,7 +19,7 @@ from omni_rollout.files import folder as folder_module
 from omni_rollout.files.folder import FolderWriter, Group, load_rollouts
 from omni_rollout.files.prompts import PromptRow
 
-FIXTURE = Path(__file__).parent.parent / "fixtures" / "folder_v1"
+FIXTURE = Path(__file__).parents[2] / "fixtures" / "folder_v1"
 RUN = {"model": {"path": "tiny"}, "rollout": {"pipeline": {"height": 8}}, "seed": 2**64 - 1, "n": 2}
 
 

@@ -28,7 +28,7 @@ from omni_rollout.bench.replicas import SimulatedServer
 from omni_rollout.http.app import build_pool_app
 from omni_rollout.routes.service import Service
 from omni_rollout.tiny.shapes import TOY_MODEL
-from tests.e2e.pool_probes import assert_same, has_ended, inside, process_of, start_batch, status, worker_of
+from tests.e2e.pool.probes import assert_same, has_ended, inside, process_of, start_batch, status, worker_of
 from tests.e2e.support import wait_until
 
 SETTINGS = {"height": 64, "width": 64, "num_inference_steps": 32, "sde_window_size": 2, "logprobs": True}

@@ -20,7 +20,7 @@ from omni_rollout.files.report import write_report
 
 @pytest.fixture
 def folder(tmp_path):
-    return shutil.copytree(Path(__file__).parent.parent / "fixtures" / "folder_v1", tmp_path / "rollouts")
+    return shutil.copytree(Path(__file__).parents[2] / "fixtures" / "folder_v1", tmp_path / "rollouts")
 
 
 def report_of(path, *groups, run=None):

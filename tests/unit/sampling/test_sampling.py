@@ -14,7 +14,7 @@ from omni_rollout.sampling.plan import Schedule, choose_window, make_plan
 from omni_rollout.sampling.sample import Sample
 from omni_rollout.sampling.settings import resolve_settings
 
-STORED_PARTIAL = Path(__file__).parent.parent / "fixtures" / "partial_v1.pickle"
+STORED_PARTIAL = Path(__file__).parents[2] / "fixtures" / "partial_v1.pickle"
 
 
 def settings(**given):

@@ -13,7 +13,7 @@ import safetensors.torch
 from omni_rollout import EngineError, InputError, RolloutClient, SamplingError, UnavailableError, WeightSyncError
 from omni_rollout.http.app import build_pool_app
 from omni_rollout.routes.service import Service
-from tests.unit.pool_fakes import fake_pool, request, seeds, wait_until, weights
+from tests.unit.pool.fakes import fake_pool, request, seeds, wait_until, weights
 
 ENDLESS = request(steps=10**9)
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omni_rollout import EngineError, InputError, SamplingError
-from tests.unit.pool_fakes import fake_pool, request, seeds, wait_until
+from tests.unit.pool.fakes import fake_pool, request, seeds, wait_until
 
 
 def failing(is_bad):
