@@ -1,55 +1,58 @@
-"""Records from JSON and JSON Lines.
+"""Records from JSON and JSON Lines, which are read alike, since files are often named for the other.
 
-One scanner reads both, since files are often named for the other. It is built on the standard decoder because
-streaming parsers refuse the NaN that Python and pandas write, and give no line numbers.
+Streaming parsers refuse the NaN that Python and pandas write, so the standard decoder takes one value at a time.
 """
 
+import itertools
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from omni_rollout.base.errors import InputError
 from omni_rollout.files.columns import PROMPT_NAMES, WrittenFloat, fold, prompt_names
 from omni_rollout.files.rows import PromptOptions, Record
-from omni_rollout.files.text import MAX_RECORD_CHARS
 
-_LONGEST_TOKEN = 32
-"""A value that ends or fails this near the end of the buffer may only have been cut short."""
+_NEXT_VALUE = re.compile(r"[^\s,]")
 
 
-def json_records(pieces: Iterator[str], options: PromptOptions) -> Iterator[Record]:
-    scanner = _Scanner(_without_comments(pieces))
-    first = True
-    while mark := scanner.peek():
-        if mark == "[":
-            yield from _array(scanner)
-        else:
-            place, value = scanner.value()
-            if first and isinstance(value, dict) and not scanner.peek():
-                yield from _unwrap(place, value, options)
-            else:
-                yield place, value
-        scanner.skip(",")
-        first = False
+def json_records(lines: Iterator[str], options: PromptOptions) -> Iterator[Record]:
+    # No JSON string spans lines, so a whole-line comment is never part of one.
+    records = _values("\n" if line.lstrip().startswith(("//", "#")) else line for line in lines)
+    head = list(itertools.islice(records, 2))
+    if len(head) == 1 and isinstance(head[0][1], dict) and "item" not in head[0][0]:
+        return _unwrap(*head[0], options)
+    return itertools.chain(head, records)
 
 
-def _without_comments(pieces: Iterator[str]) -> Iterator[str]:
-    """Whole-line comments only: no JSON string spans lines, so these are never part of one."""
-    line_start = True
-    for piece in pieces:
-        yield "\n" if line_start and piece.lstrip().startswith(("//", "#")) else piece
-        line_start = piece.endswith("\n")
-
-
-def _array(scanner: "_Scanner") -> Iterator[Record]:
-    scanner.skip("[")
-    number = 0
-    while not scanner.skip("]"):
-        number += 1
-        place, value = scanner.value()
-        yield f"{place} (item {number})", value
-        if not scanner.skip(",") and scanner.peek() != "]":
-            raise InputError(f"line {scanner.line} is not valid JSON: expected ',' or ']' after item {number}")
+def _values(lines: Iterator[str]) -> Iterator[Record]:
+    """The values at the top of the file, with a list's items in the place of the list."""
+    decoder = json.JSONDecoder(parse_float=WrittenFloat, object_pairs_hook=_refuse_repeats)
+    text, start, end, line, item = "", 0, 0, 1, 0
+    while (found := _NEXT_VALUE.search(text, end)) or (more := next(lines, "")):
+        if found is None:
+            line, text, start, end = line + text.count("\n", start), more, 0, 0
+            continue
+        line, start = line + text.count("\n", start, found.start()), found.start()
+        if found[0] == ("]" if item else "["):
+            end, item = start + 1, 0 if item else 1
+            continue
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            # Twice as many lines each time, so that a long value is parsed only a few times.
+            if error.pos == len(text) and (more := "".join(itertools.islice(lines, text.count("\n", start)))):
+                text, start, end = text[start:] + more, 0, 0
+                continue
+            line += text.count("\n", start, error.pos)
+            cause = f"{error.msg.removesuffix(' at')} at {text[error.pos : error.pos + 20].strip() or 'its end'!r}"
+            raise InputError(f"line {line} is not valid JSON: {cause}") from None
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"line {line} is not valid JSON: {error}") from None
+        yield f"line {line} (item {item})" if item else f"line {line}", value
+        item += bool(item)
+    if item:
+        raise InputError(f"is not valid JSON: it ends after item {item - 1}, without a closing ']'")
 
 
 def _unwrap(place: str, document: dict[str, Any], options: PromptOptions) -> Iterator[Record]:
@@ -85,72 +88,3 @@ def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             if fold(key) in PROMPT_NAMES and record[key] != value:
                 raise ValueError(f"the key {key!r} appears twice")
     return record
-
-
-class _Scanner:
-    """JSON values one at a time, holding little more than the current one."""
-
-    def __init__(self, pieces: Iterator[str]) -> None:
-        self.line = 1
-        self._pieces = pieces
-        self._buffer = ""
-        self._at = 0
-        self._decoder = json.JSONDecoder(parse_float=WrittenFloat, object_pairs_hook=_refuse_repeats)
-
-    def peek(self) -> str:
-        """The next character that is not white space, or "" at the end."""
-        while self._at < len(self._buffer) or self._read_more():
-            if not self._buffer[self._at].isspace():
-                return self._buffer[self._at]
-            self._advance(self._at + 1)
-        return ""
-
-    def skip(self, mark: str) -> bool:
-        found = self.peek() == mark
-        self._at += found
-        return found
-
-    def value(self) -> Record:
-        self.peek()
-        place = f"line {self.line}"
-        while True:
-            try:
-                value, end = self._decoder.raw_decode(self._buffer, self._at)
-            except json.JSONDecodeError as error:
-                line = self.line + self._buffer.count("\n", self._at, error.pos)
-                cut_short = error.msg.startswith("Unterminated") or self._near_end(error.pos)
-                if cut_short and self._read_more():
-                    continue
-                within = "" if line == self.line else f", in the value that starts on {place}"
-                rest = self._buffer[error.pos : error.pos + 20].partition("\n")[0]
-                cause = f"{error.msg.removesuffix(' at')} at {repr(rest) if rest else 'its end'}"
-                raise InputError(f"line {line} is not valid JSON: {cause}{within}") from None
-            except (ValueError, RecursionError) as error:
-                raise InputError(f"{place} is not valid JSON: {error}") from None
-            if not (self._near_end(end) and self._read_more()):
-                self._advance(end)
-                return place, value
-
-    def _near_end(self, position: int) -> bool:
-        return position > len(self._buffer) - _LONGEST_TOKEN
-
-    def _advance(self, position: int) -> None:
-        self.line += self._buffer.count("\n", self._at, position)
-        self._at = position
-
-    def _read_more(self) -> bool:
-        """At least double what is left, so that a long value is parsed only a few times."""
-        left = self._buffer[self._at :]
-        if len(left) > MAX_RECORD_CHARS:
-            raise InputError(
-                f"the value on line {self.line} passes the limit of {MAX_RECORD_CHARS:,} characters; use JSON Lines"
-            )
-        added, size = [], 0
-        for piece in self._pieces:
-            added.append(piece)
-            size += len(piece)
-            if size > max(len(left), 1 << 14):
-                break
-        if size:
-            self._buffer, self._at = left + "".join(added), 0
-        return size > 0

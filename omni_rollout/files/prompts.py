@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from omni_rollout.base.errors import InputError
-from omni_rollout.files.columns import MAX_PROMPT_CHARS, RowMaker
+from omni_rollout.files.columns import RowMaker
 from omni_rollout.files.json_records import json_records
 from omni_rollout.files.rows import PromptFormat, PromptOptions, PromptRow, Record
 from omni_rollout.files.tables import find_header, table_records
-from omni_rollout.files.text import MAX_RECORD_CHARS, open_bytes, read_pieces, whole_lines
+from omni_rollout.files.text import open_bytes, read_lines
 
 __all__ = ["PromptFormat", "PromptOptions", "PromptRow", "read_prompts"]
 
@@ -24,6 +24,7 @@ _SUFFIXES = {
     ".ndjson": PromptFormat.JSONL,
     ".parquet": PromptFormat.PARQUET,
 }
+_OFFICE_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"{\\rtf", b"%PDF-")
 _JSON_START = re.compile(r'\s*(\{\s*("|$)|\[\s*([{"]|$))')
 _DEFAULTS = PromptOptions()
 
@@ -59,18 +60,18 @@ def _records(stream: io.BufferedReader, suffix: str, options: PromptOptions) -> 
     kind = options.format or _SUFFIXES.get(suffix)
     if kind == PromptFormat.PARQUET or (options.format is None and stream.peek(5).startswith(b"PAR1\x15")):
         return _parquet_records(stream)
-    remedy = "name its encoding, such as --encoding cp1252 (Western Windows), gb18030 or shift_jis"
-    pieces = read_pieces(stream, options.encoding, remedy)
+    if stream.peek(5).startswith(_OFFICE_SIGNATURES):
+        raise InputError("is a spreadsheet, a document or an archive; save it as plain text or CSV")
+    remedy = "name its encoding, such as --encoding cp1252 (Western Windows), gb18030 or shift_jis, or save it as UTF-8"
+    lines = read_lines(stream, options.encoding or "utf-8", remedy)
     if kind is None:
-        head = list(itertools.islice(pieces, 20))
-        kind = _guess_format(head, suffix, options)
-        pieces = itertools.chain(head, pieces)
+        head = list(itertools.islice(lines, 20))
+        kind, lines = _guess_format(head, suffix, options), itertools.chain(head, lines)
     if kind == PromptFormat.TEXT:
-        lines = whole_lines(pieces, MAX_PROMPT_CHARS + 1)
         return ((f"line {number}", line.strip()) for number, line in enumerate(lines, 1))
     if kind in (PromptFormat.JSON, PromptFormat.JSONL):
-        return json_records(pieces, options)
-    return table_records(whole_lines(pieces, MAX_RECORD_CHARS), options, "\t" if kind == PromptFormat.TSV else ",")
+        return json_records(lines, options)
+    return table_records(lines, options, "\t" if kind == PromptFormat.TSV else ",")
 
 
 def _guess_format(head: list[str], suffix: str, options: PromptOptions) -> PromptFormat:

@@ -11,10 +11,10 @@ from omegaconf.errors import InterpolationToMissingValueError, OmegaConfBaseExce
 
 from omni_rollout.base.errors import InputError, did_you_mean
 from omni_rollout.files.overrides import MODEL_KEYS, ROLLOUT_KEYS, SECTIONS, VERL_ROOT, apply_override, first_line
-from omni_rollout.files.text import open_bytes, read_pieces
+from omni_rollout.files.text import open_bytes, read_lines
 
 SHIPPED = Path(__file__).parent.parent / "configs"
-MAX_RECIPE_CHARS = 1_000_000
+MAX_RECIPE_BYTES = 4_000_000
 _TOP_KEYS = (*SECTIONS, "defaults", "actor")
 _READ_KEYS = {"model": MODEL_KEYS, "rollout": ROLLOUT_KEYS}
 
@@ -65,12 +65,10 @@ def _locate(source: str | Path) -> Path:
 
 
 def _read(path: Path) -> DictConfig:
-    text = ""
     with open_bytes(path) as stream:
-        for piece in read_pieces(stream, None, "save it as UTF-8"):
-            text += piece
-            if len(text) > MAX_RECIPE_CHARS:
-                raise InputError(f"passes the limit of {MAX_RECIPE_CHARS:,} characters for a recipe")
+        if path.stat().st_size > MAX_RECIPE_BYTES:
+            raise InputError(f"passes the limit of {MAX_RECIPE_BYTES:,} bytes for a recipe")
+        text = "".join(read_lines(stream, "utf-8", "save it as UTF-8"))
     config = _parse(text)
     keys = [str(key) for key in config]
     if "defaults" in keys and config.defaults != ["_self_"]:
@@ -88,28 +86,33 @@ def _read(path: Path) -> DictConfig:
     return config
 
 
+class _Parser(yaml.SafeLoader):
+    """Takes a tab or a no-break space between tokens for a space. A value keeps its own characters."""
+
+    def peek(self, index: int = 0) -> str:
+        character, at = super().peek(index), self.pointer + index
+        if character not in "\t\xa0":
+            return character
+        is_indentation = not self.buffer[self.buffer.rfind("\n", 0, at) + 1 : at].strip()
+        # Beside lines that are indented with spaces, a tab's depth is unknown.
+        return character if is_indentation and "\n " in self.buffer else " "
+
+
 def _parse(text: str) -> DictConfig:
-    text = re.sub(r"(?m)[ \t]+$", "", text)
-    text = re.sub(r"(?m)^([ \t]*[\w.-]+:)[ \t\xa0]+", r"\1 ", text)
-    text = re.sub(r"\t+#", " #", text)
-    # YAML forbids tabs as indentation. Their meaning is clear unless spaces indent other lines.
-    if not re.search(r"(?m)^ +[^\s#]", text):
-        text = re.sub(r"(?m)^\t+", lambda tabs: "  " * len(tabs[0]), text)
     try:
-        top = yaml.compose(text, yaml.SafeLoader)
-        if top is None:
+        events = list(yaml.parse(text, _Parser))
+        if len(events) <= 2:
             raise InputError("is empty, where a recipe has `model:` and `rollout:`")
-        if not isinstance(top, yaml.MappingNode):
+        if not isinstance(events[2], yaml.MappingStartEvent):
             raise InputError("must be a YAML mapping with `model:` and `rollout:`")
-        config = OmegaConf.create(text)
-    except yaml.MarkedYAMLError as error:
+        # OmegaConf gives the values their types, as it does for the trainer.
+        return DictConfig(OmegaConf.create(yaml.emit(events)))
+    except (yaml.scanner.ScannerError, yaml.parser.ParserError) as error:
         line = f"line {error.problem_mark.line + 1}" if error.problem_mark else "it"
         hint = "; indent with spaces, not tabs" if "\\t" in str(error.problem) else ""
         raise InputError(f"{line} is not valid YAML: {error.problem}{hint}") from None
     except (yaml.YAMLError, OmegaConfBaseException, ValueError, RecursionError) as error:
         raise InputError(f"is not a valid config: {first_line(error)}") from None
-    assert isinstance(config, DictConfig)
-    return config
 
 
 def _resolve_section(config: DictConfig, root: str, section: str) -> dict[str, Any]:

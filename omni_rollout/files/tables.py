@@ -8,32 +8,28 @@ from typing import Literal, NoReturn
 from omni_rollout.base.errors import InputError
 from omni_rollout.files.columns import fold, is_blank, no_prompt_column, prompt_names
 from omni_rollout.files.rows import PromptOptions, Record
-from omni_rollout.files.text import MAX_RECORD_CHARS
 
 HEADER_SEARCH_LINES = 50
+MAX_CELL_CHARS = 64_000_000
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 
 
 def table_records(lines: Iterator[str], options: PromptOptions, usual_delimiter: str) -> Iterator[Record]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
-    head = list(itertools.islice(lines, HEADER_SEARCH_LINES))
-    if all(is_blank(line) for line in head):
-        if not all(is_blank(line) for line in lines):
-            raise InputError(f"starts with over {HEADER_SEARCH_LINES} blank lines; remove them")
-        return
-    given = _given_delimiter(options)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARS))
     if not options.header:
-        yield from _numbered_columns(_rows(itertools.chain(head, lines), 0, given or usual_delimiter, options), options)
+        yield from _numbered_columns(_rows(lines, 0, _given_delimiter(options) or usual_delimiter, options), options)
         return
-
+    head = list(itertools.islice(lines, HEADER_SEARCH_LINES))
+    if all(map(is_blank, head)) and all(map(is_blank, lines)):
+        return
     start, delimiter = find_header(head, options) or _refuse_header(head, options)
     rows = _rows(itertools.chain(head[start:], lines), start, delimiter, options)
     header = [cell.strip() for cell in next(rows)[1]]
     names = _distinct(header, options)
     for place, cells in rows:
-        if [cell.strip() for cell in cells] == header:
-            continue  # Joined exports repeat their header.
+        if [cell.strip() for cell in cells] == header and sum(map(bool, header)) > 1:
+            continue  # Joined exports repeat their header. A lone cell is a prompt, whatever it says.
         if delimiter == "|" and not "".join(cells).strip(":- "):
             continue  # The rule under a Markdown table's header.
         if any(cell.strip() for cell in cells[len(names) :]):
@@ -48,32 +44,31 @@ def table_records(lines: Iterator[str], options: PromptOptions, usual_delimiter:
 
 def find_header(head: list[str], options: PromptOptions) -> tuple[int, str] | None:
     """The first line that names the prompt column, and the delimiter under which it does."""
-    given = _given_delimiter(options)
-    wanted = prompt_names(options)
-    title = None
+    wanted, title = prompt_names(options), None
     for number, line in enumerate(head):
-        splits = {delimiter: _split(line, delimiter) for delimiter in given or _DELIMITERS}
-        fitting = [delimiter for delimiter, cells in splits.items() if any(fold(cell) in wanted for cell in cells)]
-        if not fitting:
+        splits = {each: [*map(fold, _split(line, each))] for each in _given_delimiter(options) or _DELIMITERS}
+        if not (fitting := [each for each, cells in splits.items() if {*cells} & {*wanted}]):
             continue
         delimiter = max(fitting, key=lambda candidate: len(splits[candidate]))
-        if all(fold(cell) != wanted[0] for cell in splits[delimiter]) and _follows_a_row(
-            head[:number], line, delimiter
-        ):
+        names = [*filter(None, splits[delimiter])]
+        if wanted[0] not in names and _follows_a_row(head[:number], len(names), delimiter):
             continue
+        if title and len(names) == 1 and not all(map(is_blank, head[title[0] + 1 : number])):
+            break
         # Under a lone heading, a comma can only be part of the prompt.
         found = number, delimiter if len(splits[delimiter]) > 1 else _NO_DELIMITER
-        if title is None and [fold(cell) for cell in splits[delimiter] if cell.strip()] == ["prompts"]:
-            title = found  # "Prompts" alone is the header only if no other follows.
-        else:
+        if title or names != ["prompts"]:
             return found
+        title = found  # "Prompts" alone is the header only if no other follows.
     return title
 
 
-def _follows_a_row(above: list[str], line: str, delimiter: str) -> bool:
-    """A title is narrower than its table. Below a full row, a cell such as "text" is data and not a heading."""
-    widths = [sum(not is_blank(cell) for cell in _split(other, delimiter)) for other in (*above, line)]
-    return max(widths[:-1], default=0) >= max(widths[-1], 2)
+def _follows_a_row(above: list[str], width: int, delimiter: str) -> bool:
+    """Below a row, a cell such as "text" is data. A title is narrower than its table, or set apart from it."""
+    widths = [sum(not is_blank(cell) for cell in _split(line, delimiter)) for line in above]
+    if width == 1 and above and widths[-1] and not above[-1].startswith(("#", "sep=")):
+        return True
+    return max(widths, default=0) >= max(width, 2)
 
 
 def _given_delimiter(options: PromptOptions) -> str | None:
@@ -84,13 +79,12 @@ def _given_delimiter(options: PromptOptions) -> str | None:
 
 
 def _split(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
 def _refuse_header(head: list[str], options: PromptOptions) -> NoReturn:
-    lines = [line for line in head if not is_blank(line)]
-    splits = (_split(lines[0], delimiter) for delimiter in _given_delimiter(options) or _DELIMITERS)
-    widest = max(splits, key=len)
+    first = next((line for line in head if not is_blank(line)), "")
+    widest = max((_split(first, delimiter) for delimiter in _given_delimiter(options) or _DELIMITERS), key=len)
     error = no_prompt_column(widest, options.column)
     raise InputError(f"{error} (without a header row pass --no-header, or --format text for one prompt a line)")
 

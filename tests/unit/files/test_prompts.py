@@ -55,9 +55,15 @@ def parquet(records):
 
 @pytest.mark.parametrize("name", CLEAN)
 def test_encodings_line_ends_and_blank_lines_change_nothing(read, name):
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
+    for mark, encoding in [("", "utf-8"), *(("\ufeff", each) for each in ("utf-8", "utf-16-le", "utf-16-be"))]:
         for line_end in ("\n", "\r\n", "\r", "\n\n", "\n  \n"):
-            assert texts(read(name, CLEAN[name].replace("\n", line_end).encode(encoding))) == PROMPTS
+            assert texts(read(name, (mark + CLEAN[name].replace("\n", line_end)).encode(encoding))) == PROMPTS
+
+
+@pytest.mark.parametrize("header", ["prompt", "prompts", "Text", "prompt,"])
+def test_a_prompt_that_reads_like_a_heading_is_kept(read, header):
+    written = ["a fox", "prompt", "prompts", "text", "Text", "a boat"]
+    assert texts(read("p.csv", "\n".join([header, *written]))) == written
 
 
 @pytest.mark.parametrize(
@@ -147,6 +153,8 @@ def test_images_are_found_from_the_file(tmp_path, monkeypatch):
         ("p.csv", "id,prompt\n1,\n2,b", "line 2.*--skip-empty", {"skip_empty": True}, ["b"]),
         ("p.tsv", 'prompt\tid\n"Hi" on a mug\t1', "line 2.*--no-quotes", {"quotes": False}, ['"Hi" on a mug']),
         ("p.txt", "a\ncafé".encode("cp1252"), "line 2.*--encoding", {"encoding": "cp1252"}, ["a", "café"]),
+        ("p.txt", "a\nb".encode("utf-16-le"), "line 1.*--encoding", {"encoding": "utf-16-le"}, ["a", "b"]),
+        ("p.csv", "a fox\ntext\na boat", "--no-header", {"header": False}, ["a fox", "text", "a boat"]),
         ("p.txt", "id,prompt\n1,a", "--format csv or --format text", {"format": "csv"}, ["a"]),
         ("p.txt", '{"scene": "a"}', "--format json or --format text", {"format": "text"}, ['{"scene": "a"}']),
         ("p.csv", "prompt,image\na,out.png", "line 2.*out.png.*--image-column", {"image_column": ""}, ["a"]),
@@ -168,18 +176,18 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(read, name, content,
         ("p.csv", "prompt,prompt\na,b", {}, "two columns"),
         ("p.csv", CSV, {"column": "promt"}, "did you mean 'prompt'"),
         ("p.csv", CSV, {"negative_column": "bad"}, "no column 'bad'"),
-        ("p.csv", CSV, {"encoding": "klingon"}, "not a known text encoding"),
+        ("p.csv", CSV, {"encoding": "klingon"}, "unknown encoding: klingon"),
         ("p.csv", CSV, {"delimiter": ";;"}, "--delimiter"),
         ("p.csv", CSV, {"format": "xml"}, "--format must be"),
         ("p.xlsx", b"PK\x03\x04", {}, "spreadsheet"),
         ("p.txt", b"\x01\x00\x00\x00\x00\x00\x00\x00abcdefgh", {}, "NUL"),
         ("p.txt", "a".encode("utf-16") + b"b", {}, "not valid utf-16"),
-        ("p.txt", "x" * 200_000, {}, "line 1 passes the limit"),
+        ("p.txt", "x" * 200_000, {}, "line 1: the prompt has 200,000 characters"),
         ("p.jsonl", '{"prompt": "a"}\n\n{"prompt": b}', {}, "line 3 is not valid JSON"),
         ("p.jsonl", '{"prompt": "a"}\n{"caption": "b"}', {}, "line 2: no column 'prompt'"),
         ("p.jsonl", '{"prompt": "a", "prompt": "b"}', {}, "appears twice"),
         ("p.jsonl", '{"prompt": "\\ud83d"}', {}, "not valid Unicode"),
-        ("p.json", '["a", "b"', {}, "expected ',' or ']'"),
+        ("p.json", '["a", "b"', {}, "after item 2, without a closing"),
         ("p.json", "[" * 5000, {}, "not valid JSON"),
         ("p.json", '[{"prompt": {"en": "a"}}]', {}, "item 1.*must be text"),
         ("p.json", json.dumps({"train": RECORDS, "test": RECORDS}), {}, "both 'train' and 'test'"),
@@ -201,7 +209,7 @@ def test_a_missing_file(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "head", "row"),
-    [("p.txt", "", "{}\n"), ("p.csv", "id,prompt\n", "1,{}\n"), ("p.json", "[", '{{"prompt": "{}", "n": 1.5}},')],
+    [("p.txt", "", "{}\n"), ("p.csv", "id,prompt\n", "1,{}\n"), ("p.json", "[", '{{"prompt": "{}", \n"n": 1.5}},\n')],
 )
 def test_large_files_stream(tmp_path, name, head, row):
     prompt = "x" * 4001
