@@ -1,6 +1,5 @@
 """The tests that every model family passes, through the real engine. docs/families.md shows how to reuse them."""
 
-import contextlib
 import time
 import uuid
 from collections.abc import Iterator
@@ -18,7 +17,6 @@ from omni_rollout.base.errors import InputError
 from omni_rollout.diffusion.replay import ReplayCheck
 from omni_rollout.pipelines.reference import load_diffusers, run_diffusers
 from omni_rollout.pipelines.registry import open_family
-from omni_rollout.sampling.settings import resolve_settings
 from omni_rollout.server.blocking import BlockingServer
 
 PROMPT, OTHER_PROMPT, NEGATIVE = "a red fox", "two boats on a calm lake", "blurry"
@@ -57,12 +55,10 @@ class FamilyConformance:
     def test_without_noise_the_result_is_diffusers(self, checkpoint: Path, server: BlockingServer) -> None:
         request = self.request(server, noise_level=0, logprobs=False, condition_pixels=None)
         output = server.generate(**request)
-        device = default_device()
-        pipeline = load_diffusers(open_family(checkpoint), torch.float32, device)
+        family, device = open_family(checkpoint), default_device()
+        pipeline, settings = load_diffusers(family, torch.float32, device), family.read_settings(output.settings)
         first = output.extra_fields["all_latents"][:1].to(device)
-        expected = run_diffusers(
-            pipeline, resolve_settings(output.settings, {}), PROMPT, NEGATIVE, self.images(), first
-        )
+        expected = run_diffusers(pipeline, settings, PROMPT, NEGATIVE, self.images(), first)
         assert_close(output.diffusion_output, expected[0].cpu(), atol=2e-4, rtol=0)
         assert torch.equal(output.extra_fields["all_timesteps"], pipeline.scheduler.timesteps[:-1].cpu())
 
@@ -128,8 +124,9 @@ class FamilyConformance:
         running = server.submit("generate", **request)
         while server.get_stats().get("steps", 0) == before and not running.done():
             time.sleep(0.001)
-        with _cancelled(server):
-            partial = running.result().partial
+        server.cancel()
+        server.resume()
+        partial = running.result().partial
         resumed = server.generate(**request, resume_from=partial)
         assert partial.steps_done > 0
         assert server.get_stats()["steps"] - before == 40
@@ -142,15 +139,6 @@ class FamilyConformance:
         ):
             with pytest.raises(InputError, match=field):
                 server.generate(**self.request(server) | {field: media})
-
-
-@contextlib.contextmanager
-def _cancelled(server: BlockingServer) -> Iterator[None]:
-    server.cancel()
-    try:
-        yield
-    finally:
-        server.resume()
 
 
 def _disturb(parameters: Any) -> None:

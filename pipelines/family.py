@@ -19,7 +19,7 @@ from omni_rollout.base.token_ids import check_vocabulary
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.sampling.noise import key_of
 from omni_rollout.sampling.plan import Schedule
-from omni_rollout.sampling.settings import SamplingSettings
+from omni_rollout.sampling.settings import SamplingSettings, resolve_settings
 from omni_rollout.sampling.transition import guide
 
 Conditioning = dict[str, Tensor]
@@ -62,6 +62,8 @@ class Family(abc.ABC):
 
     engine_transformer: ClassVar[str]
     """vllm-omni's transformer class, as a dotted path."""
+    settings_class: ClassVar[type[SamplingSettings]] = SamplingSettings
+    """A subclass of it adds the family's own keys."""
     defaults: ClassVar[Mapping[str, Any]] = {}
     transformer_parts: ClassVar[tuple[str, ...]] = ("transformer",)
     frozen_parts: ClassVar[tuple[str, ...]] = ("text_encoder", "vae")
@@ -124,6 +126,13 @@ class Family(abc.ABC):
     def decode(self, latents: Tensor, settings: SamplingSettings) -> Tensor:
         """A batch of float32 latents as pixels in [-1, 1]: each CHW, or TCHW for video."""
 
+    def decode_extras(self, latents: Tensor, settings: SamplingSettings) -> dict[str, Tensor]:
+        """What else the same batch decodes to, such as an audio track. Each row joins its sample's extra fields."""
+        return {}
+
+    def read_settings(self, given: Mapping[str, Any], images: Sequence[Image] = ()) -> SamplingSettings:
+        return self.check_settings(resolve_settings(given, self.defaults_for(images), self.settings_class))
+
     def defaults_for(self, images: Sequence[Image]) -> Mapping[str, Any]:
         """The settings of a request with these input images, where it gives none."""
         return self.defaults
@@ -140,11 +149,17 @@ class Family(abc.ABC):
 
     def model_settings(self, prompt: Prompt, settings: SamplingSettings) -> Hashable:
         """Whatever `predict` reads beside its tensors. Rows share a forward pass only if they agree on it."""
-        return settings.height, settings.width, settings.num_frames, settings.max_sequence_length
+        sizes = settings.height, settings.width, settings.num_frames, settings.max_sequence_length
+        return sizes, repr(settings.family_values)
 
     def encoder_settings(self, settings: SamplingSettings) -> Hashable:
         """Whatever `encode` reads beside the prompt. It is part of the key that encodings are cached under."""
-        return settings.max_sequence_length, settings.condition_pixels
+        return settings.max_sequence_length, repr(settings.family_values)
+
+    def conditioning_fields(self, positive: Conditioning, negative: Conditioning | None) -> dict[str, Tensor | None]:
+        """What a trainer gets of the two encodings. The negative one is None without guidance."""
+        embeddings = [name for name in positive if "prompt_embeds" in name]
+        return {**positive, **{f"negative_{name}": negative[name] if negative else None for name in embeddings}}
 
     def extra_fields(self, prompt: Prompt, settings: SamplingSettings) -> dict[str, Any]:
         """What a trainer needs beside the conditioning."""

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 
 import torch
 from PIL.Image import Image, Resampling
+from pydantic import Field
 from torch import Tensor
 from torchvision.transforms.functional import to_tensor
 
@@ -21,7 +22,12 @@ from omni_rollout.pipelines.qwen_templates import EDIT_INSTRUCTION, IMAGE_SLOT, 
 from omni_rollout.sampling.settings import SamplingSettings
 
 
+class EditSettings(SamplingSettings):
+    condition_pixels: int = Field(1024 * 1024, ge=32 * 32, le=2048 * 2048)
+
+
 class QwenImageEdit(QwenImage):
+    settings_class = EditSettings
     image_counts = range(1, 2)
     template_length = 64
     image_heading = ""
@@ -76,7 +82,7 @@ class QwenImageEdit(QwenImage):
         return super().predict(transformer, joined, timesteps, batch, settings)[:, : latents.shape[1]]
 
     def model_settings(self, prompt: Prompt, settings: SamplingSettings) -> Hashable:
-        return tuple(self.grids(prompt, settings))
+        return tuple(self.grids(prompt, settings)), repr(settings.family_values)
 
     def extra_fields(self, prompt: Prompt, settings: SamplingSettings) -> dict[str, Any]:
         return {"img_shapes": self.grids(prompt, settings)}

@@ -40,7 +40,7 @@ def run_diffusers(
     count: int = 1,
 ) -> Tensor:
     """`count` samples of a prompt in one batch, in [0, 1], without noise after the first latent."""
-    offered = settings.model_dump(include=PASSED_ON) | {
+    offered = settings.model_dump(include=PASSED_ON | settings.family_values.keys()) | {
         "prompt": prompt,
         "negative_prompt": negative_prompt,
         "image": images[0] if len(images) == 1 else list(images),

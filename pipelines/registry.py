@@ -2,11 +2,13 @@
 
 import importlib.metadata
 import pkgutil
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from omni_rollout.base.errors import InputError
 from omni_rollout.pipelines.checkpoint import Checkpoint
+from omni_rollout.sampling.settings import SamplingSettings, resolve_settings
 
 if TYPE_CHECKING:
     from omni_rollout.pipelines.family import Family
@@ -26,6 +28,19 @@ def known_families() -> dict[str, str]:
     """Each architecture's family class. An installed package's entry point wins over ours."""
     installed = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
     return BUILT_IN | {entry.name: entry.value for entry in installed}
+
+
+def outside_keys() -> set[str]:
+    """The settings that installed packages' families add, for checks that have no checkpoint to choose one by."""
+    families = (entry.load() for entry in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP))
+    return {key for family in families for key in family.settings_class.model_fields} - {*SamplingSettings.model_fields}
+
+
+def read_settings(given: Mapping[str, Any], family: "Family | None") -> SamplingSettings:
+    """Without a family, only what holds for any model is checked."""
+    if family is not None:
+        return family.read_settings(given)
+    return resolve_settings({**given, **dict.fromkeys(outside_keys())}, {})
 
 
 def family_class(architecture: str) -> type["Family"]:

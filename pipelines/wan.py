@@ -1,6 +1,6 @@
 """Wan 2.1 and 2.2, from text to video."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -19,8 +19,13 @@ from omni_rollout.sampling.settings import SamplingSettings
 SHIFT = 5.0
 
 
+class WanSettings(SamplingSettings):
+    whole_timesteps: bool = False
+
+
 class Wan(Family):
     engine_transformer = "vllm_omni.diffusion.models.wan2_2.wan2_2_transformer.WanTransformer3DModel"
+    settings_class = WanSettings
     defaults: ClassVar = {
         "height": 480,
         "width": 832,
@@ -98,9 +103,6 @@ class Wan(Family):
         boundary = self.checkpoint.index.get("boundary_ratio")
         late = boundary is not None and timestep < boundary * 1000 and self.checkpoint.has("transformer_2")
         return "transformer_2" if late else "transformer"
-
-    def model_settings(self, prompt: Prompt, settings: SamplingSettings) -> Hashable:
-        return super().model_settings(prompt, settings), settings.whole_timesteps
 
     def predict(
         self, transformer: Any, latents: Tensor, timesteps: Tensor, batch: Batch, settings: SamplingSettings

@@ -45,5 +45,16 @@ def parse_command_line(parser: argparse.ArgumentParser, line: list[str], *inner:
     return parser.parse_args(line)
 
 
+def refuse_changes(
+    fixed: Mapping[str, tuple[Any, str]], settings: Mapping[str, Any], prefix: str = f"{FIELD}."
+) -> None:
+    """`fixed` holds the one value that each dotted key may be set to, and the reason."""
+    for key, (allowed, reason) in fixed.items():
+        section, _, name = key.rpartition(".")
+        value = ((settings.get(section) or {}) if section else settings).get(name)
+        if value not in (None, allowed):
+            raise InputError(f"cannot be {value!r:.60}: {reason}", prefix + key)
+
+
 def _word(value: Any) -> str:
     return json.dumps(value) if isinstance(value, dict | list | bool) else str(value)

@@ -4,10 +4,10 @@ import enum
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt
+from pydantic import BaseModel, BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from omni_rollout.base.errors import InputError
-from omni_rollout.base.validation import as_dict, parse
+from omni_rollout.base.validation import Strict, as_dict, parse
 from omni_rollout.sampling.settings import Algorithm, overlay
 
 SHORT_DTYPES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
@@ -26,10 +26,8 @@ class RolloutMode(enum.Enum):
     STANDALONE = "standalone"
 
 
-class Options(BaseModel):
+class Options(Strict):
     """The project's own options, from `engine_kwargs.omni_rollout`."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
     pixel_dtype: Literal["float32", "uint8"] = "float32"
     sampling: dict[str, Any] = {}
@@ -58,10 +56,8 @@ class ProfilerConfig(BaseModel):
         return bool(self.enable and self.tool == "torch" and (self.all_ranks or replica_rank in (self.ranks or [0])))
 
 
-class RolloutConfig(BaseModel):
+class RolloutConfig(BaseModel, frozen=True):
     """Keys that are not here are the trainer's own, and are passed over."""
-
-    model_config = ConfigDict(frozen=True)
 
     dtype: Dtype = "bfloat16"
     load_format: str = "auto"
@@ -84,9 +80,7 @@ class RolloutConfig(BaseModel):
     engine_kwargs: dict[str, Any] = {}
 
 
-class ModelConfig(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class ModelConfig(BaseModel, frozen=True):
     path: Annotated[str, BeforeValidator(str)]
     architecture: str | None = None
     algorithm: str | None = None
@@ -133,7 +127,7 @@ class ServerConfig:
 
     @property
     def weights_arrive_by_sync(self) -> bool:
-        return _is_dummy(self.engine_overrides.get("load_format") or self.rollout.load_format)
+        return is_dummy(self.engine_overrides.get("load_format") or self.rollout.load_format)
 
     @property
     def sampling_defaults(self) -> dict[str, Any]:
@@ -163,13 +157,13 @@ def with_checkpoint_loaded(config: dict[str, Any]) -> dict[str, Any]:
     """For a server that no trainer is sure to send weights to, whichever way the config asks for a dummy load."""
     engine_kwargs = as_dict(config.get("engine_kwargs"), "engine_kwargs")
     overrides = as_dict(engine_kwargs.get("vllm_omni"), "engine_kwargs.vllm_omni")
-    dummies = [key for key in ("load_format", "load-format") if _is_dummy(overrides.get(key))]
+    dummies = [key for key in ("load_format", "load-format") if is_dummy(overrides.get(key))]
     kept = {key: value for key, value in overrides.items() if key not in dummies}
     changed: dict[str, Any] = {"engine_kwargs": engine_kwargs | {"vllm_omni": kept}} if dummies else {}
-    return config | changed | ({"load_format": "auto"} if _is_dummy(config.get("load_format")) else {})
+    return config | changed | ({"load_format": "auto"} if is_dummy(config.get("load_format")) else {})
 
 
-def _is_dummy(load_format: Any) -> bool:
+def is_dummy(load_format: Any) -> bool:
     """verl also has `dummy_dtensor`, `dummy_hf` and `dummy_megatron`."""
     return str(load_format).startswith("dummy")
 

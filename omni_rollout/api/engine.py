@@ -2,22 +2,16 @@
 
 import abc
 import asyncio
-import pkgutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.api.request import Request
-from omni_rollout.base.errors import EngineError, InputError
+from omni_rollout.base.errors import EngineError
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
-
-ENGINES = {
-    "diffusion": "omni_rollout.diffusion.engine:DiffusionEngine",
-    "ar": "omni_rollout.tokens.engine:TokenEngine",
-}
 
 
 class Job(Protocol):
@@ -34,7 +28,7 @@ class Ticket:
 
     request_id: str
     key: str
-    """Unique for ever, unlike the caller's request id."""
+    """Unique for ever, unlike the caller's request id. Empty for a job that was turned away."""
     policy_version: int
     global_steps: int | None
     interrupted: asyncio.Event
@@ -92,7 +86,7 @@ class Engine(abc.ABC):
     async def sleep(self) -> None: ...
 
     @abc.abstractmethod
-    async def wake(self, tags: set[str]) -> None: ...
+    async def wake(self, tags: frozenset[str]) -> None: ...
 
     @abc.abstractmethod
     async def stats(self) -> dict[str, float]: ...
@@ -112,10 +106,3 @@ def values_of(method: str, outcomes: Sequence[tuple[bool, Any]]) -> list[Any]:
         if not succeeded:
             raise EngineError(f"{method} failed on rank {rank}: {value}")
     return [value for _, value in outcomes]
-
-
-def make_engine(config: ServerConfig) -> Engine:
-    if config.output_mode not in ENGINES:
-        message = f"must be one of {', '.join(ENGINES)}, not {config.output_mode!r}"
-        raise InputError(message, "engine_kwargs.vllm_omni.output_mode")
-    return pkgutil.resolve_name(ENGINES[config.output_mode])(config)

@@ -1,5 +1,6 @@
-"""What a diffusion request returns."""
+"""What a diffusion request returns, and what a replay check says of an output."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -9,13 +10,8 @@ from torch import Tensor
 
 from omni_rollout.sampling.partial import PartialState
 
-PROMPT_FIELDS = ("prompt_embeds", "prompt_embeds_mask", "pooled_prompt_embeds")
-GROUP_FIELDS = (
-    *PROMPT_FIELDS,
-    *(f"negative_{name}" for name in PROMPT_FIELDS),
-    *("condition_image_latents", "img_ids", "txt_ids"),
-)
-"""The extra fields that are the same for all samples of a prompt."""
+SAMPLE_FIELDS = ("all_latents", "all_timesteps", "step_policy_versions", "latents_clean", "train_timesteps")
+"""The loop's own tensors, which stay with each sample of a group."""
 
 
 @dataclass
@@ -58,11 +54,15 @@ class GroupOutput:
     @classmethod
     def gather(cls, request_id: str, samples: Sequence[DiffusionOutput]) -> "GroupOutput":
         finished = [sample.extra_fields for sample in samples if sample.stop_reason == "completed"]
-        shared = {name: finished[0][name] for name in GROUP_FIELDS if finished and name in finished[0]}
-        group = cls(request_id, shared, [], [], [], [])
+        shared = {
+            name: value
+            for name, value in (finished[0] if finished else {}).items()
+            if name not in SAMPLE_FIELDS and all(name in other and _is_same(other[name], value) for other in finished)
+        }
+        group, children = cls(request_id, shared, [], [], [], []), defaultdict[tuple[int, float], list[int]](list)
         for sample in samples:
             own = {name: value for name, value in sample.extra_fields.items() if name not in shared}
-            group.paths.append(group._add_path(own.pop("all_latents", ())))
+            group.paths.append(group._add_path(own.pop("all_latents", ()), children))
             group.leaves.append(replace(sample, extra_fields=own))
         return group
 
@@ -76,14 +76,50 @@ class GroupOutput:
             samples.append(replace(leaf, extra_fields=fields))
         return samples
 
-    def _add_path(self, trajectory: Sequence[Tensor]) -> list[int]:
+    def _add_path(self, trajectory: Sequence[Tensor], children: dict[tuple[int, float], list[int]]) -> list[int]:
+        """`children` holds the nodes by their parent and their sum, so that few need comparing."""
         path: list[int] = []
         for latent in trajectory:
             parent = path[-1] if path else -1
-            siblings = (node for node, other in enumerate(self.parents) if other == parent)
-            node = next((node for node in siblings if torch.equal(self.latents[node], latent)), len(self.latents))
+            alike = children[parent, latent.sum().item()]
+            node = next((node for node in alike if torch.equal(self.latents[node], latent)), len(self.latents))
             if node == len(self.latents):
+                alike.append(node)
+                # A view would be pickled with its whole trajectory.
                 self.latents.append(latent.clone())
                 self.parents.append(parent)
             path.append(node)
         return path
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    """Only tensors are worth sharing, and the None that stands for one."""
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        return torch.equal(one, other)
+    return one is None and other is None
+
+
+@dataclass(frozen=True)
+class Replay:
+    """How an output compares with a trainer's recomputation of it."""
+
+    timesteps: list[float]
+    gaps: list[float]
+    """For each timestep, how far the replayed log-prob is from the stored one."""
+    tolerances: list[float]
+    """For each timestep, the gap allowed."""
+    cause: str | None
+    """None if the replay agrees. Otherwise it begins with `schedule`, `prompt embeddings` or `prediction`."""
+
+    @property
+    def ok(self) -> bool:
+        return self.cause is None
+
+    @property
+    def gap(self) -> float:
+        return max(self.gaps)
+
+    @property
+    def tolerance(self) -> float:
+        """The one that `gap` was held to."""
+        return self.tolerances[self.gaps.index(self.gap)]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from omni_rollout.base.errors import InputError, did_you_mean
-from omni_rollout.base.validation import plain
+from omni_rollout.base.validation import read_integer
 
 MAX_GROUP = 4096
 
@@ -26,9 +26,13 @@ class Request:
     priority: int = 0
     resume_from: Any = None
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.priority, int):
+            raise InputError(f"must be an integer (got {self.priority!r:.80})", "priority")
+
     @classmethod
-    def of(cls, arguments: Mapping[str, Any]) -> "Request":
-        known = [field.name for field in fields(cls)]
+    def of(cls, given: Mapping[str, Any], **more: Any) -> "Request":
+        arguments, known = {**given, **more}, [field.name for field in fields(cls)]
         for name, value in arguments.items():
             if name not in known and value is not None:
                 raise InputError(f"unknown argument{did_you_mean(str(name), known)}", str(name))
@@ -43,7 +47,4 @@ class Request:
 
 
 def read_group_size(n: Any) -> int:
-    size = plain(n)
-    if type(size) is not int or not 1 <= size <= MAX_GROUP:
-        raise InputError(f"must be an integer from 1 to {MAX_GROUP} (got {n!r:.80})", "n")
-    return size
+    return read_integer(n, "n", least=1, most=MAX_GROUP)

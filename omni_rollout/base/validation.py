@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -10,6 +11,12 @@ import pydantic
 from omni_rollout.base.errors import InputError, did_you_mean
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
+
+
+class Strict(pydantic.BaseModel):
+    """Settings in which an unknown key is a mistake."""
+
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True)
 
 
 def plain(value: Any) -> Any:
@@ -33,6 +40,14 @@ def as_dict(value: Any, field: str) -> dict[str, Any]:
     if not isinstance(converted, dict):
         raise InputError(f"must be a mapping, not {type(value).__name__}", field)
     return converted
+
+
+def read_integer(value: Any, field: str, least: float = -math.inf, most: float = math.inf) -> int:
+    number = plain(value)
+    if type(number) is not int or not least <= number <= most:
+        bounds = f" from {least}" * math.isfinite(least) + f" to {most}" * math.isfinite(most)
+        raise InputError(f"must be an integer{bounds} (got {value!r:.80})", field)
+    return number
 
 
 def parse(model: type[Model], values: Mapping[str, Any], prefix: str = "") -> Model:

@@ -12,12 +12,11 @@ from typing import Any
 import psutil
 import ray
 
-from omni_rollout.bench.baselines import DiffusersLoop, StockPipeline
 from omni_rollout.bench.meter import bytes_in
 from omni_rollout.bench.work import NEGATIVE_PROMPT, Work
 from omni_rollout.server.actor import MAX_CONCURRENCY, RolloutServer
 
-Run = Callable[[], tuple[float, int]]
+TimedRun = Callable[[], tuple[float, int]]
 """Does the work once, and gives the seconds that it took and the bytes that it returned."""
 
 TAIL_STEPS = 2
@@ -28,7 +27,7 @@ SHARED_WINDOW_START = 2
 class Contender:
     name: str
     actor: Any
-    run: Run
+    run: TimedRun
     same_samples: bool = True
     in_worker: bool = False
     """Whether it computes in an engine's worker, and not in the actor itself."""
@@ -62,18 +61,10 @@ def alone(contender: Contender, contenders: list[Contender]) -> Iterator[None]:
         yield
 
 
-def diffusers_loop(work: Work) -> Contender:
-    actor = _actor(DiffusersLoop).remote()
-    ray.get(actor.start.remote(work))
+def baseline(name: str, kind: type, *arguments: Any) -> Contender:
+    actor = _actor(kind).remote()
+    ray.get(actor.start.remote(*arguments))
     ray.get(actor.sleep.remote())
-    return Contender("diffusers loop", actor, lambda: ray.get(actor.run.remote()))
-
-
-def stock_pipeline(work: Work, step_execution: bool) -> Contender:
-    actor = _actor(StockPipeline).remote()
-    ray.get(actor.start.remote(work, step_execution))
-    ray.get(actor.sleep.remote())
-    name = f"vllm-omni stock, {'step' if step_execution else 'request'} mode"
     return Contender(name, actor, lambda: ray.get(actor.run.remote()))
 
 
@@ -101,7 +92,7 @@ class Ours:
         settings = self.work.settings
         window = (SHARED_WINDOW_START, SHARED_WINDOW_START + (settings.sde_window_size or 1))
         shared = {"share_start": True, "sde_window_size": window[1] - window[0], "sde_window_range": window}
-        runs: list[tuple[str, Run, bool]] = [
+        runs: list[tuple[str, TimedRun, bool]] = [
             ("omni-rollout, separate calls", self._separately, True),
             ("omni-rollout, generate_group", self._in_groups, True),
             (f"forward passes alone, batch {self.batch_size}", self._limit, True),

@@ -11,7 +11,6 @@ from omni_rollout.bench.meter import PeakMemory
 from omni_rollout.diffusion.extension import DiffusionExtension
 from omni_rollout.pipelines.family import Batch
 from omni_rollout.pipelines.requests import read_prompts
-from omni_rollout.sampling.settings import SamplingSettings
 
 
 class BenchExtension(DiffusionExtension, PeakMemory):
@@ -20,7 +19,7 @@ class BenchExtension(DiffusionExtension, PeakMemory):
         """The seconds that `steps` steps of `n` samples of each request spend in the transformer."""
         family, passes = self.model_runner.pipeline.family, []
         for request in requests:
-            settings = SamplingSettings(**request["sampling_params"])
+            settings = family.settings_class(**request["sampling_params"])
             for prompt in filter(None, read_prompts(family, Request.of(request), settings)):
                 conditioning = family.encode(prompt, settings)
                 for rows in (min(batch_size, n - start) for start in range(0, n, batch_size)):

@@ -6,14 +6,15 @@ from typing import Any
 
 import ray
 
-from omni_rollout.bench.contenders import Contender, Ours, alone, awake, diffusers_loop, stock_pipeline
+from omni_rollout.bench.baselines import DiffusersLoop, StockPipeline
+from omni_rollout.bench.contenders import Contender, Ours, alone, awake, baseline
 from omni_rollout.bench.work import Work
 
 
 def measure(work: Work, repeats: int, stock: bool = True) -> dict[str, Any]:
     ours = Ours(work)
     notes: list[str] = []
-    contenders = [diffusers_loop(work), *ours.contenders()]
+    contenders = [baseline("diffusers loop", DiffusersLoop, work), *ours.contenders()]
     # One turn warms an actor up for all of its contenders.
     for contender in contenders[:2]:
         _turn(contender)
@@ -30,7 +31,7 @@ def measure(work: Work, repeats: int, stock: bool = True) -> dict[str, Any]:
                 turns[contender.name].append(_turn(contender))
     ray.get(ours.actor.shutdown.remote())
 
-    baseline = statistics.median(seconds for seconds, _, _ in turns[contenders[0].name])
+    diffusers = statistics.median(seconds for seconds, _, _ in turns[contenders[0].name])
     rows = []
     for contender in contenders:
         seconds, returned, peaks = zip(*turns[contender.name], strict=True)
@@ -41,7 +42,7 @@ def measure(work: Work, repeats: int, stock: bool = True) -> dict[str, Any]:
                 "median_s": statistics.median(seconds),
                 "min_s": min(seconds),
                 "max_s": max(seconds),
-                "speedup": baseline / statistics.median(seconds),
+                "speedup": diffusers / statistics.median(seconds),
                 "peak_mib": max(peaks) // 2**20,
                 "returned_kib": returned[0] // 2**10,
             }
@@ -58,13 +59,13 @@ def _turn(contender: Contender) -> tuple[float, int, int]:
 def _better_stock_mode(work: Work) -> tuple[list[Contender], list[str]]:
     """Keep the mode that is faster in a warm-up turn. Upstream has a step mode for few models."""
     timed, notes = [], []
-    for step_execution in (False, True):
+    for mode in ("request", "step"):
         try:
-            contender = stock_pipeline(work, step_execution)
+            contender = baseline(f"vllm-omni stock, {mode} mode", StockPipeline, work, mode == "step")
             timed.append((_turn(contender)[0], contender))
         except ray.exceptions.RayError as error:
             cause = str(getattr(error, "cause", error)).strip().splitlines()[-1]
-            notes.append(f"vllm-omni's stock pipeline did not run with step_execution={step_execution}: {cause:.300}")
+            notes.append(f"vllm-omni's stock pipeline did not run in {mode} mode: {cause:.300}")
     timed.sort(key=lambda pair: pair[0])
     for seconds, slower in timed[1:]:
         notes.append(f"{slower.name} was the slower one, at {seconds:.2f} s")

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from omni_rollout.pipelines.registry import open_family
-from omni_rollout.sampling.settings import SamplingSettings, resolve_settings
+from omni_rollout.sampling.settings import SamplingSettings
 
 PROMPTS = (
     'A shop sign that reads "Open"',
@@ -30,7 +30,7 @@ class Work:
     @classmethod
     def make(cls, model: str, sampling: dict[str, Any], prompt_count: int, **rest: Any) -> "Work":
         family = open_family(model)
-        settings = family.check_settings(resolve_settings(sampling, family.defaults))
+        settings = family.read_settings(sampling)
         prompts = [f"{PROMPTS[index % 2]}{f' {index}' if index > 1 else ''}" for index in range(prompt_count)]
         noise = np.random.default_rng(0).integers(256, size=(256, 256, 3), dtype=np.uint8)
         images = [Image.fromarray(noise)] * family.image_counts[0]

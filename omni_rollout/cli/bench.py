@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from omni_rollout.cli.options import Overrides, Verbose
 from omni_rollout.cli.quiet import quiet_libraries
 
 SCALED_RECIPE = {
@@ -38,7 +39,7 @@ OTHER_SUITES = {Suite.REPLICAS: ("replicas", "qwen-image"), Suite.TOKENS: ("toke
 
 
 def bench(
-    overrides: Annotated[list[str] | None, typer.Argument(help="Settings, as key=value.", show_default=False)] = None,
+    overrides: Overrides = None,
     suite: Annotated[
         Suite, typer.Option(help="Against other engines; replay gaps by dtype; replicas' scaling; or token overhead.")
     ] = Suite.ROLLOUTS,
@@ -49,11 +50,10 @@ def bench(
     repeats: Annotated[int, typer.Option(min=1, help="Timed rounds, after the warm-up.")] = 5,
     stock: Annotated[bool, typer.Option(help="Include vllm-omni's stock pipeline.")] = True,
     out: Annotated[Path | None, typer.Option("--json", help="Also write the results to this file.")] = None,
-    verbose: Annotated[bool, typer.Option("--verbose", help="Show the engines' logs.")] = False,
+    verbose: Verbose = False,
 ) -> None:
     """Time omni-rollout against a diffusers loop, vllm-omni's stock pipeline and the bare transformer."""
-    if not verbose:
-        quiet_libraries()
+    quiet_libraries(verbose)
 
     import torch
     from ray._private.utils import get_num_cpus
@@ -63,7 +63,7 @@ def bench(
     from omni_rollout.base.errors import InputError
     from omni_rollout.bench import precision, rollouts
     from omni_rollout.bench.work import Work
-    from omni_rollout.cli.ray_setup import RaySetup
+    from omni_rollout.cli.ray_setup import ray_cluster
     from omni_rollout.files.recipes import load_recipe
     from omni_rollout.tiny.build import build_tiny_model
     from omni_rollout.tiny.size import BENCHMARK, GPU_BENCHMARK
@@ -73,7 +73,7 @@ def bench(
     recipe = load_recipe(None, [f"dtype={default_dtype()}", *(overrides or ())])
     module, default_family = OTHER_SUITES.get(suite, (None, "qwen-image"))
     size, sides = (GPU_BENCHMARK, GPU_SIDES) if torch.accelerator.is_available() and not module else (BENCHMARK, {})
-    with tempfile.TemporaryDirectory(prefix="omni-rollout-bench-") as scratch, RaySetup(2, verbose=verbose).connect():
+    with tempfile.TemporaryDirectory(prefix="omni-rollout-bench-") as scratch, ray_cluster(2, None, verbose):
         model = model or str(build_tiny_model(family or default_family, Path(scratch), size))
         if module:
             result = pkgutil.resolve_name(f"omni_rollout.bench.{module}:measure")(model, repeats)

@@ -7,12 +7,13 @@ from typing import Annotated
 import typer
 
 from omni_rollout.base.errors import RolloutError
-from omni_rollout.cli.checks.finding import Finding
+from omni_rollout.cli.checks import Finding
+from omni_rollout.cli.options import Overrides
 from omni_rollout.cli.quiet import quiet_libraries
 
 
 def doctor(
-    overrides: Annotated[list[str] | None, typer.Argument(help="Settings, as key=value.", show_default=False)] = None,
+    overrides: Overrides = None,
     model: Annotated[str | None, typer.Option(help="A checkpoint to check.")] = None,
     config: Annotated[str | None, typer.Option(help="A recipe, or a whole verl-omni config, to check.")] = None,
 ) -> None:

@@ -12,8 +12,10 @@ QUIET = {
 }
 
 
-def quiet_libraries() -> None:
+def quiet_libraries(verbose: bool = False) -> None:
     """Call it before they are imported. Errors still show, and the user's own variables win."""
+    if verbose:
+        return
     for name, value in QUIET.items():
         os.environ.setdefault(name, value)
     warnings.simplefilter("ignore", FutureWarning)

@@ -3,29 +3,16 @@
 import contextlib
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import ray
-from ray._private.utils import get_num_cpus
 
-from omni_rollout.base.local_ray import start_local_ray
-from omni_rollout.pool.ray_cluster import join_ray
+from omni_rollout.pool.ray_cluster import connect_ray
 
 
-@dataclass(frozen=True)
-class RaySetup:
-    replicas: int = 1
-    ray_address: str | None = None
-    verbose: bool = False
-
-    @contextlib.contextmanager
-    def connect(self) -> Iterator[None]:
-        logs = {"log_to_driver": self.verbose, "logging_level": logging.INFO if self.verbose else logging.ERROR}
-        if self.ray_address is None:
-            start_local_ray(num_cpus=max(get_num_cpus(), self.replicas), **logs)
-        else:
-            join_ray(self.ray_address, **logs)
-        try:
-            yield
-        finally:
-            ray.shutdown()
+@contextlib.contextmanager
+def ray_cluster(replicas: int, address: str | None, verbose: bool) -> Iterator[None]:
+    connect_ray(address, replicas, log_to_driver=verbose, logging_level=logging.INFO if verbose else logging.ERROR)
+    try:
+        yield
+    finally:
+        ray.shutdown()

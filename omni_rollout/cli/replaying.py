@@ -1,23 +1,14 @@
 """The replay check over a rollout folder."""
 
-import pkgutil
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from omni_rollout.api.config import ServerConfig
+from omni_rollout.api.outputs import Replay
 from omni_rollout.base.errors import InputError
 from omni_rollout.files.group import Group
-
-if TYPE_CHECKING:
-    from omni_rollout.diffusion.replay import Replay
-
-CHECKS = {
-    "diffusion": ("omni_rollout.diffusion.replay:ReplayCheck", "architecture"),
-    "ar": ("omni_rollout.tokens.replay:TokenReplayCheck", "trust_remote_code"),
-}
-"""Each kind of engine's check, and the key of the model config that it reads beside the path."""
 
 
 @dataclass
@@ -28,7 +19,7 @@ class Verdict:
     tolerances: dict[float, float] = field(default_factory=dict)
     causes: Counter[str] = field(default_factory=Counter)
 
-    def add(self, replay: "Replay") -> None:
+    def add(self, replay: Replay) -> None:
         self.samples += 1
         self.tolerances.update(zip(replay.timesteps, replay.tolerances, strict=True))
         for timestep, gap in zip(replay.timesteps, replay.gaps, strict=True):
@@ -47,18 +38,23 @@ def can_replay(group: Group) -> bool:
     return all(sample.log_probs is not None and sample.settings.get("trajectory", True) for sample in group.samples)
 
 
-def load_check(run: Mapping[str, Any], model: str | None = None) -> Callable[..., "Replay"]:
+def load_check(run: Mapping[str, Any], model: str | None = None) -> Callable[..., Replay]:
     """The check for a folder's run, on `model` if that is given."""
     if not {"config", "model_config"} <= run.keys():
         raise InputError("was not written by `omni-rollout sample`: its run has no config and model_config", "folder")
     config = ServerConfig.read(run["config"], run["model_config"])
-    name, model_key = CHECKS[config.output_mode]
-    options = {"dtype": config.rollout.dtype, model_key: getattr(config.model, model_key)}
-    return pkgutil.resolve_name(name)(model or config.model.path, **options)
+    path, dtype = model or config.model.path, config.rollout.dtype
+    if config.output_mode == "ar":
+        from omni_rollout.tokens.replay import TokenReplayCheck
+
+        return TokenReplayCheck(path, dtype=dtype, trust_remote_code=config.model.trust_remote_code)
+    from omni_rollout.diffusion.replay import ReplayCheck
+
+    return ReplayCheck(path, dtype=dtype, architecture=config.model.architecture)
 
 
 def replay_group(
-    check: Callable[..., "Replay"], group: Group, verdict: Verdict, tolerance: float | None = None
+    check: Callable[..., Replay], group: Group, verdict: Verdict, tolerance: float | None = None
 ) -> list[list[float]]:
     replays = [check(sample, tolerance=tolerance, **group.request) for sample in group.samples]
     for replay in replays:

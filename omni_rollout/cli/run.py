@@ -1,6 +1,7 @@
 """Filling a rollout folder: roll out the missing groups, replay them, and write the report."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,6 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from omni_rollout.base.errors import InputError, RolloutError
-from omni_rollout.cli.ray_setup import RaySetup
 from omni_rollout.cli.replaying import Verdict, can_replay, load_check, replay_group
 from omni_rollout.cli.run_plan import RunPlan
 from omni_rollout.files.folder import FolderWriter, Group, load_rollouts
@@ -21,13 +21,13 @@ SAMPLES_IN_FLIGHT = 64
 FAILURES_NAMED = 3
 
 
-def run_sampling(plan: RunPlan, out: Path, ray_setup: RaySetup, replay: bool = True) -> None:
-    """Prompts that fail do not stop the others, and raise at the end."""
+def run_sampling(plan: RunPlan, out: Path, replicas: int, cluster: AbstractContextManager, replay: bool = True) -> None:
+    """Prompts that fail do not stop the others, and raise at the end. `cluster` is entered if any are left to do."""
     console = Console(stderr=True)
     bars = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console)
     with FolderWriter(out, plan.description) as writer:
         with bars:
-            failures = _roll_out(plan, writer, ray_setup, bars)
+            failures = _roll_out(plan, writer, replicas, cluster, bars)
             # Only now, since a device may not hold the engine's model and diffusers' at once.
             verdict = _replay(plan, writer, bars) if replay else Verdict()
         done = len(load_rollouts(out))
@@ -43,7 +43,9 @@ def run_sampling(plan: RunPlan, out: Path, ray_setup: RaySetup, replay: bool = T
         raise RolloutError(f"{verdict.causes.total()} samples did not replay ({verdict.causes.most_common(1)[0][0]})")
 
 
-def _roll_out(plan: RunPlan, writer: FolderWriter, ray_setup: RaySetup, bars: Progress) -> dict[int, Exception]:
+def _roll_out(
+    plan: RunPlan, writer: FolderWriter, replicas: int, cluster: AbstractContextManager, bars: Progress
+) -> dict[int, Exception]:
     failures: dict[int, Exception] = {}
     done = sum(map(writer.has, range(plan.count)))
     if done == plan.count:
@@ -66,10 +68,10 @@ def _roll_out(plan: RunPlan, writer: FolderWriter, ray_setup: RaySetup, bars: Pr
             position += 1
             yield request | {"n": plan.n}
 
-    with ray_setup.connect(), RolloutPool(plan.config, plan.model_config, ray_setup.replicas) as pool:
+    with cluster, RolloutPool(plan.config, plan.model_config, replicas) as pool:
         bars.update(bar, description="Rolling out")
         bars.start_task(bar)
-        in_flight = ray_setup.replicas * max(2, SAMPLES_IN_FLIGHT // plan.n)
+        in_flight = replicas * max(2, SAMPLES_IN_FLIGHT // plan.n)
         for position, samples in pool.stream_groups(requests(pool), in_flight):
             index, row, request = sent.pop(position)
             if isinstance(samples, Exception):

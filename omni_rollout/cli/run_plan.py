@@ -12,6 +12,7 @@ from omni_rollout.base.devices import default_dtype
 from omni_rollout.base.errors import InputError
 from omni_rollout.files.rows import PromptRow
 from omni_rollout.pipelines.checkpoint import locate
+from omni_rollout.pipelines.registry import open_family, read_settings
 
 DEFAULT_GROUP = 4
 
@@ -79,17 +80,9 @@ class RunPlan:
 
 
 def _diffusion_sampling(config: ServerConfig, remote: bool) -> dict[str, Any]:
-    from omni_rollout.sampling.settings import resolve_settings
-
     given = config.sampling_defaults
     logprobs = given.get("logprobs", given.get("noise_level") != 0)
     # Checked here, a mistake is reported now and not after the engine's start.
-    settings = given | {"logprobs": logprobs}
-    if remote:
-        resolve_settings(settings, {})
-    else:
-        from omni_rollout.pipelines.registry import open_family
-
-        family = open_family(config.model.path, config.model.architecture)
-        family.check_settings(resolve_settings(settings, family.defaults))
+    family = None if remote else open_family(config.model.path, config.model.architecture)
+    read_settings(given | {"logprobs": logprobs}, family)
     return {"logprobs": logprobs, "seed": 0}

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from omni_rollout.cli.options import Config, Model, Overrides, RayAddress, Replicas, Verbose
 from omni_rollout.cli.prompt_options import FILE_HELP, with_prompt_flags
 from omni_rollout.cli.quiet import quiet_libraries
 from omni_rollout.files.prompts import PromptOptions, PromptRow, read_prompts
@@ -17,9 +18,9 @@ from omni_rollout.files.prompts import PromptOptions, PromptRow, read_prompts
 def sample(
     prompts: Annotated[Path, typer.Option(help=FILE_HELP)],
     out: Annotated[Path, typer.Option(help="The rollout folder. The same command continues an interrupted run.")],
-    overrides: Annotated[list[str] | None, typer.Argument(help="Settings, as key=value.", show_default=False)] = None,
-    model: Annotated[str | None, typer.Option(help="A checkpoint's folder, or its name on the hub.")] = None,
-    config: Annotated[str | None, typer.Option(help="A YAML file, or a shipped recipe's name.")] = None,
+    overrides: Overrides = None,
+    model: Model = None,
+    config: Config = None,
     n: Annotated[int | None, typer.Option("-n", min=1, help="Samples of each prompt: the config's, or 4.")] = None,
     height: Annotated[int | None, typer.Option(help="In pixels.")] = None,
     width: Annotated[int | None, typer.Option(help="In pixels.")] = None,
@@ -28,9 +29,9 @@ def sample(
     negative_prompt: Annotated[str, typer.Option(help="For guidance, where the file has none.")] = " ",
     limit: Annotated[int | None, typer.Option(min=1, help="Take only this many prompts from the start.")] = None,
     replay: Annotated[bool, typer.Option(help="Recompute the log-probs as a trainer would.")] = True,
-    replicas: Annotated[int, typer.Option(min=1, help="How many engines to run.")] = 1,
-    ray_address: Annotated[str | None, typer.Option(help="A Ray cluster to use, instead of a local one.")] = None,
-    verbose: Annotated[bool, typer.Option("--verbose", help="Show the engines' logs.")] = False,
+    replicas: Replicas = 1,
+    ray_address: RayAddress = None,
+    verbose: Verbose = False,
     *,
     options: PromptOptions,
 ) -> None:
@@ -41,15 +42,14 @@ def sample(
     settings = [f"{key}={json.dumps(value)}" for key, value in named.items() if value is not None]
     recipe = load_recipe(config, [*settings, *(overrides or ())], model)
     rows = _rereadable(prompts, options, limit)
-    if not verbose:
-        quiet_libraries()
+    quiet_libraries(verbose)
 
-    from omni_rollout.cli.ray_setup import RaySetup
+    from omni_rollout.cli.ray_setup import ray_cluster
     from omni_rollout.cli.run import run_sampling
     from omni_rollout.cli.run_plan import RunPlan
 
     plan = RunPlan.make(recipe, rows, negative_prompt, remote=ray_address is not None)
-    run_sampling(plan, out, RaySetup(replicas, ray_address, verbose), replay)
+    run_sampling(plan, out, replicas, ray_cluster(replicas, ray_address, verbose), replay)
 
 
 def _rereadable(path: Path, options: PromptOptions, limit: int | None) -> Callable[[], Iterable[PromptRow]]:

@@ -5,13 +5,14 @@ from typing import Annotated
 
 import typer
 
+from omni_rollout.cli.options import Config, Model, Overrides, RayAddress, Replicas, Verbose
 from omni_rollout.cli.quiet import quiet_libraries
 
 
 def serve(
-    overrides: Annotated[list[str] | None, typer.Argument(help="Settings, as key=value.", show_default=False)] = None,
-    model: Annotated[str | None, typer.Option(help="A checkpoint's folder, or its name on the hub.")] = None,
-    config: Annotated[str | None, typer.Option(help="A YAML file, or a shipped recipe's name.")] = None,
+    overrides: Overrides = None,
+    model: Model = None,
+    config: Config = None,
     host: Annotated[str, typer.Option(help="Any address but loopback needs an API key.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     api_key: Annotated[
@@ -20,8 +21,8 @@ def serve(
     weights_dir: Annotated[
         Path | None, typer.Option(exists=True, file_okay=False, help="The only folder that updates may name.")
     ] = None,
-    replicas: Annotated[int, typer.Option(min=1, help="How many engines to run.")] = 1,
-    ray_address: Annotated[str | None, typer.Option(help="A Ray cluster to use, instead of a local one.")] = None,
+    replicas: Replicas = 1,
+    ray_address: RayAddress = None,
     backfill: Annotated[bool, typer.Option("--backfill", help="Keep a spare engine for when retries run out.")] = False,
     max_staleness: Annotated[
         int | None, typer.Option(min=0, help="Begin a sample again if it is more versions behind than this.")
@@ -33,11 +34,10 @@ def serve(
     render_only: Annotated[
         bool, typer.Option("--render-only", help="Only render a token policy's requests: no weights, no GPU.")
     ] = False,
-    verbose: Annotated[bool, typer.Option("--verbose", help="Show the engines' logs.")] = False,
+    verbose: Verbose = False,
 ) -> None:
     """Serve rollouts over HTTP, for trainers that do not use Ray."""
-    if not verbose:
-        quiet_libraries()
+    quiet_libraries(verbose)
 
     from omni_rollout.base.errors import InputError
     from omni_rollout.files.recipes import load_recipe
@@ -58,11 +58,11 @@ def serve(
             service.run(build_render_app(recipe["rollout"], recipe["model"]), announce)
             return
 
-        from omni_rollout.cli.ray_setup import RaySetup
+        from omni_rollout.cli.ray_setup import ray_cluster
         from omni_rollout.http.app import build_pool_app
         from omni_rollout.pool.pool import RolloutPool
 
         pool = RolloutPool(recipe["rollout"], recipe["model"], replicas, backfill=backfill, max_staleness=max_staleness)
-        with RaySetup(replicas + backfill, ray_address, verbose).connect(), pool:
+        with ray_cluster(replicas + backfill, ray_address, verbose), pool:
             # Paused work could never finish, since a draining service takes no call to resume it.
             service.run(build_pool_app(pool, weights_dir, max_samples, max_queued), announce, pool.resume_async)

@@ -13,7 +13,7 @@ from vllm.v1.kv_cache_interface import EncoderOnlyAttentionSpec
 
 
 @dataclass
-class Batch:
+class AttentionBatch:
     """Requests that have as many queries as each other, and contexts of about one length."""
 
     rows: Tensor
@@ -36,11 +36,13 @@ class Batch:
 
 
 @dataclass
-class Step:
-    batches: list[Batch]
+class AttentionPlan:
+    batches: list[AttentionBatch]
 
 
-def plan_step(starts: list[int], lengths: list[int], block_table: Tensor | None, block_size: int, causal: bool) -> Step:
+def plan_step(
+    starts: list[int], lengths: list[int], block_table: Tensor | None, block_size: int, causal: bool
+) -> AttentionPlan:
     """Done once for all the layers. Decoding requests share a batch, in which padding at most doubles the work."""
     groups: dict[tuple[bool, int], list[int]] = defaultdict(list)
     for request, length in enumerate(lengths):
@@ -55,15 +57,15 @@ def plan_step(starts: list[int], lengths: list[int], block_table: Tensor | None,
             # Padding repeats the last key: a stale slot could hold a NaN, which no mask hides.
             keys = torch.minimum(torch.arange(length), ends - 1)
             slots = block_table[requests].gather(1, keys // block_size).long(), keys % block_size
-        batches.append(Batch(first_rows + queries, ends - len(queries) + queries, length, slots, causal))
-    return Step(batches)
+        batches.append(AttentionBatch(first_rows + queries, ends - len(queries) + queries, length, slots, causal))
+    return AttentionPlan(batches)
 
 
-class StepPlanner(AttentionMetadataBuilder[Step]):
+class StepPlanner(AttentionMetadataBuilder[AttentionPlan]):
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Step:
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> AttentionPlan:
         step, cached = common_attn_metadata, not isinstance(self.kv_cache_spec, EncoderOnlyAttentionSpec)
         starts, lengths = step.query_start_loc.tolist(), step.seq_lens[: step.num_reqs].tolist()
         table = step.block_table_tensor if cached else None
@@ -95,7 +97,7 @@ class PagedSdpa(CPUAttentionBackendImpl):
         key: Tensor,
         value: Tensor,
         kv_cache: Tensor,
-        attn_metadata: Step | None,
+        attn_metadata: AttentionPlan | None,
         output: Tensor,
         **quantization: Any,
     ) -> Tensor:

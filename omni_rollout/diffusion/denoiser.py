@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -29,9 +29,11 @@ class Run:
     sample: Sample
     encoded: list[Conditioning]
     """The prompt's, then the negative prompt's."""
-    question: Hashable
-    """All that the model's answer depends on, beside the latent and the timestep."""
+    model_settings: Hashable
+    inputs_key: Hashable
+    """All else that the model's answer depends on, beside the latent and the timestep."""
     pixels: Tensor | None = None
+    extras: dict[str, Tensor] = field(default_factory=dict)
     error: str | None = None
 
     @property
@@ -41,7 +43,7 @@ class Run:
     @property
     def step_key(self) -> Hashable:
         """Runs with equal keys are about to make the same forward pass."""
-        return self.question, self.sample.history, self.timestep
+        return self.model_settings, self.inputs_key, self.sample.history, self.timestep
 
     @property
     def shares_step(self) -> bool:
@@ -81,9 +83,8 @@ class Denoiser:
         sample = Sample(job.plan, family.latent_shape(settings), family.device, settings.trajectory, progress)
         keys = [(prompt.key, family.encoder_settings(settings)) for prompt in job.prompts]
         encoded = [self._encode(key, prompt, settings) for key, prompt in zip(keys, job.prompts, strict=True)]
-        return Run(
-            job, sample, encoded, (*keys, family.guidance_scale(settings), family.model_settings(job.prompt, settings))
-        )
+        model_settings = family.model_settings(job.prompt, settings)
+        return Run(job, sample, encoded, model_settings, (*keys, family.guidance_scale(settings)))
 
     def step(self, runs: Sequence[Run]) -> None:
         """Advance each run by a step or more, and decode those that finish. One that fails gets its `error`."""
@@ -121,7 +122,7 @@ class Denoiser:
 
     def _rows(self, run: Run) -> list[_Row]:
         family, job = self.family, run.job
-        kind = family.transformer_at(run.timestep), family.model_settings(job.prompt, job.settings)
+        kind = family.transformer_at(run.timestep), run.model_settings
         return [_Row(run, named, kind, family.sequence_length(named, job.settings)) for named in run.encoded]
 
     def _predict(self, rows: Sequence[_Row]) -> None:
@@ -157,16 +158,18 @@ class Denoiser:
     def _decode_all(self, runs: Sequence[Run]) -> None:
         sizes: dict[Hashable, list[Run]] = defaultdict(list)
         for run in runs:
-            sizes[run.job.settings.height, run.job.settings.width, run.job.settings.num_frames].append(run)
+            settings = run.job.settings
+            sizes[settings.height, settings.width, settings.num_frames, repr(settings.family_values)].append(run)
         for alike in sizes.values():
             tokens = self.family.tokens(alike[0].job.settings)
             for run, error in self._decodes.run(self._decode, alike, tokens, self.family.device):
                 run.error = error
 
     def _decode(self, runs: Sequence[Run]) -> None:
-        latents = torch.stack([run.sample.progress.latent for run in runs])
-        for run, pixels in zip(runs, self.family.decode(latents, runs[0].job.settings), strict=True):
-            run.pixels = pixels
+        latents, settings = torch.stack([run.sample.progress.latent for run in runs]), runs[0].job.settings
+        pixels, extras = self.family.decode(latents, settings), self.family.decode_extras(latents, settings)
+        for run, own_pixels, *own_extras in zip(runs, pixels, *extras.values(), strict=True):
+            run.pixels, run.extras = own_pixels, dict(zip(extras, own_extras, strict=True))
         self.counts["decoder_calls"] += 1
 
 

@@ -1,9 +1,7 @@
 """vllm-omni's `AsyncOmni`, behind the server's engine interface. Every answer of it is checked here."""
 
 import asyncio
-import contextlib
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,11 +18,11 @@ from omni_rollout.api.request import Request
 from omni_rollout.base.devices import platform_setting
 from omni_rollout.base.errors import EngineError, InputError
 from omni_rollout.diffusion.app import build_image_app
-from omni_rollout.diffusion.job import DiffusionJob, JobMaker
+from omni_rollout.diffusion.job import DiffusionJob, DiffusionJobMaker
 from omni_rollout.diffusion.launch import engine_arguments
 from omni_rollout.diffusion.leftovers import clear_leftovers, queue_segments
+from omni_rollout.diffusion.patches import plain_streams, poll_less_often
 from omni_rollout.diffusion.plugin import register
-from omni_rollout.diffusion.polling import poll_less_often
 from omni_rollout.diffusion.process_groups import PrivateProcessGroups
 from omni_rollout.diffusion.results import to_output
 from omni_rollout.pipelines.registry import open_family
@@ -54,7 +52,7 @@ class DiffusionEngine(Engine):
         # Rounded so that max_num_seqs of the cheapest jobs fill it exactly.
         least_cost = -(-PASSES_IN_A_STEP * tokens // (self.arguments.max_num_seqs or 1))
         self.capacity = least_cost * (self.arguments.max_num_seqs or 1)
-        self.jobs = JobMaker(self.family, config, least_cost)
+        self.jobs = DiffusionJobMaker(self.family, config, least_cost)
         self.omni: Any = None
         self._segments: set[Path] = set()
         self._groups = PrivateProcessGroups()
@@ -64,7 +62,7 @@ class DiffusionEngine(Engine):
         poll_less_often()
         options = self.arguments.get_explicit_kwargs_dict() | {"model": str(self.family.checkpoint.folder)}
         alone = (self.arguments.tensor_parallel_size or 1) == 1
-        with _plain_streams(), self._groups.in_use(current_omni_platform.dist_backend if alone else None):
+        with plain_streams(), self._groups.in_use(current_omni_platform.dist_backend if alone else None):
             self.omni = await asyncio.to_thread(AsyncOmni, **options)
         # An empty request starts the engine's loop, on whose thread all later calls then run.
         await self._submit("first", None)
@@ -90,7 +88,7 @@ class DiffusionEngine(Engine):
         return to_output(job, ticket, result, self.config.options.pixel_dtype)
 
     def turned_away(self, job: DiffusionJob, ticket: Ticket) -> DiffusionOutput:
-        return to_output(job, ticket, None, self.config.options.pixel_dtype)
+        return to_output(job, ticket, {}, self.config.options.pixel_dtype)
 
     async def interrupt(self, keys: list[str]) -> None:
         await self.rpc("interrupt_jobs", keys)
@@ -114,7 +112,7 @@ class DiffusionEngine(Engine):
             await self.rpc("park_adapter", True)
             await self.rpc("sleep", level=1)
 
-    async def wake(self, tags: set[str]) -> None:
+    async def wake(self, tags: frozenset[str]) -> None:
         if self.arguments.enable_sleep_mode and "weights" in tags:
             await self.rpc("wake_up")
             await self.rpc("park_adapter", False)
@@ -126,7 +124,7 @@ class DiffusionEngine(Engine):
         try:
             await self.omni.check_health()
         except Exception as error:
-            raise EngineError(f"the engine has died: {error!r}") from error
+            raise EngineError(f"the health check failed: {error!r}") from error
 
     def shutdown(self) -> None:
         if self.omni is not None:
@@ -146,14 +144,3 @@ class DiffusionEngine(Engine):
         if "rollout" not in metadata:
             raise EngineError(f"the engine dropped the request: {getattr(outputs and outputs[-1], 'error', None)}")
         return metadata["rollout"]
-
-
-@contextlib.contextmanager
-def _plain_streams() -> Iterator[None]:
-    """A worker in this process would put its name before every line that the program prints from then on."""
-    plain = [stream for stream in (sys.stdout, sys.stderr) if "write" not in getattr(stream, "__dict__", ())]
-    try:
-        yield
-    finally:
-        for stream in plain:
-            getattr(stream, "__dict__", {}).pop("write", None)

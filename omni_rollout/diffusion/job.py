@@ -53,14 +53,14 @@ class DiffusionJob:
         return self
 
 
-class JobMaker:
+class DiffusionJobMaker:
     def __init__(self, family: Family, config: ServerConfig, least_cost: int) -> None:
         self.family, self.options, self.least_cost = family, config.options, least_cost
         self.defaults = config.sampling_defaults
         self._warned_of_guidance = False
         # A misspelt key in the config is found at the launch. Values may still be overridden by each request.
-        unknown = {key: value for key, value in self.defaults.items() if key not in SamplingSettings.model_fields}
-        resolve_settings(unknown | {"algorithm": config.model.sampled_as}, {})
+        unknown = {key: value for key, value in self.defaults.items() if key not in family.settings_class.model_fields}
+        resolve_settings(unknown | {"algorithm": config.model.sampled_as}, {}, family.settings_class)
         if config.model.sampled_as != config.model.algorithm:
             logger.warning("The algorithm %r is sampled as %s is", config.model.algorithm, config.model.sampled_as)
         check_trainer_requests(config, family)
@@ -81,7 +81,7 @@ class JobMaker:
     def _read(self, request: Request) -> tuple[Prompt, Prompt | None, SamplingSettings]:
         request = replace(request, image_data=read_images(request.image_data))
         given = overlay(self.defaults, as_dict(request.sampling_params, "sampling_params"))
-        settings = self.family.check_settings(resolve_settings(given, self.family.defaults_for(request.image_data)))
+        settings = self.family.read_settings(given, request.image_data)
         return *self._prompts(request, settings), settings
 
     def _prompts(self, request: Request, settings: SamplingSettings) -> tuple[Prompt, Prompt | None]:
@@ -108,16 +108,12 @@ class JobMaker:
         partial = request.resume_from
         if not isinstance(partial, PartialState):
             raise InputError(f"must be the `partial` of an aborted output, not {type(partial).__name__}", "resume_from")
-        settings = self.family.check_settings(resolve_settings(partial.settings, {}))
+        settings = self.family.check_settings(resolve_settings(partial.settings, {}, self.family.settings_class))
         job = self._job(*self._prompts(request, settings), settings, partial.branch)
         if job.prompt_key != partial.prompt_key:
             raise InputError("was made for another prompt or negative prompt", "resume_from")
         progress, shape = partial.progress, self.family.latent_shape(settings)
-        latents = [
-            progress.latent,
-            *progress.window_latents,
-            *([] if progress.velocity is None else [progress.velocity]),
-        ]
+        latents = [progress.latent, *progress.window_latents] + [progress.velocity] * (progress.velocity is not None)
         fits = all(isinstance(x, torch.Tensor) and (x.shape, x.dtype) == (shape, torch.float32) for x in latents)
         if not fits or partial.steps_done >= len(job.plan.steps):
             raise InputError("does not fit this model's latents and steps", "resume_from")

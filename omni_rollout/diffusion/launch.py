@@ -5,32 +5,17 @@ from typing import Any
 from vllm_omni.entrypoints.cli import serve
 from vllm_omni.utils.tracking_parser import TrackingArgumentParser
 
-from omni_rollout.api.command_line import FIELD, parse_command_line, to_command_line
+from omni_rollout.api.command_line import parse_command_line, refuse_changes, to_command_line
 from omni_rollout.api.config import ServerConfig
-from omni_rollout.base.errors import InputError
 from omni_rollout.diffusion.plugin import PIPELINE
-from omni_rollout.diffusion.refusals import refuse_inexact, refuse_rollout_keys
-
-# The values that the pipeline can work with, and why.
-FIXED = {
-    "step_execution": (True, "rollouts are always batched by step"),
-    "cfg_parallel_size": (1, "both guidance branches run in one batch"),
-    "data_parallel_size": (1, "use more replicas"),
-    "pipeline_parallel_size": (1, "use tensor_parallel_size"),
-    "cache_backend": ("none", "a trainer could not replay steps that were approximated"),
-    "lora_path": (None, "send the adapter with update_weights"),
-    "custom_pipeline_args": (None, "add a model family instead"),
-    "model_class_name": (None, "set model_config.architecture"),
-}
+from omni_rollout.diffusion.refusals import FIXED, INEXACT, UNSERVED
 
 
 def engine_arguments(config: ServerConfig, folder: str, pipeline_arguments: dict[str, Any]) -> Any:
     rollout = config.rollout
-    refuse_rollout_keys(config.given)
-    overrides = {key: value for key, value in config.engine_overrides.items() if key != "load_format"}
-    for key, (allowed, reason) in FIXED.items():
-        if overrides.pop(key, None) not in (None, allowed):
-            raise InputError(f"cannot be changed: {reason}", f"{FIELD}.{key}")
+    refuse_changes(INEXACT | UNSERVED, config.given, prefix="")
+    refuse_changes(FIXED, config.engine_overrides)
+    overrides = {key: value for key, value in config.engine_overrides.items() if key not in (*FIXED, "load_format")}
     # A GPU's default is FlashAttention, which has no float32 kernel.
     backend = "TORCH_SDPA" if rollout.dtype == "float32" else rollout.rollout_attn_backend
     attention = backend and "diffusion_attention_backend" not in overrides
@@ -58,5 +43,5 @@ def engine_arguments(config: ServerConfig, folder: str, pipeline_arguments: dict
     arguments = parse_command_line(parser, ["serve", folder, *to_command_line(options | overrides, command)], command)
     # `vllm serve` does the same with its positional argument.
     arguments.model = folder
-    refuse_inexact(vars(arguments))
+    refuse_changes(INEXACT, vars(arguments))
     return arguments

@@ -1,11 +1,19 @@
-"""Changes to vllm-omni's transformers, for which it has no hook. Neither changes what is computed."""
+"""The changes to vllm-omni for which it has no hook. None changes what is computed."""
 
+import asyncio
+import contextlib
 import functools
+import sys
 import types
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
 from vllm_omni.diffusion.attention.layer import Attention
+from vllm_omni.engine import orchestrator
+from vllm_omni.entrypoints import async_omni_base
+
+POLL_SECONDS = 0.02
 
 
 def keep_caches_in_instances(transformer: nn.Module) -> None:
@@ -36,3 +44,25 @@ class _SdpaForMasks:
     def forward(self, query: Tensor, key: Tensor, value: Tensor, metadata: Any = None) -> Tensor:
         masked = metadata is not None and metadata.attn_mask is not None
         return (self.sdpa if masked else self.usual).forward(query, key, value, metadata)
+
+
+def poll_less_often() -> None:
+    """Two loops look for outputs every millisecond, and each look takes the interpreter's lock from a lone worker."""
+
+    async def sleep(delay: float) -> None:
+        await asyncio.sleep(delay and max(delay, POLL_SECONDS))
+
+    # The orchestrator's interval is a literal, so its view of `asyncio` is all that can be changed.
+    orchestrator.asyncio = types.SimpleNamespace(**vars(asyncio) | {"sleep": sleep})
+    async_omni_base._FINAL_OUTPUT_IDLE_SLEEP_S = POLL_SECONDS
+
+
+@contextlib.contextmanager
+def plain_streams() -> Iterator[None]:
+    """A worker in this process would put its name before every line that the program prints from then on."""
+    plain = [stream for stream in (sys.stdout, sys.stderr) if "write" not in getattr(stream, "__dict__", ())]
+    try:
+        yield
+    finally:
+        for stream in plain:
+            getattr(stream, "__dict__", {}).pop("write", None)

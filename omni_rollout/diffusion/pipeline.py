@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from vllm_omni.diffusion.data import DiffusionOutput
 from vllm_omni.platforms import current_omni_platform
 
+from omni_rollout.api.command_line import refuse_changes
 from omni_rollout.api.config import Options
 from omni_rollout.diffusion.denoiser import Denoiser, Run
 from omni_rollout.diffusion.patches import attend_with_masks_in_one_graph, keep_caches_in_instances
-from omni_rollout.diffusion.refusals import refuse_inexact
+from omni_rollout.diffusion.refusals import INEXACT
 from omni_rollout.diffusion.results import collect
 from omni_rollout.diffusion.transformer_policy import TransformerPolicy
 from omni_rollout.pipelines.registry import open_family
@@ -28,7 +29,7 @@ class LogProbPipeline(nn.Module):
         super().__init__()
         self.od_config, given = od_config, od_config.custom_pipeline_args
         # A deploy config or a stage override can set what the command line did not.
-        refuse_inexact(vars(od_config) | vars(od_config.parallel_config))
+        refuse_changes(INEXACT, vars(od_config) | vars(od_config.parallel_config))
         self.options = Options(**given["options"])
         self.family = family = open_family(od_config.model, given["architecture"])
         family.in_engine = True
@@ -60,10 +61,8 @@ class LogProbPipeline(nn.Module):
             state.step_index = 1
 
     def post_decode(self, state: Any, **_: Any) -> DiffusionOutput:
-        result = {}
-        if run := state.extra.pop("run", None):
-            fields = self.family.extra_fields(run.job.prompt, run.job.settings)
-            result = collect(run, self.options.pixel_dtype, fields)
+        run = state.extra.pop("run", None)
+        result = collect(run, self.family, self.options.pixel_dtype) if run else {}
         # Only metadata reaches the caller untouched.
         return DiffusionOutput(output={"payload": {"image": torch.zeros(1)}, "metadata": {"rollout": result}})
 

@@ -1,11 +1,5 @@
 """Settings that a diffusion replica refuses by name, where passing over them would mislead."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from omni_rollout.api.command_line import FIELD
-from omni_rollout.base.errors import InputError
-
 _SPLITS_SEQUENCES = 1, "sequence parallelism does not replay; use tensor_model_parallel_size, or more replicas"
 _QUANTIZES = None, "a trainer could not replay quantized layers, and an update cannot load into them; unset it"
 INEXACT = {
@@ -23,18 +17,14 @@ UNSERVED = {
     "disaggregation.enabled": (False, "it is for policies that write tokens; set it to false"),
 }
 
-
-def refuse_rollout_keys(rollout: Mapping[str, Any]) -> None:
-    _refuse(INEXACT | UNSERVED, rollout)
-
-
-def refuse_inexact(engine_settings: Mapping[str, Any]) -> None:
-    _refuse(INEXACT, engine_settings, f"{FIELD}.")
-
-
-def _refuse(table: Mapping[str, tuple[Any, str]], settings: Mapping[str, Any], prefix: str = "") -> None:
-    for key, (allowed, reason) in table.items():
-        section, _, name = key.rpartition(".")
-        value = ((settings.get(section) or {}) if section else settings).get(name)
-        if value not in (None, allowed):
-            raise InputError(f"cannot be {value!r:.60}: {reason}", prefix + key)
+# The engine's options that the pipeline can work with at one value only.
+FIXED = {
+    "step_execution": (True, "rollouts are always batched by step"),
+    "cfg_parallel_size": (1, "both guidance branches run in one batch"),
+    "data_parallel_size": (1, "use more replicas"),
+    "pipeline_parallel_size": (1, "use tensor_parallel_size"),
+    "cache_backend": ("none", "a trainer could not replay steps that were approximated"),
+    "lora_path": (None, "send the adapter with update_weights"),
+    "custom_pipeline_args": (None, "add a model family instead"),
+    "model_class_name": (None, "set model_config.architecture"),
+}

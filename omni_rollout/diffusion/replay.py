@@ -1,14 +1,13 @@
 """The replay check: recompute a rollout's log-probs as a trainer would, with diffusers' own transformer."""
 
 import operator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from omni_rollout.api.outputs import DiffusionOutput
+from omni_rollout.api.outputs import DiffusionOutput, Replay
 from omni_rollout.api.request import Request
 from omni_rollout.base.devices import default_device
 from omni_rollout.base.errors import InputError
@@ -22,30 +21,6 @@ TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 """The default bound on a log-prob's gap at sigma 1. Half-precision kernels round differently in each batch shape."""
 EMBEDDING_TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 """The bound on the norm of a prompt embedding's error, over its own norm."""
-
-
-@dataclass(frozen=True)
-class Replay:
-    timesteps: list[float]
-    gaps: list[float]
-    """For each timestep, how far the replayed log-prob is from the stored one."""
-    tolerances: list[float]
-    """For each timestep, the gap allowed."""
-    cause: str | None
-    """None if the replay agrees. Otherwise it begins with `schedule`, `prompt embeddings` or `prediction`."""
-
-    @property
-    def ok(self) -> bool:
-        return self.cause is None
-
-    @property
-    def gap(self) -> float:
-        return max(self.gaps)
-
-    @property
-    def tolerance(self) -> float:
-        """The one that `gap` was held to."""
-        return self.tolerances[self.gaps.index(self.gap)]
 
 
 class ReplayCheck:
@@ -89,7 +64,7 @@ class ReplayCheck:
         family, fields = self._family, output.extra_fields
         if output.log_probs is None or "all_latents" not in fields:
             raise InputError("has no log-probs or no trajectory: sample with logprobs and trajectory on", "output")
-        settings = resolve_settings(output.settings, {})
+        settings = resolve_settings(output.settings, {}, family.settings_class)
         prompt, negative = read_prompts(family, Request.of(request), settings)
         encoded = self._encode([prompt] if negative is None else [prompt, negative], settings)
         schedule, timesteps = family.schedule(settings), fields["all_timesteps"].tolist()
@@ -130,16 +105,14 @@ class ReplayCheck:
     def _embedding_fault(self, encoded: list[Conditioning], fields: dict[str, Any]) -> str | None:
         if (fields.get("negative_prompt_embeds") is not None) != (len(encoded) == 2):
             return "prompt embeddings: only one of the rollout and the replay has a negative prompt"
-        for prefix, named in zip(("", "negative_"), encoded, strict=False):
-            for name, ours in named.items():
-                stored = fields.get(prefix + name)
-                if stored is None:
-                    continue
-                if stored.shape != ours.shape:
-                    return f"prompt embeddings: {prefix}{name} has shape {tuple(stored.shape)}, not {tuple(ours.shape)}"
-                error = (stored.float() - ours.float().cpu()).norm() / ours.float().norm().clamp(min=1e-12).cpu()
-                if not error <= EMBEDDING_TOLERANCES[self._family.dtype]:
-                    return f"prompt embeddings: {prefix}{name} differs by {error:.1%} from what the token ids give"
+        for name, ours in self._family.conditioning_fields(encoded[0], encoded[1] if encoded[1:] else None).items():
+            if ours is None or (stored := fields.get(name)) is None:
+                continue
+            if stored.shape != ours.shape:
+                return f"prompt embeddings: {name} has shape {tuple(stored.shape)}, not {tuple(ours.shape)}"
+            error = (stored.float() - ours.float().cpu()).norm() / ours.float().norm().clamp(min=1e-12).cpu()
+            if not error <= EMBEDDING_TOLERANCES[self._family.dtype]:
+                return f"prompt embeddings: {name} differs by {error:.1%} from what the token ids give"
         return None
 
 

@@ -12,45 +12,43 @@ from omni_rollout.base.errors import EngineError
 from omni_rollout.base.media import to_uint8
 from omni_rollout.diffusion.denoiser import Run
 from omni_rollout.diffusion.job import DiffusionJob
+from omni_rollout.pipelines.family import Family
 from omni_rollout.sampling.partial import PartialState
 from omni_rollout.sampling.sample import Progress
 
 
-def collect(run: Run, pixel_dtype: str, family_fields: dict[str, Any]) -> dict[str, Any]:
+@torch.inference_mode(False)  # Autograd refuses tensors that were made in inference mode.
+@torch.no_grad()
+def collect(run: Run, family: Family, pixel_dtype: str) -> dict[str, Any]:
     """What the worker sends back: an `error`, the `progress` of an interrupted run, or the result."""
-    progress, settings = run.sample.progress, run.job.settings
+    progress, job, settings = run.sample.progress, run.job, run.job.settings
     if run.error is not None:
         return {"error": run.error}
     if not run.sample.finished:
-        return {"progress": vars(progress.to("cpu"))}
+        return {"progress": _own_copies(vars(progress))}
     # NaN anywhere in a trajectory reaches its last latent.
-    for what, tensor in (("latents", progress.latent), ("decoded pixels", run.pixels)):
+    for what, tensor in {"latents": progress.latent, "decoded pixels": run.pixels, **run.extras}.items():
         if tensor is not None and not tensor.isfinite().all():
             return {"error": f"the {what} hold NaN or infinite values: check the weights, the dtype and noise_level"}
 
-    fields = dict(run.encoded[0])
-    for name in run.encoded[0]:
-        if "prompt_embeds" in name:
-            fields[f"negative_{name}"] = run.encoded[1][name] if run.job.negative else None  # type: ignore[assignment]
-    if progress.window_latents:
-        fields["all_latents"] = torch.stack(progress.window_latents)
+    fields = family.conditioning_fields(run.encoded[0], run.encoded[1] if job.negative else None)
     if settings.output_type != "image" or not settings.has_window:
         fields["latents_clean"] = progress.latent
-    result = {
-        "output": progress.latent if run.pixels is None else _as_pixels(run.pixels, pixel_dtype),
-        "log_probs": torch.stack(progress.log_probs) if settings.logprobs and progress.log_probs else None,
+    fields = _own_copies(fields | run.extras | family.extra_fields(job.prompt, settings))
+    if progress.window_latents:
+        fields["all_latents"] = torch.stack(progress.window_latents).cpu()
+    return {
+        "output": _own_copies(progress.latent if run.pixels is None else _as_pixels(run.pixels, pixel_dtype)),
+        "log_probs": torch.stack(progress.log_probs).cpu() if settings.logprobs and progress.log_probs else None,
         "versions": progress.versions,
-        "fields": fields | family_fields,
+        "fields": fields,
     }
-    return tree_map_only(Tensor, Tensor.cpu, result)
 
 
-def to_output(job: DiffusionJob, ticket: Ticket, result: dict[str, Any] | None, pixel_dtype: str) -> DiffusionOutput:
-    """`result` is what `collect` gave, or None if the job never reached a worker."""
-    if result is not None and "error" in result:
+def to_output(job: DiffusionJob, ticket: Ticket, result: dict[str, Any], pixel_dtype: str) -> DiffusionOutput:
+    """`result` is what `collect` gave, or empty if the job never reached a worker."""
+    if "error" in result:
         raise EngineError(result["error"])
-    # The worker's tensors are views of whole batches and caches, made in inference mode, which autograd refuses.
-    result = tree_map_only(Tensor, lambda x: x.clone(memory_format=torch.contiguous_format), result or {})
     settings, preemptions = job.settings, job.resume.preemptions if job.resume else 0
     output = DiffusionOutput(
         torch.empty(0, dtype=torch.float32 if settings.output_type == "latent" else getattr(torch, pixel_dtype)),
@@ -80,6 +78,11 @@ def to_output(job: DiffusionJob, ticket: Ticket, result: dict[str, Any] | None, 
     if settings.algorithm == "diffusion_nft":
         fields["train_timesteps"] = torch.tensor([step.timestep for step in plan.steps], dtype=torch.float32)
     return output
+
+
+def _own_copies(values: Any) -> Any:
+    """On the host. The worker's tensors are views of whole batches, or belong to its caches."""
+    return tree_map_only(Tensor, lambda x: x.to("cpu", copy=True, memory_format=torch.contiguous_format), values)
 
 
 def _as_pixels(decoded: Tensor, dtype: str) -> Tensor:

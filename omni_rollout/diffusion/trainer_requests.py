@@ -3,7 +3,8 @@
 from omni_rollout.api.config import Options, ServerConfig
 from omni_rollout.base.errors import InputError
 from omni_rollout.pipelines.family import Family
-from omni_rollout.sampling.settings import SamplingSettings, resolve_settings
+from omni_rollout.pipelines.registry import read_settings
+from omni_rollout.sampling.settings import SamplingSettings
 
 
 def check_trainer_requests(config: ServerConfig, family: Family | None) -> None:
@@ -11,10 +12,10 @@ def check_trainer_requests(config: ServerConfig, family: Family | None) -> None:
     room = config.given.get("max_prompt_embed_length") or config.rollout.pipeline.get("max_sequence_length")
     for section, given in config.trainer_requests.items():
         try:
-            settings = resolve_settings(given, family.defaults if family else {})
+            settings = read_settings(given, family)
             if family is None:
                 continue
-            checked_tokens(family, family.check_settings(settings), config.options)
+            checked_tokens(family, settings, config.options)
             # The trainer pads embeddings to one length, and fails on a longer one.
             if room and room < (length := family.padded_length(settings)):
                 raise InputError(f"embeddings have {length} tokens; set rollout.max_prompt_embed_length={length}")

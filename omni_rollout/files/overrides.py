@@ -1,6 +1,7 @@
 """Which keys of a recipe a `key=value` argument sets."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import yaml
@@ -8,6 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from omni_rollout.base.errors import InputError, did_you_mean
+from omni_rollout.pipelines.registry import outside_keys
 from omni_rollout.sampling.settings import SamplingSettings
 
 VERL_ROOT = "actor_rollout_ref"
@@ -49,37 +51,33 @@ def apply_override(config: DictConfig, root: str, override: str) -> None:
 
 def _targets(config: DictConfig, root: str, key: str) -> list[str]:
     """The full keys that an override sets."""
-    written = OmegaConf.to_container(config)
-
-    def has(full_key: str) -> bool:
-        node: Any = written
-        for part in full_key.split("."):
-            if not isinstance(node, dict) or part not in node:
-                return False
-            node = node[part]
-        return True
-
+    written = set(_dotted_keys(OmegaConf.to_container(config)))
     short = key.removeprefix(f"{VERL_ROOT}.")
     head, _, tail = short.partition(".")
     name = tail or head
     # verl-omni keeps the algorithm with the model, and the server reads it from there.
     home = "model" if name == "algorithm" else "rollout.algo" if name in _ALGO_KEYS else "rollout.pipeline"
-    if head == "rollout" and tail in _SAMPLING_KEYS and tail not in ROLLOUT_KEYS and not has(root + short):
+    if head == "rollout" and tail in _SAMPLING_KEYS and tail not in ROLLOUT_KEYS and root + short not in written:
         raise InputError(f"would have no effect; write {tail}=... or {home}.{tail}=...", key)
     if head in SECTIONS:
         return [root + short]
-    if short in _SAMPLING_KEYS:
-        proper = [place for place in _SAMPLING_PLACES if has(f"{root}{place}.{short}")]
-        others = [place for place in SECTIONS if has(f"{root}{place}.{short}")]
+    if short in _SAMPLING_KEYS or short in outside_keys():
+        proper = [place for place in _SAMPLING_PLACES if f"{root}{place}.{short}" in written]
+        others = [place for place in SECTIONS if f"{root}{place}.{short}" in written]
         places = [*proper, home] if home == "model" else (proper or [home]) + others
         return [f"{root}{place}.{short}" for place in places]
-    if head in ROLLOUT_KEYS or has(f"{root}rollout.{head}"):
+    if head in ROLLOUT_KEYS or f"{root}rollout.{head}" in written:
         return [f"{root}rollout.{short}"]
-    if root and (short != key or has(head)):
+    if root and (short != key or head in written):
         return [key]  # A trainer's key, which the rollout's may refer to.
     known = (*_SAMPLING_KEYS, *ROLLOUT_KEYS, *SECTIONS, *(f"model.{name}" for name in MODEL_KEYS))
     hint = f"; did you mean 'model.{head}'?" if head in MODEL_KEYS else did_you_mean(head, known)
     raise InputError(f"unknown key{hint or '; write rollout.KEY or model.KEY to set it anyway'}", key)
+
+
+def _dotted_keys(node: Any, prefix: str = "") -> Iterator[str]:
+    for key, value in node.items() if isinstance(node, dict) else ():
+        yield from (f"{prefix}{key}", *_dotted_keys(value, f"{prefix}{key}."))
 
 
 def first_line(error: Exception) -> str:

@@ -4,21 +4,17 @@ import asyncio
 from typing import Any, Literal, TypeVar
 
 from fastapi import Request, Response
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import Field, PositiveInt
 
 from omni_rollout.base.errors import InputError
-from omni_rollout.base.validation import parse
+from omni_rollout.base.validation import Strict, parse
 from omni_rollout.http.wire import JSON, SAFETENSORS, pack, unpack
 
 IMAGES = 'A list of encoded images, each {"$bytes": BASE64}, or of tensors. Never a URL or a path.'
 BINARY = {"schema": {"type": "string", "format": "binary", "description": "The JSON is in the metadata, under `json`."}}
 
 
-class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-
-class SampleBody(Body):
+class SampleBody(Strict):
     prompt_ids: Any = Field(None, description="Token ids in the model's template, as /v1/tokenize gives them.")
     sampling_params: dict[str, Any] = {}
     request_id: str | None = Field(None, description="What /v1/abort takes.")
@@ -39,25 +35,25 @@ class GroupBody(SampleBody):
     branch_points: list[int] | None = None
 
 
-class TokenizeBody(Body):
+class TokenizeBody(Strict):
     prompt: str | list[dict[str, Any]] = Field(description="Text, or chat messages for a policy that writes tokens.")
     negative_prompt: str | None = None
     image_data: Any = Field(None, description=IMAGES)
 
 
-class AbortBody(Body):
+class AbortBody(Strict):
     request_id: str
 
 
-class WakeBody(Body):
+class WakeBody(Strict):
     tags: list[Literal["weights", "kv_cache"]] | None = None
 
 
-class StepBody(Body):
+class StepBody(Strict):
     global_steps: int
 
 
-class VersionBody(Body):
+class VersionBody(Strict):
     version: int | None = Field(None, description="The new policy version: one more than the last by default.")
 
 
@@ -67,10 +63,10 @@ class WeightsBody(VersionBody):
     peft_config: dict[str, Any] | None = None
 
 
-B = TypeVar("B", bound=Body)
+B = TypeVar("B", bound=Strict)
 
 
-def documented(kind: type[Body]) -> dict[str, Any]:
+def documented(kind: type[Strict]) -> dict[str, Any]:
     """The options of a route that reads its body with `read_body`."""
     return {
         "openapi_extra": {"requestBody": {"content": {JSON: {"schema": kind.model_json_schema()}, SAFETENSORS: BINARY}}}
@@ -87,3 +83,15 @@ async def read_body(request: Request, kind: type[B]) -> B:
 async def packed_response(value: Any, status: int = 200) -> Response:
     body, media_type = await asyncio.to_thread(pack, value)
     return Response(body, status, media_type=media_type)
+
+
+CONTROLS: dict[str, tuple[str, type[Strict] | None]] = {
+    "cancel": ("/v1/pause", None),
+    "resume": ("/v1/resume", None),
+    "sleep": ("/v1/sleep", None),
+    "wake_up": ("/v1/wake", WakeBody),
+    "reset_prefix_cache": ("/v1/reset_prefix_cache", None),
+    "set_global_steps": ("/v1/global_steps", StepBody),
+    "remove_lora": ("/v1/remove_lora", VersionBody),
+}
+"""The pool's methods that are a route as they stand, each with the body that holds its arguments."""

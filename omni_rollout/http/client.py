@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-from collections.abc import Iterable
 from typing import Any, Self
 
 from pydantic import PositiveInt
@@ -12,10 +11,11 @@ from omni_rollout.api.failure import BadReply
 from omni_rollout.base.errors import UnavailableError
 from omni_rollout.base.loop import twins
 from omni_rollout.base.validation import parse
+from omni_rollout.http.bodies import CONTROLS
 from omni_rollout.http.connection import Connection
 from omni_rollout.pool.metrics import Metrics
 from omni_rollout.pool.options import SamplerOptions
-from omni_rollout.pool.request import Defaults
+from omni_rollout.pool.request import RequestDefaults
 from omni_rollout.pool.retries import retrying
 from omni_rollout.pool.sampler import Sampler
 from omni_rollout.weights.lora_config import plain_lora_config
@@ -38,7 +38,7 @@ class RolloutClient(Sampler):
         chosen, metrics = parse(ClientOptions, options), Metrics()
         key = api_key or os.environ.get(KEY_VARIABLE)
         self._connection = Connection(base_url, key, chosen.timeout, chosen.max_connections, metrics)
-        self.model, self._defaults = None, Defaults()
+        self.model, self._defaults = None, RequestDefaults()
         self._seen: dict[str, Any] = {}
         super().__init__(self._connection, chosen, metrics)
 
@@ -76,70 +76,35 @@ class RolloutClient(Sampler):
         body = {"prompt": prompt, "negative_prompt": negative_prompt, "image_data": image_data}
         return await retrying(self._options)(self._connection.request, "v1/tokenize", body)
 
-    async def _update_weights(self, weights: Any, peft_config: Any = None, version: int | None = None) -> SyncReport:
-        """Send a state dict, a module or a PEFT adapter, or name a path inside the service's --weights-dir."""
-        if isinstance(weights, str | os.PathLike):
-            return await self._update(
-                "v1/weights", version, path=str(weights), peft_config=plain_lora_config(peft_config)
-            )
-        source = await asyncio.to_thread(read_source, weights, peft_config)
-        return await self._update("v1/weights", version, tensors=dict(source.tensors()), peft_config=source.peft_config)
-
-    async def _remove_lora(self, version: int | None = None) -> SyncReport:
-        return await self._update("v1/remove_lora", version)
-
-    async def _cancel(self) -> None:
-        """Stop every client's work at its next step. It continues after `resume`."""
-        await self._control("v1/pause", {})
-
-    async def _resume(self) -> None:
-        await self._control("v1/resume", {})
-
-    async def _reset_prefix_cache(self) -> None:
-        await self._control("v1/reset_prefix_cache", {})
-
-    async def _sleep(self) -> None:
-        await self._control("v1/sleep", {})
-
-    async def _wake_up(self, tags: Iterable[str] | None = None) -> None:
-        await self._control("v1/wake", {"tags": [tags] if isinstance(tags, str) else list(tags or ())})
-
-    async def _set_global_steps(self, global_steps: int) -> None:
-        await self._control("v1/global_steps", {"global_steps": global_steps})
-
     async def _status(self) -> dict[str, Any]:
-        await self._control("v1/status", None)
+        self._note(await retrying(self._options)(self._connection.request, "v1/status"))
         return dict(self._seen)
 
     tokenize, tokenize_async = twins(_tokenize)
-    update_weights, update_weights_async = twins(_update_weights)
-    remove_lora, remove_lora_async = twins(_remove_lora)
-    cancel, cancel_async = twins(_cancel)
-    resume, resume_async = twins(_resume)
-    reset_prefix_cache, reset_prefix_cache_async = twins(_reset_prefix_cache)
-    sleep, sleep_async = twins(_sleep)
-    wake_up, wake_up_async = twins(_wake_up)
-    set_global_steps, set_global_steps_async = twins(_set_global_steps)
     status, status_async = twins(_status)
 
     async def _close(self) -> None:
-        self._desk.abort(None)
+        self._tracker.abort(None)
         await self._connection.close()
 
-    async def _control(self, route: str, body: dict[str, Any] | None) -> None:
-        """These may safely be sent twice, and all answer with the status."""
-        self._note(await retrying(self._options)(self._connection.request, route, body))
+    async def _control(self, method: str, **arguments: Any) -> Any:
+        if method == "update_weights":
+            return await self._update("v1/weights", await asyncio.to_thread(_weights_body, **arguments))
+        if method == "remove_lora":
+            return await self._update(CONTROLS[method][0], arguments)
+        # The others may safely be sent twice, and all answer with the status.
+        return self._note(await retrying(self._options)(self._connection.request, CONTROLS[method][0], arguments))
 
-    async def _update(self, route: str, version: int | None, **body: Any) -> SyncReport:
+    async def _update(self, route: str, body: dict[str, Any]) -> SyncReport:
         """Sent once: after a lost reply, a second try could count as another version."""
-        report = await self._connection.request(route, body | {"version": version})
+        report = await self._connection.request(route, body)
         self._seen["policy_version"] = report["policy_version"]
         return report
 
     def _note(self, status: Any) -> None:
         if not isinstance(status, dict) or "defaults" not in status:
             raise BadReply(f"this is not omni-rollout's service: its status is {status!r:.200}")
-        self._seen, self.model, self._defaults = status, status["model"], Defaults(**status["defaults"])
+        self._seen, self.model, self._defaults = status, status["model"], RequestDefaults(**status["defaults"])
 
     async def _admit(self) -> None:
         """Seeds are fixed here, which needs the service's defaults, and repeats are found within its version."""
@@ -154,3 +119,11 @@ class RolloutClient(Sampler):
     async def _read_gauges(self) -> dict[str, float]:
         """The client counts its own calls. The replicas' figures are at the service's /metrics."""
         return {}
+
+
+def _weights_body(weights: Any, peft_config: Any, version: int | None) -> dict[str, Any]:
+    """A path names one inside the service's --weights-dir."""
+    if isinstance(weights, str | os.PathLike):
+        return {"path": str(weights), "peft_config": plain_lora_config(peft_config), "version": version}
+    source = read_source(weights, peft_config)
+    return {"tensors": dict(source.tensors()), "peft_config": source.peft_config, "version": version}

@@ -10,7 +10,7 @@ from omni_rollout.api.failure import AttemptTimeout, BadReply
 from omni_rollout.base.errors import InputError, RolloutError, UnavailableError
 from omni_rollout.http.wire import OUTPUTS, pack, unpack
 from omni_rollout.pool.metrics import Metrics
-from omni_rollout.pool.request import Call
+from omni_rollout.pool.request import Attempt
 from omni_rollout.pool.retries import Reply
 from omni_rollout.routes.faults import RETRY_AFTER_SECONDS, Busy, read_error
 from omni_rollout.routes.guard import is_loopback
@@ -53,9 +53,9 @@ class Connection:
         """The service's pool keeps the bound."""
         return False
 
-    async def ask(self, call: Call) -> Reply:
+    async def ask(self, attempt: Attempt) -> Reply:
         async with self._sampling:
-            body, error = await self._exchange("v1/groups" if call.is_group else "v1/samples", call.arguments)
+            body, error = await self._exchange("v1/groups" if attempt.is_group else "v1/samples", attempt.arguments)
         samples = body.get("samples") if isinstance(body, dict) else None
         if samples is None and error is not None:
             raise error

@@ -9,43 +9,15 @@ from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from omni_rollout.base.errors import InputError
-from omni_rollout.http.bodies import StepBody, VersionBody, WakeBody, WeightsBody, documented, read_body
+from omni_rollout.base.validation import Strict
+from omni_rollout.http.bodies import CONTROLS, WeightsBody, documented, read_body
 from omni_rollout.http.weight_paths import confine
 from omni_rollout.pool.pool import RolloutPool
 
 
 def add_control_routes(app: FastAPI, pool: RolloutPool, weights_dir: Path | None) -> None:
-    @app.post("/v1/pause")
-    async def pause() -> dict[str, Any]:
-        """Stop all work at its next step. Open requests wait, and continue after /v1/resume."""
-        await pool.cancel_async()
-        return await pool.status_async()
-
-    @app.post("/v1/resume")
-    async def resume() -> dict[str, Any]:
-        await pool.resume_async()
-        return await pool.status_async()
-
-    @app.post("/v1/sleep")
-    async def sleep() -> dict[str, Any]:
-        """Finish what the replicas hold, then give their devices' memory back."""
-        await pool.sleep_async()
-        return await pool.status_async()
-
-    @app.post("/v1/wake", **documented(WakeBody))
-    async def wake(request: Request) -> dict[str, Any]:
-        await pool.wake_up_async((await read_body(request, WakeBody)).tags)
-        return await pool.status_async()
-
-    @app.post("/v1/reset_prefix_cache")
-    async def reset_prefix_cache() -> dict[str, Any]:
-        await pool.reset_prefix_cache_async()
-        return await pool.status_async()
-
-    @app.post("/v1/global_steps", **documented(StepBody))
-    async def set_global_steps(request: Request) -> dict[str, Any]:
-        await pool.set_global_steps_async((await read_body(request, StepBody)).global_steps)
-        return await pool.status_async()
+    for method, (route, kind) in CONTROLS.items():
+        _add_control(app, pool, method, route, kind)
 
     @app.post("/v1/weights", **documented(WeightsBody))
     async def update_weights(request: Request) -> dict[str, Any]:
@@ -56,9 +28,14 @@ def add_control_routes(app: FastAPI, pool: RolloutPool, weights_dir: Path | None
         weights = body.tensors if body.path is None else await asyncio.to_thread(confine, body.path, weights_dir)
         return dict(await pool.update_weights_async(weights, body.peft_config, body.version))
 
-    @app.post("/v1/remove_lora", **documented(VersionBody))
-    async def remove_lora(request: Request) -> dict[str, Any]:
-        return dict(await pool.remove_lora_async((await read_body(request, VersionBody)).version))
+
+def _add_control(app: FastAPI, pool: RolloutPool, method: str, route: str, kind: type[Strict] | None) -> None:
+    act = getattr(pool, f"{method}_async")
+
+    @app.post(route, name=method, description=act.__doc__, **documented(kind) if kind else {})
+    async def control(request: Request) -> dict[str, Any]:
+        report = await act(**dict(await read_body(request, kind)) if kind else {})
+        return dict(report or await pool.status_async())
 
 
 def add_report_routes(app: FastAPI, pool: RolloutPool) -> None:

@@ -3,6 +3,7 @@
 import base64
 import functools
 import json
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,8 +33,10 @@ def pack(value: Any) -> tuple[bytes, str]:
     text = json.dumps(_encode(value, "request", tensors), allow_nan=False)
     if not tensors:
         return text.encode(), JSON
-    # Copies, because safetensors refuses views of one storage.
-    named = {name: x.detach().cpu().clone(memory_format=torch.contiguous_format) for name, x in tensors.values()}
+    named = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.values()}
+    # safetensors refuses tensors that share their storage, as tied weights do.
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in named.values())
+    named |= {name: tensor.clone() for name, tensor in named.items() if users[tensor.untyped_storage().data_ptr()] > 1}
     return safetensors.torch.save(named, {"json": text}), SAFETENSORS
 
 

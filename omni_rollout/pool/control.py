@@ -1,21 +1,20 @@
-"""Operations on every replica at once. One that cannot follow is replaced, and the others go on."""
+"""Taking every replica through the lifecycle at once. One that cannot follow is replaced, and the others go on."""
 
 import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
 
 from omni_rollout.base.errors import InputError, RolloutError, WeightSyncError
+from omni_rollout.base.validation import read_integer
 from omni_rollout.pool.fleet import Fleet
 from omni_rollout.pool.replica import Replica
 from omni_rollout.pool.weight_store import Update, fingerprint_of
-from omni_rollout.server.supervisor import SLEEP_TAGS, read_sleep_tags
 from omni_rollout.weights.report import SyncReport
+from omni_rollout.weights.sources import read_source
 
-T = TypeVar("T")
 
-
-class FanOut:
+class Controller:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._changing = asyncio.Lock()
@@ -23,62 +22,56 @@ class FanOut:
         self._pausing = asyncio.Lock()
 
     async def cancel(self) -> None:
-        async def pause() -> None:
-            self._fleet.holds.add("pause")
-            await self.tell("cancel")
-
-        await self._whole(self._pausing, pause)
+        async with self._pausing:
+            self._fleet.enter(self._fleet.life.pause(cancel=True))
+            await self._tell("cancel")
 
     async def resume(self) -> None:
-        async def go_on() -> None:
-            await self.tell("resume")
-            self._release("pause")
-
-        await self._whole(self._pausing, go_on)
+        async with self._pausing:
+            await self._tell("resume")
+            self._fleet.enter(self._fleet.life.resume())
 
     async def sleep(self) -> None:
-        async def fall_asleep() -> None:
-            self._fleet.holds.add("sleep")
-            self._fleet.sleeping = set(SLEEP_TAGS)
+        async with self._changing:
+            self._fleet.enter(self._fleet.life.sleep())
             # A replica that is launching has memory to give back too.
             await self._fleet.until(lambda: not self._fleet.launching)
-            await self.tell("sleep")
+            await self._tell("sleep")
 
-        await self._whole(self._changing, fall_asleep)
+    async def wake_up(self, tags: Iterable[str] | None) -> None:
+        async with self._changing:
+            if waking := self._fleet.life.asleep - self._fleet.life.wake(tags).asleep:
+                await self._tell("wake_up", sorted(waking))
+                self._fleet.enter(self._fleet.life.wake(waking))
 
-    async def wake(self, tags: Iterable[str] | None) -> None:
-        wanted = read_sleep_tags(tags)
+    async def reset_prefix_cache(self) -> None:
+        await self._tell("reset_prefix_cache")
 
-        async def wake_up() -> None:
-            await self.tell("wake_up", sorted(wanted))
-            self._fleet.sleeping -= wanted
-            self._release(*([] if self._fleet.sleeping else ["sleep"]))
+    async def set_global_steps(self, global_steps: int | None) -> None:
+        step = None if global_steps is None else read_integer(global_steps, "global_steps")
+        async with self._fleet.turn:
+            self._fleet.enter(self._fleet.life.at_step(step))
+            await self._tell("set_global_steps", step)
 
-        await self._whole(self._changing, wake_up)
+    async def update_weights(self, weights: Any, peft_config: Any, version: int | None) -> SyncReport:
+        source = await asyncio.to_thread(read_source, weights, peft_config)
+        tensors = dict(source.tensors())
+        stored = await self._fleet.cluster.store(tensors)
+        return await self._update(Update(stored, frozenset(tensors), source.peft_config), version)
 
-    async def set_global_steps(self, global_steps: int) -> None:
-        async def set_everywhere() -> None:
-            self._fleet.global_steps = global_steps
-            await self.tell("set_global_steps", global_steps)
+    async def remove_lora(self, version: int | None) -> SyncReport:
+        return await self._update(Update(), version)
 
-        await self._whole(self._fleet.turn, set_everywhere)
-
-    async def update(self, update: Update, version: int | None) -> SyncReport:
-        async def change() -> SyncReport:
-            self._fleet.holds.add("update")
-            self._fleet.sleeping.discard("weights")
-            self._fleet.changed()
+    async def _update(self, update: Update, version: int | None) -> SyncReport:
+        fleet, version = self._fleet, None if version is None else read_integer(version, "version")
+        async with self._changing:
+            fleet.enter(fleet.life.begin_update())
             try:
-                return await self._update(update, self._fleet.ledger.version + 1 if version is None else version)
+                return await self._apply(update, fleet.life.next_version(version))
             finally:
-                self._release("update")
+                fleet.enter(fleet.life.end_update())
 
-        return await self._whole(self._changing, change)
-
-    async def tell(self, method: str, *args: Any) -> None:
-        _retire_failed(await self._on_each(lambda replica: replica.ask(method, *args)), method)
-
-    async def _update(self, update: Update, version: int) -> SyncReport:
+    async def _apply(self, update: Update, version: int) -> SyncReport:
         """An update counts once a replica has taken it. If all die first, it waits for a replacement."""
         fleet = self._fleet
         for _ in range(fleet.options.max_attempts):
@@ -87,14 +80,18 @@ class FanOut:
                 answers = await self._on_each(lambda replica: update.apply(replica, version))
                 if reports := {replica: answer for replica, answer in answers.items() if isinstance(answer, dict)}:
                     _retire_failed(answers, "a weight update")
-                    fleet.ledger.record(update, report := _agreed(reports))
+                    fleet.weights.record(update, report := _agreed(reports))
+                    fleet.enter(fleet.life.commit(version, report["missing"]))
                     fleet.metrics.count("weight_updates")
                     return report
                 if refusals := [error for error in answers.values() if isinstance(error, WeightSyncError | InputError)]:
-                    _retire_failed(await self._on_each(fleet.ledger.restore), "undoing a refused update")
+                    _retire_failed(await self._on_each(fleet.restore_weights), "undoing a refused update")
                     raise refusals[0]
                 _retire_failed(answers, "a weight update")
         raise WeightSyncError(f"every replica was lost while it took the update, {fleet.options.max_attempts} time(s)")
+
+    async def _tell(self, method: str, *args: Any) -> None:
+        _retire_failed(await self._on_each(lambda replica: replica.ask(method, *args)), method)
 
     async def _on_each(self, operation: Callable[[Replica], Awaitable[Any]]) -> dict[Replica, Any]:
         """Each ready replica's result, or its `RolloutError`."""
@@ -107,19 +104,6 @@ class FanOut:
 
         replicas = list(self._fleet.ready.values())
         return dict(zip(replicas, await asyncio.gather(*map(outcome, replicas)), strict=True))
-
-    async def _whole(self, lock: asyncio.Lock, operation: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """In its turn, and to its end even if its caller gives up, so that the replicas never differ."""
-
-        async def locked() -> T:
-            async with lock:
-                return await operation()
-
-        return await asyncio.shield(self._fleet.background.spawn(locked()))
-
-    def _release(self, *reasons: str) -> None:
-        self._fleet.holds.difference_update(reasons)
-        self._fleet.changed()
 
 
 def _retire_failed(answers: dict[Replica, Any], what: str) -> None:

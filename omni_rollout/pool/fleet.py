@@ -6,12 +6,15 @@ import itertools
 import logging
 from collections.abc import Callable
 
+from omni_rollout.base.admission import until
 from omni_rollout.base.errors import InputError, RolloutError, UnavailableError
 from omni_rollout.base.loop import Background
 from omni_rollout.pool.metrics import Metrics
 from omni_rollout.pool.options import PoolOptions
-from omni_rollout.pool.replica import Cluster, Replica
-from omni_rollout.pool.weight_store import Ledger
+from omni_rollout.pool.ray_cluster import RayCluster
+from omni_rollout.pool.replica import Replica
+from omni_rollout.pool.weight_store import WeightStore
+from omni_rollout.server.lifecycle import Lifecycle
 
 logger = logging.getLogger(__name__)
 
@@ -23,20 +26,15 @@ LEVELS = ("running", "waiting", "cached_bytes")
 
 
 class Fleet:
-    def __init__(self, cluster: Cluster, replicas: int, options: PoolOptions, metrics: Metrics) -> None:
+    def __init__(self, cluster: RayCluster, replicas: int, options: PoolOptions, metrics: Metrics) -> None:
         self.cluster, self.options, self.metrics = cluster, options, metrics
         self.ranks = range(replicas)
         self.spare_ranks = range(replicas, replicas + options.backfill)
-        self.ledger = Ledger()
-        self.global_steps: int | None = None
+        self.life, self.weights = Lifecycle("pool"), WeightStore()
         self.ready: dict[int, Replica] = {}
         self.launching: set[Replica] = set()
         self.down: dict[int, RolloutError] = {}
         """Places whose launches keep failing. They are still tried, but nobody waits for them."""
-        self.holds: set[str] = set()
-        """Reasons to send no work."""
-        self.sleeping: set[str] = set()
-        self.stopped = False
         self.turn = asyncio.Lock()
         """Held while the weights change or a replica joins, so that none joins with old ones."""
         self.background = Background()
@@ -45,17 +43,17 @@ class Fleet:
         self._changed = asyncio.Event()
         self._past_stats: dict[str, float] = {}
 
-    async def start(self) -> None:
+    async def start(self, can_sleep: bool) -> None:
         ranks = [*self.ranks, *self.spare_ranks]
         for rank in ranks:
             self._keepers.spawn(self._keep(rank))
         await self.until(lambda: len(self.ready) == len(ranks) or bool(self.down))
         if self.down:
             raise next(iter(self.down.values()))
+        self.enter(self.life.launch(can_sleep))
 
     async def stop(self) -> None:
-        self.stopped = True
-        self.changed()
+        self.enter(self.life.stop())
         await self._keepers.cancel()
         replicas = list(self.ready.values())
         if replicas:
@@ -65,24 +63,24 @@ class Fleet:
                 if not ending.cancel() and ending.exception():
                     logger.warning("Replica %d did not shut down cleanly: %s", replica.rank, ending.exception())
                 replica.retire("the pool was shut down")
-        self.ledger = Ledger()
+        self.weights = WeightStore()
 
-    def changed(self) -> None:
-        self._changed.set()
-        for listener in self.listeners:
-            listener()
+    def enter(self, life: Lifecycle) -> None:
+        self.life = life
+        self._notify()
 
     async def until(self, condition: Callable[[], bool]) -> None:
-        while not condition():
-            if self.stopped:
-                raise UnavailableError("the pool has been shut down")
-            self._changed.clear()
-            await self._changed.wait()
+        await until(lambda: self.life.stopped or condition(), self._changed)
+        self.life.check_alive()
+
+    async def restore_weights(self, replica: Replica) -> None:
+        report = await self.weights.restore(replica, self.life.policy_version)
+        self.enter(self.life.commit(report["policy_version"], report["missing"]))
 
     def outage(self, ranks: range) -> UnavailableError | None:
         """Why there is no use in waiting for any of these places."""
-        if self.stopped:
-            return UnavailableError("the pool has been shut down")
+        if self.life.stopped:
+            return UnavailableError(str(self.life.death))
         if all(rank in self.down for rank in ranks):
             return UnavailableError(f"no replica is up, and none will launch: {self.down[ranks[0]]}")
         return None
@@ -90,19 +88,23 @@ class Fleet:
     async def some_replica(self) -> Replica:
         """The least loaded, once there is one."""
         await self.until(lambda: bool(self.ready or self.outage(self.ranks)))
-        if self.stopped or not self.ready:
+        if not self.ready:
             raise self.outage(self.ranks) or UnavailableError("no replica is up")
         return min(self.ready.values(), key=lambda replica: replica.load)
 
     async def engine_stats(self) -> dict[str, float]:
         """The engines' counters, summed. An engine answers between two steps, so a slow one's are its last."""
-        if self.ready and "update" not in self.holds:
-            readings = [self.background.spawn(replica.read_stats()) for replica in self.ready.values()]
-            await asyncio.wait(readings, timeout=STATS_SECONDS)
+        if self.ready and not self.life.updating:
+            await asyncio.wait([replica.read_stats() for replica in self.ready.values()], timeout=STATS_SECONDS)
         totals = self._past_stats.copy()
         for replica in self.ready.values():
             _add_stats(totals, replica)
         return totals
+
+    def _notify(self) -> None:
+        self._changed.set()
+        for listener in self.listeners:
+            listener()
 
     async def _keep(self, rank: int) -> None:
         while True:
@@ -113,28 +115,28 @@ class Fleet:
                 except Exception as error:
                     self._note_failed_launch(rank, error, failures)
                 await asyncio.sleep(min(self.options.backoff * 2 ** min(failures, 30), self.options.max_backoff))
-            await replica.gone.wait()
+            await asyncio.wait([replica.lost])
 
     def _note_failed_launch(self, rank: int, error: Exception, failures: int) -> None:
         self.metrics.count("launch_failures")
         if failures >= self.options.launch_attempts or isinstance(error, InputError):
             self.down[rank] = error if isinstance(error, RolloutError) else UnavailableError(repr(error))
-            self.changed()
-        if not isinstance(error, InputError) or self.ledger.report is not None:
+            self._notify()
+        if not isinstance(error, InputError) or self.weights.report is not None:
             logger.warning("Replica %d did not launch: %s", rank, error, exc_info=not isinstance(error, RolloutError))
 
     async def _launch(self, rank: int) -> Replica:
         replica = Replica(rank, await self.cluster.place(rank, rank in self.spare_ranks), self._note_loss)
         try:
             # While the pool sleeps, the device's memory is the trainer's.
-            await self.until(lambda: "weights" not in self.sleeping)
+            await self.until(lambda: "weights" not in self.life.asleep)
             self.launching.add(replica)
             await self._start_engine(replica)
             self._keepers.spawn(replica.watch(self.options.health_interval, self.options.health_timeout))
             async with self.turn:
-                await self.ledger.restore(replica)
-                if self.global_steps is not None:
-                    await replica.ask("set_global_steps", self.global_steps)
+                await self.restore_weights(replica)
+                if self.life.global_steps is not None:
+                    await replica.ask("set_global_steps", self.life.global_steps)
                 if replica.fault is None:
                     self.ready[rank] = replica
                     self.down.pop(rank, None)
@@ -144,7 +146,7 @@ class Fleet:
             raise
         finally:
             self.launching.discard(replica)
-            self.changed()
+            self._notify()
 
     async def _start_engine(self, replica: Replica) -> None:
         # The server keeps launch_timeout itself, unless its process is frozen.
@@ -159,10 +161,10 @@ class Fleet:
         del self.ready[replica.rank]
         replica.stats = {name: value for name, value in replica.stats.items() if name not in LEVELS}
         _add_stats(self._past_stats, replica)
-        if not self.stopped:
+        if not self.life.stopped:
             logger.warning("Launching a replacement, since %s", replica.fault)
             self.metrics.count("replicas_lost")
-        self.changed()
+        self._notify()
 
 
 def _add_stats(totals: dict[str, float], replica: Replica) -> None:

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from omni_rollout.base.validation import Strict
 
 
-class RetryPolicy(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
+class RetryPolicy(Strict):
     max_attempts: PositiveInt = 4
     backoff: NonNegativeFloat = 0.5
     max_backoff: NonNegativeFloat = 30

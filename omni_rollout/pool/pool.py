@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
@@ -11,19 +10,16 @@ from omni_rollout.api.config import ServerConfig, with_options
 from omni_rollout.api.failure import ReplicaLost
 from omni_rollout.base.errors import InputError, RolloutError, UnavailableError
 from omni_rollout.base.loop import twins
-from omni_rollout.base.validation import parse, plain
-from omni_rollout.pool.control import FanOut
+from omni_rollout.base.validation import parse, read_integer
+from omni_rollout.pool.control import Controller
 from omni_rollout.pool.fleet import Fleet
 from omni_rollout.pool.metrics import Metrics
 from omni_rollout.pool.options import PoolOptions
 from omni_rollout.pool.ray_cluster import RayCluster
-from omni_rollout.pool.replica import Cluster
-from omni_rollout.pool.request import Defaults
+from omni_rollout.pool.request import RequestDefaults
 from omni_rollout.pool.sampler import Sampler
-from omni_rollout.pool.scheduler import Dispatcher
-from omni_rollout.pool.weight_store import Update
-from omni_rollout.weights.report import SyncReport
-from omni_rollout.weights.sources import read_source
+from omni_rollout.pool.scheduler import Scheduler
+from omni_rollout.server.lifecycle import State
 
 
 class RolloutPool(Sampler):
@@ -36,19 +32,18 @@ class RolloutPool(Sampler):
         replicas: int = 2,
         *,
         ray_address: str | None = None,
-        _cluster: Cluster | None = None,
+        _cluster: RayCluster | None = None,
         **options: Any,
     ) -> None:
-        if type(replicas) is not int or replicas < 1:
-            raise InputError(f"must be a positive integer (got {replicas!r:.80})", "replicas")
+        replicas = read_integer(replicas, "replicas", least=1)
         chosen, metrics = parse(PoolOptions, options), Metrics()
         server = _with_absolute_path(ServerConfig.read(with_options(config, pixel_dtype="uint8"), model_config))
-        self.model = server.model.path
-        self._defaults = Defaults(server.sampling_defaults.get("seed"), server.options.branch_points)
+        self.model, self._can_sleep = server.model.path, server.rollout.free_cache_engine
+        self._defaults = RequestDefaults(server.sampling_defaults.get("seed"), server.options.branch_points)
         self._fleet = Fleet(_cluster or RayCluster(server, replicas, ray_address, chosen), replicas, chosen, metrics)
-        self._dispatcher, self._fan_out = Dispatcher(self._fleet), FanOut(self._fleet)
+        self._scheduler, self._controller = Scheduler(self._fleet), Controller(self._fleet)
         self._starting: asyncio.Task | None = None
-        super().__init__(self._dispatcher, chosen, metrics)
+        super().__init__(self._scheduler, chosen, metrics)
 
     @property
     def servers(self) -> list[Any]:
@@ -58,11 +53,11 @@ class RolloutPool(Sampler):
 
     @property
     def policy_version(self) -> int:
-        return self._fleet.ledger.version
+        return self._fleet.life.policy_version
 
     @property
     def global_steps(self) -> int | None:
-        return self._fleet.global_steps
+        return self._fleet.life.global_steps
 
     def __enter__(self) -> Self:
         self.start()
@@ -118,84 +113,40 @@ class RolloutPool(Sampler):
             except InputError:
                 raise
             except RolloutError:
-                await replica.probe()
-                if replica.fault is None:
+                if await replica.is_alive():
                     raise
         raise ReplicaLost(str(replica.fault))
 
-    async def _update_weights(self, weights: Any, peft_config: Any = None, version: int | None = None) -> SyncReport:
-        """Load a state dict, a module, a PEFT adapter or a safetensors path into every replica, or into none."""
-        self._check_started()
-        source = await asyncio.to_thread(read_source, weights, peft_config)
-        tensors = dict(source.tensors())
-        update = Update(await self._fleet.cluster.store(tensors), frozenset(tensors), source.peft_config)
-        return await self._control.update(update, _integer(version, "version"))
-
-    async def _remove_lora(self, version: int | None = None) -> SyncReport:
-        """Go back to the base weights. This counts as an update."""
-        return await self._control.update(Update(), _integer(version, "version"))
-
-    async def _cancel(self) -> None:
-        """Stop all work at its next step. Its callers keep waiting, and it continues after `resume`."""
-        await self._control.cancel()
-
-    async def _resume(self) -> None:
-        await self._control.resume()
-
-    async def _reset_prefix_cache(self) -> None:
-        await self._control.tell("reset_prefix_cache")
-
-    async def _sleep(self) -> None:
-        """Finish what the replicas hold, then give their devices' memory back."""
-        await self._control.sleep()
-
-    async def _wake_up(self, tags: Iterable[str] | None = None) -> None:
-        await self._control.wake(tags)
-
-    async def _set_global_steps(self, global_steps: int) -> None:
-        await self._control.set_global_steps(_integer(global_steps, "global_steps"))
-
     async def _status(self) -> dict[str, Any]:
         """This never waits for a replica."""
-        fleet = self._fleet
-        states = {
-            "failed": fleet.outage(fleet.ranks),
-            "updating": "update" in fleet.holds,
-            "asleep": "sleep" in fleet.holds,
-            "paused": "pause" in fleet.holds,
-            "starting": not self.servers,
-        }
+        fleet, state = self._fleet, self._fleet.life.state
+        if fleet.outage(fleet.ranks):
+            state = State.FAILED
+        elif state is State.SERVING and not self.servers:
+            state = State.STARTING
         return {
-            "state": next((state for state, holds in states.items() if holds), "serving"),
+            "state": state.value,
             "model": self.model,
             "replicas": len(fleet.ranks),
             "replicas_ready": len(self.servers),
             "policy_version": self.policy_version,
-            "fingerprint": fleet.ledger.report and fleet.ledger.report["fingerprint"],
+            "fingerprint": fleet.weights.report and fleet.weights.report["fingerprint"],
             "global_steps": self.global_steps,
             "defaults": asdict(self._defaults),
         }
 
     tokenize, tokenize_async = twins(_tokenize)
-    update_weights, update_weights_async = twins(_update_weights)
-    remove_lora, remove_lora_async = twins(_remove_lora)
-    cancel, cancel_async = twins(_cancel)
-    resume, resume_async = twins(_resume)
-    reset_prefix_cache, reset_prefix_cache_async = twins(_reset_prefix_cache)
-    sleep, sleep_async = twins(_sleep)
-    wake_up, wake_up_async = twins(_wake_up)
-    set_global_steps, set_global_steps_async = twins(_set_global_steps)
     status, status_async = twins(_status)
 
-    @property
-    def _control(self) -> FanOut:
+    async def _control(self, method: str, **arguments: Any) -> Any:
         self._check_started()
-        return self._fan_out
+        # To its end even if its caller gives up, so that the replicas never differ.
+        return await asyncio.shield(self._fleet.background.spawn(getattr(self._controller, method)(**arguments)))
 
     async def _start(self) -> None:
         if self._starting is None:
             self._fleet.cluster.connect()
-            self._starting = asyncio.create_task(self._fleet.start())
+            self._starting = asyncio.create_task(self._fleet.start(self._can_sleep))
         await self._starting
 
     def _check_started(self) -> None:
@@ -204,9 +155,7 @@ class RolloutPool(Sampler):
 
     async def _admit(self) -> None:
         self._check_started()
-        # Waiting would hang a caller that forgot to wake it. One that has cancelled means its work to wait.
-        if self._fleet.sleeping and "pause" not in self._fleet.holds:
-            raise UnavailableError(f"the pool is asleep: wake_up {sorted(self._fleet.sleeping)} first")
+        self._fleet.life.check_accepts()
 
     async def _read_gauges(self) -> dict[str, float]:
         engines = await self._fleet.engine_stats()
@@ -215,7 +164,7 @@ class RolloutPool(Sampler):
         return {
             "replicas_ready": len(self.servers),
             "policy_version": self.policy_version,
-            "samples_queued": self._dispatcher.router.queued,
+            "samples_queued": self._scheduler.queued,
             "samples_in_flight": sum(replica.load for replica in self._fleet.ready.values()),
             **{f"engine_{name}": value for name, value in engines.items()},
         }
@@ -227,10 +176,3 @@ def _with_absolute_path(config: ServerConfig) -> ServerConfig:
     if not folder.is_dir():
         return config
     return replace(config, model=config.model.model_copy(update={"path": str(folder.absolute())}))
-
-
-def _integer(value: Any, field: str) -> Any:
-    value = plain(value)
-    if value is not None and type(value) is not int:
-        raise InputError(f"must be an integer (got {value!r:.80})", field)
-    return value

@@ -43,10 +43,7 @@ class RayCluster:
             if self._address not in (None, "auto", current := ray.get_runtime_context().gcs_address):
                 raise InputError(f"this process is already connected to the Ray cluster at {current}", "ray_address")
             return
-        if self._address in (None, "local"):
-            start_local_ray(num_cpus=max(_cores(), math.ceil(self._replicas * self._options.cpus_per_replica)))
-        else:
-            join_ray(str(self._address))
+        connect_ray(self._address, math.ceil(self._replicas * self._options.cpus_per_replica))
         self._is_ours = True
 
     def disconnect(self) -> None:
@@ -55,6 +52,7 @@ class RayCluster:
             ray.shutdown()
 
     async def place(self, rank: int, beside_the_caller: bool) -> "RayActor":
+        """A server that has its resources and has not been launched."""
         cpus, gpus = self._options.cpus_per_replica, self._options.gpus_per_replica
         if gpus is None:
             gpus = self._ranks if ray.cluster_resources().get("GPU") else 0
@@ -78,6 +76,7 @@ class RayCluster:
         return RayActor(handle, group)
 
     async def store(self, tensors: Mapping[str, torch.Tensor]) -> Any:
+        """A copy of the tensors, as an argument that any actor receives as a state dict."""
         return await asyncio.to_thread(ray.put, {name: _SharedTensor(tensor) for name, tensor in tensors.items()})
 
     async def _wait_for(self, group: Any, bundle: dict[str, float]) -> None:
@@ -105,6 +104,7 @@ class RayActor:
         self.handle, self._group = handle, group
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> asyncio.Future:
+        """It fails only with a `RolloutError`: `ReplicaLost` if the process has gone."""
         try:
             reference = getattr(self.handle, method).remote(*args, **kwargs)
         except TypeError as error:
@@ -130,7 +130,11 @@ async def _result(reference: Any) -> Any:
         raise UnavailableError(f"Ray could not complete the call: {error}") from error
 
 
-def join_ray(address: str, **options: Any) -> None:
+def connect_ray(address: str | None, least_cpus: int, **options: Any) -> None:
+    """Join the cluster at `address`, or start one on this machine."""
+    if address is None or address == "local":
+        start_local_ray(num_cpus=max(_cores(), least_cpus), **options)
+        return
     try:
         if found := re.fullmatch(r"\[?([^/]+?)\]?:(\d+)", address):
             # Ray itself would keep trying for minutes.

@@ -1,4 +1,4 @@
-"""A caller's request for samples of one prompt, and the calls that are made to fill it."""
+"""A caller's request for samples of one prompt, and the attempts that are made at them."""
 
 import hashlib
 import itertools
@@ -12,15 +12,15 @@ from PIL import Image
 
 from omni_rollout.api.request import Request, read_group_size
 from omni_rollout.base.errors import InputError
-from omni_rollout.base.validation import as_dict, plain
+from omni_rollout.base.validation import as_dict, plain, read_integer
 
 NOT_THE_PROMPT = ("sampling_params", "priority", "resume_from")
 _arrivals = itertools.count()
 
 
 @dataclass(eq=False)
-class Route:
-    """What routing remembers of an order between its calls."""
+class Placement:
+    """What routing remembers of a request between its attempts."""
 
     arrival: int = field(default_factory=lambda: next(_arrivals))
     home: Any = None
@@ -28,18 +28,18 @@ class Route:
     avoid: Any = None
     """The replica that last failed it."""
     crowd: int | None = None
-    """The most calls that it may share a replica with, its own included, once replicas have died under it."""
+    """The most attempts that it may share a replica with, its own included, once replicas have died under it."""
     lost: Any = None
     """The last replica that died under it."""
 
 
 @dataclass(frozen=True)
-class Call:
-    """One attempt at some of an order's samples."""
+class Attempt:
+    """One call to a replica, for some of a request's samples."""
 
     arguments: dict[str, Any]
     """Those of `generate`, or of `generate_group` if they hold `n`."""
-    route: Route
+    placement: Placement
     spare: bool = False
 
     @property
@@ -60,7 +60,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Defaults:
+class RequestDefaults:
     """What the config says for a request that does not."""
 
     seed: int | None = None
@@ -68,7 +68,7 @@ class Defaults:
 
 
 @dataclass(frozen=True)
-class Order:
+class PoolRequest:
     request_id: str
     arguments: dict[str, Any]
     n: int
@@ -79,7 +79,7 @@ class Order:
     resume_from: Any
 
     @classmethod
-    def read(cls, request: Any, grouped: bool, defaults: Defaults) -> "Order":
+    def read(cls, request: Any, grouped: bool, defaults: RequestDefaults) -> "PoolRequest":
         """The seed is fixed here, so that every attempt at a sample gives the same one."""
         if not isinstance(request, Mapping):
             raise InputError(f"must be a mapping of generate's arguments, not {type(request).__name__}", "request")
@@ -89,8 +89,7 @@ class Order:
         n, branch_points = read_group_size(arguments.pop("n", 1)), plain(arguments.pop("branch_points", None))
         if branch_points is None:
             branch_points = list(defaults.branch_points) if grouped else []
-        if not isinstance(Request.of(arguments).priority, int):
-            raise InputError(f"must be an integer (got {arguments['priority']!r:.80})", "priority")
+        Request.of(arguments)
         request_id, resume_from = arguments.pop("request_id", None), arguments.pop("resume_from", None)
         if request_id is not None and not isinstance(request_id, str):
             raise InputError(f"must be a string (got {request_id!r:.80})", "request_id")
@@ -101,10 +100,8 @@ class Order:
         rendered = arguments["prompt_ids"] if isinstance(arguments.get("prompt_ids"), Mapping) else {}
         seeds = settings.get("seed"), as_dict(rendered.get("sampling_params"), "prompt_ids").get("seed"), defaults.seed
         seed = next((seed for seed in seeds if seed is not None), None)
-        if seed is not None and type(seed) is not int:
-            raise InputError(f"must be an integer (got {seed!r:.80})", "seed")
         # 62 bits, so that counting up stays within the signed 64 that vLLM takes.
-        fixed = secrets.randbits(62) if seed is None else seed
+        fixed = secrets.randbits(62) if seed is None else read_integer(seed, "seed")
         return cls(request_id or uuid.uuid4().hex, arguments, n, fixed, seed is not None, branch_points, resume_from)
 
     @property
@@ -128,7 +125,7 @@ class Order:
         return _digest({name: value for name, value in self.arguments.items() if name not in NOT_THE_PROMPT})
 
     def identity(self) -> str:
-        """Equal for orders that ask for the same samples."""
+        """Equal for requests that ask for the same samples."""
         return _digest([self.prompt_hash(), self.settings | {"seed": self.seed}, self.n, self.branch_points])
 
 

@@ -1,4 +1,4 @@
-"""Asking until an order has all of its samples: the retry logic of the pool and of the HTTP client."""
+"""Asking until a request has all of its samples: the retry logic of the pool and of the HTTP client."""
 
 import asyncio
 import itertools
@@ -15,7 +15,7 @@ from omni_rollout.api.token_output import SEEDS
 from omni_rollout.base.errors import EngineError, RolloutError
 from omni_rollout.pool.metrics import Metrics
 from omni_rollout.pool.options import RetryPolicy
-from omni_rollout.pool.request import Call, Order, Route
+from omni_rollout.pool.request import Attempt, Placement, PoolRequest
 
 logger = logging.getLogger(__name__)
 
@@ -33,21 +33,21 @@ class Reply:
 class Transport(Protocol):
     has_spare: bool
 
-    async def ask(self, call: Call) -> Reply:
+    async def ask(self, attempt: Attempt) -> Reply:
         """Wait for a place, then for at most the policy's timeout."""
 
     def is_stale(self, policy_version: int) -> bool: ...
 
 
-class Collector:
-    def __init__(self, order: Order, transport: Transport, policy: RetryPolicy, metrics: Metrics) -> None:
-        self.samples: list[Any] = [None] * order.n
-        self.attempts = 0
-        self._order, self._transport, self._policy, self._metrics = order, transport, policy, metrics
-        self._partials: dict[int, Any] = {} if order.resume_from is None else {0: order.resume_from}
+class Retrier:
+    def __init__(self, request: PoolRequest, transport: Transport, policy: RetryPolicy, metrics: Metrics) -> None:
+        self.samples: list[Any] = [None] * request.n
+        self.rounds = 0
+        self._request, self._transport, self._policy, self._metrics = request, transport, policy, metrics
+        self._partials: dict[int, Any] = {} if request.resume_from is None else {0: request.resume_from}
         self._oldest: dict[int, int] = {}
         """The version of the weights that each sample began with."""
-        self._route = Route()
+        self._placement = Placement()
         self._on_spare = False
 
     async def collect(self) -> None:
@@ -57,17 +57,17 @@ class Collector:
         except RolloutError as error:
             if not self._transport.has_spare or not _is_worth_retrying(error):
                 raise
-            logger.warning("Backfilling request %s: %s", self._order.request_id, error)
-            self._on_spare, self._route = True, Route()
+            logger.warning("Backfilling request %s: %s", self._request.request_id, error)
+            self._on_spare, self._placement = True, Placement()
             await self._round()
 
     def _note_retry(self, state: tenacity.RetryCallState) -> None:
         self._metrics.count("retries")
-        logger.info("Retrying request %s: %s", self._order.request_id, state.outcome and state.outcome.exception())
+        logger.info("Retrying request %s: %s", self._request.request_id, state.outcome and state.outcome.exception())
 
     async def _round(self) -> None:
         """Ask for what is missing. Work that was only interrupted is continued within the round."""
-        self.attempts += 1
+        self.rounds += 1
         for turn in itertools.count():
             self._drop_stale()
             if not (pieces := list(self._missing())):
@@ -81,11 +81,11 @@ class Collector:
         """Each partial sample alone, and the others in runs, since one call's seeds count up."""
         yield from (range(index, index + 1) for index in self._partials)
         unstarted = [sample is None and index not in self._partials for index, sample in enumerate(self.samples)]
-        if self._order.branch_points:
+        if self._request.branch_points:
             # A tree's leaves cannot be asked for one by one.
-            yield from [range(self._order.n)] if any(unstarted) else []
+            yield from [range(self._request.n)] if any(unstarted) else []
             return
-        for wanted, run in itertools.groupby(range(self._order.n), unstarted.__getitem__):
+        for wanted, run in itertools.groupby(range(self._request.n), unstarted.__getitem__):
             if wanted:
                 indices = list(run)
                 yield range(indices[0], indices[-1] + 1)
@@ -99,19 +99,21 @@ class Collector:
     async def _ask(self, piece: range) -> None:
         partial = self._partials.get(piece.start) if len(piece) == 1 else None
         # An id of its own, so that no other attempt's or client's reply can pass for this one.
-        call = Call(self._order.arguments_for(piece, uuid.uuid4().hex, partial), self._route, self._on_spare)
+        attempt = Attempt(
+            self._request.arguments_for(piece, uuid.uuid4().hex, partial), self._placement, self._on_spare
+        )
         self._metrics.count("calls")
         self._metrics.count("samples_asked", len(piece))
         try:
-            reply = await self._transport.ask(call)
+            reply = await self._transport.ask(attempt)
         except EngineError as error:
-            if not call.can_be_halved or not _is_worth_retrying(error):
+            if not attempt.can_be_halved or not _is_worth_retrying(error):
                 raise
             self._metrics.count("splits")
             return await self._ask_each([piece[: len(piece) // 2], piece[len(piece) // 2 :]])
         answered = [(index, sample) for index, sample in zip(piece, reply.samples, strict=False) if sample is not None]
         for index, sample in answered:
-            self._check(call, index, sample)
+            self._check(attempt, index, sample)
         for index, sample in answered:
             self._keep(index, sample, resumed=partial is not None)
         self._metrics.count("surplus", len(reply.samples[len(piece) :]))
@@ -121,13 +123,13 @@ class Collector:
             raise EngineError(f"{len(reply.samples)} sample(s) came, of {len(piece)} asked for")
         return None
 
-    def _check(self, call: Call, index: int, sample: Any) -> None:
-        if sample.request_id != call.request_id:
-            raise BadReply(f"the reply to {call.request_id} belongs to another request, {sample.request_id!r}")
-        seed = self._order.seed_of(index)
-        if "resume_from" not in call.arguments and (sample.settings.get("seed", seed) - seed) % SEEDS:
+    def _check(self, attempt: Attempt, index: int, sample: Any) -> None:
+        if sample.request_id != attempt.request_id:
+            raise BadReply(f"the reply to {attempt.request_id} belongs to another request, {sample.request_id!r}")
+        seed = self._request.seed_of(index)
+        if "resume_from" not in attempt.arguments and (sample.settings.get("seed", seed) - seed) % SEEDS:
             raise BadReply(f"seed {seed} was asked for, and the sample has {sample.settings['seed']}")
-        asked = self._order.settings.get("logprobs") or sample.settings.get("logprobs")
+        asked = self._request.settings.get("logprobs") or sample.settings.get("logprobs")
         possible = sample.stop_reason == "completed" and sample.settings.get("algorithm") not in WITHOUT_LOG_PROBS
         if asked and possible and sample.log_probs is None:
             raise BadReply("log-probs were asked for, and the sample has none")

@@ -1,4 +1,4 @@
-"""The sampling methods that the pool and the HTTP client have in common."""
+"""The methods that the pool and the HTTP client have in common."""
 
 import abc
 import asyncio
@@ -13,11 +13,13 @@ from prometheus_client import generate_latest
 from omni_rollout.api.failure import SamplingError
 from omni_rollout.base.errors import InputError, RolloutError
 from omni_rollout.base.loop import LoopOwner, LoopThread, twins
+from omni_rollout.base.validation import read_integer
 from omni_rollout.pool.metrics import Metrics
 from omni_rollout.pool.options import RetryPolicy, SamplerOptions
-from omni_rollout.pool.request import Defaults, Order
+from omni_rollout.pool.request import PoolRequest, RequestDefaults
 from omni_rollout.pool.retries import Transport
-from omni_rollout.pool.tracker import Desk, Outcome
+from omni_rollout.pool.tracker import Outcome, RequestTracker
+from omni_rollout.weights.report import SyncReport
 
 logger = logging.getLogger(__name__)
 
@@ -27,12 +29,12 @@ Streamed = tuple[int, list[Any] | RolloutError]
 
 class Sampler(LoopOwner, abc.ABC):
     model: str | None
-    _defaults: Defaults
+    _defaults: RequestDefaults
 
     def __init__(self, transport: Transport, options: SamplerOptions, metrics: Metrics) -> None:
         self._thread = LoopThread()
         self._options, self._metrics = options, metrics
-        self._desk = Desk(transport, options, metrics)
+        self._tracker = RequestTracker(transport, options, metrics)
 
     @property
     @abc.abstractmethod
@@ -49,6 +51,10 @@ class Sampler(LoopOwner, abc.ABC):
     @abc.abstractmethod
     async def _read_gauges(self) -> dict[str, float]: ...
 
+    @abc.abstractmethod
+    async def _control(self, method: str, **arguments: Any) -> Any:
+        """Carry out one of the methods below that act on every replica."""
+
     async def _generate(self, requests: Requests, return_exceptions: bool = False) -> list[Any]:
         """One sample for each request, in order. A request is a dict of `RolloutServer.generate`'s arguments."""
         return await self._gather(requests, False, return_exceptions)
@@ -57,9 +63,37 @@ class Sampler(LoopOwner, abc.ABC):
         """A list of `n` samples for each request, in order. A group's seeds count up from its seed."""
         return await self._gather(requests, True, return_exceptions)
 
+    async def _update_weights(self, weights: Any, peft_config: Any = None, version: int | None = None) -> SyncReport:
+        """Load a state dict, a module, a PEFT adapter or a safetensors path into every replica, or into none."""
+        return await self._control("update_weights", weights=weights, peft_config=peft_config, version=version)
+
+    async def _remove_lora(self, version: int | None = None) -> SyncReport:
+        """Go back to the base weights. This counts as an update."""
+        return await self._control("remove_lora", version=version)
+
+    async def _cancel(self) -> None:
+        """Stop all work at its next step. Its callers keep waiting, and it continues after a resume."""
+        await self._control("cancel")
+
+    async def _resume(self) -> None:
+        await self._control("resume")
+
+    async def _reset_prefix_cache(self) -> None:
+        await self._control("reset_prefix_cache")
+
+    async def _sleep(self) -> None:
+        """Finish what the replicas hold, then give their devices' memory back."""
+        await self._control("sleep")
+
+    async def _wake_up(self, tags: Iterable[str] | None = None) -> None:
+        await self._control("wake_up", tags=[tags] if isinstance(tags, str) else list(tags or ()))
+
+    async def _set_global_steps(self, global_steps: int) -> None:
+        await self._control("set_global_steps", global_steps=global_steps)
+
     async def _abort(self, request_id: str) -> bool:
         """End the requests of this id for good: they fail with the samples that they have. False if there are none."""
-        return self._desk.abort(request_id)
+        return self._tracker.abort(request_id)
 
     async def _read_metrics(self) -> dict[str, float]:
         """Counters since the start, and the latencies of recent requests in seconds."""
@@ -73,6 +107,14 @@ class Sampler(LoopOwner, abc.ABC):
 
     generate, generate_async = twins(_generate)
     generate_groups, generate_groups_async = twins(_generate_groups)
+    update_weights, update_weights_async = twins(_update_weights)
+    remove_lora, remove_lora_async = twins(_remove_lora)
+    cancel, cancel_async = twins(_cancel)
+    resume, resume_async = twins(_resume)
+    reset_prefix_cache, reset_prefix_cache_async = twins(_reset_prefix_cache)
+    sleep, sleep_async = twins(_sleep)
+    wake_up, wake_up_async = twins(_wake_up)
+    set_global_steps, set_global_steps_async = twins(_set_global_steps)
     abort, abort_async = twins(_abort)
     metrics, metrics_async = twins(_read_metrics)
     prometheus, prometheus_async = twins(_prometheus)
@@ -102,8 +144,8 @@ class Sampler(LoopOwner, abc.ABC):
         if not isinstance(requests, list):
             # Off this loop, since a generator may itself call `tokenize`.
             requests = await asyncio.to_thread(list, requests)
-        orders = [self._read(request, grouped) for request in requests]
-        outcomes = await asyncio.gather(*(self._fill(index, order) for index, order in enumerate(orders)))
+        read = [self._read(request, grouped) for request in requests]
+        outcomes = await asyncio.gather(*(self._run(index, request) for index, request in enumerate(read)))
         await self._report()
         results = [outcome.samples if grouped else outcome.samples[0] for outcome in outcomes]
         if return_exceptions:
@@ -112,19 +154,19 @@ class Sampler(LoopOwner, abc.ABC):
             raise self._error(outcomes, results)
         return results
 
-    def _read(self, request: Any, grouped: bool) -> Order | InputError:
+    def _read(self, request: Any, grouped: bool) -> PoolRequest | InputError:
         try:
-            return Order.read(request, grouped, self._defaults)
+            return PoolRequest.read(request, grouped, self._defaults)
         except InputError as error:
             return error
 
     def _submit(self, index: int, request: Any) -> concurrent.futures.Future[Outcome]:
-        return self._thread.submit(self._fill(index, self._read(request, grouped=True)))
+        return self._thread.submit(self._run(index, self._read(request, grouped=True)))
 
-    async def _fill(self, index: int, order: Order | InputError) -> Outcome:
-        if isinstance(order, InputError):
-            return self._desk.refuse(index, order)
-        return await self._desk.fill(index, order, (self.policy_version, self.global_steps))
+    async def _run(self, index: int, request: PoolRequest | InputError) -> Outcome:
+        if isinstance(request, InputError):
+            return self._tracker.refuse(index, request)
+        return await self._tracker.run(index, request, (self.policy_version, self.global_steps))
 
     def _streamed(self, index: int, outcome: Outcome) -> Streamed:
         return index, self._error([outcome], outcome.samples) if outcome.failure else outcome.samples
@@ -156,9 +198,8 @@ class _Window:
     """The requests of a stream that have been read and not yet handed back."""
 
     def __init__(self, requests: Requests, limit: int, submit: Callable[[int, Any], Any]) -> None:
-        if not isinstance(limit, int) or limit < 1:
-            raise InputError(f"must be a positive integer (got {limit!r:.80})", "max_in_flight")
-        self._requests, self._limit, self._submit = enumerate(requests), limit, submit
+        self._requests, self._submit = enumerate(requests), submit
+        self._limit = read_integer(limit, "max_in_flight", least=1)
         self._pending: dict[Any, int] = {}
         self._fault: Exception | None = None
 

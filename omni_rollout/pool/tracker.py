@@ -1,4 +1,4 @@
-"""Taking orders in and handing their samples out: sharing between identical ones, and keeping count."""
+"""The open requests: sharing work between identical ones, aborting them, and keeping count."""
 
 import asyncio
 import logging
@@ -12,8 +12,8 @@ from omni_rollout.api.failure import Aborted, Failure, status_of
 from omni_rollout.base.errors import InputError, RolloutError
 from omni_rollout.pool.metrics import Metrics
 from omni_rollout.pool.options import SamplerOptions
-from omni_rollout.pool.request import Order
-from omni_rollout.pool.retries import Collector, Transport
+from omni_rollout.pool.request import PoolRequest
+from omni_rollout.pool.retries import Retrier, Transport
 
 logger = logging.getLogger(__name__)
 
@@ -30,12 +30,12 @@ class Outcome:
 
 @dataclass
 class _Shared:
-    collector: Collector
+    retrier: Retrier
     task: asyncio.Task
     waiting: int = 0
 
 
-class Desk:
+class RequestTracker:
     def __init__(self, transport: Transport, options: SamplerOptions, metrics: Metrics) -> None:
         self._transport, self._options, self._metrics = transport, options, metrics
         self._shared: dict[Hashable, _Shared] = {}
@@ -56,18 +56,18 @@ class Desk:
             aborted.cancel()
         return bool(found)
 
-    async def fill(self, index: int, order: Order, step: Hashable) -> Outcome:
+    async def run(self, index: int, request: PoolRequest, step: Hashable) -> Outcome:
         """`step` changes whenever the same request could rightly give other samples."""
-        self._note_seeds(order, (step, repr(order.settings.get("global_steps"))))
-        shareable = self._options.deduplicate and order.seeded and order.resume_from is None
-        key = (step, order.identity()) if shareable else object()
+        self._note_seeds(request, (step, repr(request.settings.get("global_steps"))))
+        shareable = self._options.deduplicate and request.seeded and request.resume_from is None
+        key = (step, request.identity()) if shareable else object()
         if key in self._shared:
-            self._metrics.count("deduplicated", order.n)
+            self._metrics.count("deduplicated", request.n)
         else:
-            collector = Collector(order, self._transport, self._options, self._metrics)
-            self._shared[key] = _Shared(collector, asyncio.create_task(collector.collect()))
+            retrier = Retrier(request, self._transport, self._options, self._metrics)
+            self._shared[key] = _Shared(retrier, asyncio.create_task(retrier.collect()))
         shared, aborted = self._shared[key], asyncio.get_running_loop().create_future()
-        self._abortable[aborted] = order.request_id
+        self._abortable[aborted] = request.request_id
         shared.waiting += 1
         error = None
         began = self._metrics.begin_request()
@@ -85,12 +85,12 @@ class Desk:
             if not shared.waiting:
                 del self._shared[key]
                 shared.task.cancel()
-        return self._deliver(index, order, shared.collector, error)
+        return self._deliver(index, request, shared.retrier, error)
 
-    def _deliver(self, index: int, order: Order, collector: Collector, error: RolloutError | None) -> Outcome:
+    def _deliver(self, index: int, request: PoolRequest, retrier: Retrier, error: RolloutError | None) -> Outcome:
         samples = [
-            sample and replace(sample, request_id=order.request_id, extra_fields=dict(sample.extra_fields))
-            for sample in collector.samples
+            sample and replace(sample, request_id=request.request_id, extra_fields=dict(sample.extra_fields))
+            for sample in retrier.samples
         ]
         finished = [sample for sample in samples if sample is not None]
         self._metrics.count("samples", len(finished))
@@ -99,14 +99,14 @@ class Desk:
         if error is None:
             return Outcome(samples)
         self._metrics.count("failures")
-        tally = order.n - len(finished), collector.attempts, status_of(error)
-        failure = Failure(index, order.request_id, order.prompt_hash(), *tally, str(error), error.field)
-        return Outcome(samples, failure, order.settings.get("global_steps"))
+        tally = request.n - len(finished), retrier.rounds, status_of(error)
+        failure = Failure(index, request.request_id, request.prompt_hash(), *tally, str(error), error.field)
+        return Outcome(samples, failure, request.settings.get("global_steps"))
 
-    def _note_seeds(self, order: Order, step: Hashable) -> None:
-        if not order.seeded or order.resume_from is not None:
+    def _note_seeds(self, request: PoolRequest, step: Hashable) -> None:
+        if not request.seeded or request.resume_from is not None:
             return
-        seeds = {(step, order.seed_of(index)) for index in range(order.n)}
+        seeds = {(step, request.seed_of(index)) for index in range(request.n)}
         repeated = [key[1] for key in seeds if key in self._seeds]
         self._seeds.update(dict.fromkeys(seeds))
         self._metrics.count("repeated_seeds", len(repeated))

@@ -26,16 +26,15 @@ class Update:
         return await replica.ask("update_weights", self.tensors, self.peft_config, version)
 
 
-class Ledger:
+class WeightStore:
     def __init__(self) -> None:
-        self.version = 0
         self.report: SyncReport | None = None
         """What a replica with the current weights says of them."""
         self._base: list[Update] = []
         self._adapter = Update()
 
     def record(self, update: Update, report: SyncReport) -> None:
-        self.version, self.report = report["policy_version"], report
+        self.report = report
         if not update.is_base:
             self._adapter = update
             return
@@ -47,14 +46,15 @@ class Ledger:
                 covered |= older.names
         self._base = kept
 
-    async def restore(self, replica: Replica) -> None:
+    async def restore(self, replica: Replica, version: int) -> SyncReport:
         """Give the replica the current weights and version, and read back that it has them."""
         for update in [*self._base, self._adapter]:
-            report = await update.apply(replica, self.version)
+            report = await update.apply(replica, version)
         self.report = self.report or report
         if fingerprint_of(report) != fingerprint_of(self.report):
             theirs, ours = fingerprint_of(report), fingerprint_of(self.report)
             raise WeightSyncError(f"replica {replica.rank} holds other weights ({theirs}) than the pool ({ours})")
+        return report
 
 
 def fingerprint_of(report: SyncReport) -> str:

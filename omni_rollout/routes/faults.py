@@ -22,6 +22,10 @@ class Unauthorized(InputError):
     """The API key is missing or wrong."""
 
 
+class NotFoundError(InputError):
+    """The model that a request names is not served. OpenAI's clients expect this name."""
+
+
 class Forbidden(InputError):
     """The service was not started with leave to do this."""
 
@@ -30,6 +34,7 @@ STATUS = {
     TooLarge: 413,
     Unauthorized: 401,
     Forbidden: 403,
+    NotFoundError: 404,
     InputError: 400,
     Aborted: 409,
     WeightSyncError: 422,

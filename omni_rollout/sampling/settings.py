@@ -17,23 +17,20 @@ Seed = Annotated[int, Field(ge=0, lt=2**64)]
 Scale = Annotated[float, Field(ge=0)]
 
 
-class SamplingSettings(BaseModel):
-    """docs/sampling.md describes each key. A family overrides these defaults."""
+class LoopSettings(BaseModel):
+    """What the one loop reads, for every model. docs/sampling.md describes each key."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     height: Positive = 1024
     width: Positive = 1024
     num_frames: Positive = 1
-    frame_rate: Annotated[float, Field(gt=0)] = 24.0
     num_inference_steps: Annotated[int, Field(ge=2, le=1000)] = 50
     output_type: Literal["image", "latent", "both"] = "image"
     true_cfg_scale: Scale = 1.0
     guidance_scale: Scale = 1.0
     max_sequence_length: Positive = 512
     truncate_prompt: bool = False
-    whole_timesteps: bool = False
-    condition_pixels: Annotated[int, Field(ge=32 * 32, le=2048 * 2048)] = 1024 * 1024
 
     algorithm: Algorithm = "flow_grpo"
     noise_level: Scale = 0.7
@@ -51,11 +48,6 @@ class SamplingSettings(BaseModel):
     share_start: bool = False
     group_seed: Seed | None = None
     tail_steps: Positive | None = None
-
-    # verl-omni sends these to every model, for families that this project does not have.
-    aspect_ratio: str | None = None
-    video_flow_shift: float = 12.0
-    sde_contiguous: bool = True
 
     @property
     def has_window(self) -> bool:
@@ -89,6 +81,24 @@ class SamplingSettings(BaseModel):
         return self
 
 
+class SamplingSettings(LoopSettings):
+    """A family subclasses this to declare keys of its own."""
+
+    frame_rate: Annotated[float, Field(gt=0)] = 24.0
+    # Trainers send these to every model. A family that reads one declares it again, with its type and limits.
+    aspect_ratio: Any = None
+    video_flow_shift: Any = 12.0
+    sde_contiguous: Any = True
+    whole_timesteps: Any = False
+    condition_pixels: Any = 1024 * 1024
+
+    @property
+    def family_values(self) -> dict[str, Any]:
+        """The keys that only a family reads."""
+        return {key: value for key, value in vars(self).items() if key not in _LOOP_KEYS}
+
+
+_LOOP_KEYS = frozenset(LoopSettings.model_fields)
 _OFF_WHEN_NONE = {name for name, field in SamplingSettings.model_fields.items() if field.default is None}
 
 
@@ -100,11 +110,13 @@ def overlay(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def resolve_settings(given: Mapping[str, Any], family_defaults: Mapping[str, Any]) -> SamplingSettings:
+def resolve_settings(
+    given: Mapping[str, Any], family_defaults: Mapping[str, Any], kind: type[SamplingSettings] = SamplingSettings
+) -> SamplingSettings:
     """Fill the keys that are absent or None from the algorithm's defaults, then the family's."""
     defaults = {**family_defaults, **({"share_start": True} if given.get("algorithm") == "dance_grpo" else {})}
     filled = {key: value for key, value in defaults.items() if given.get(key) is None}
-    settings = parse(SamplingSettings, {**given, **filled})
+    settings = parse(kind, {**given, **filled})
     if "share_start" in filled and not settings.takes_noise:
         # The group would be one sample, many times over.
         return settings.model_copy(update={"share_start": False})

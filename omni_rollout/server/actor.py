@@ -17,9 +17,10 @@ from omni_rollout.api.request import Request, read_group_size
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.validation import as_dict, plain
 from omni_rollout.routes.embedded import WebServer, free_ports, replica_host
+from omni_rollout.sampling.settings import overlay
 from omni_rollout.server.controls import Controls
 from omni_rollout.server.metrics import with_metrics
-from omni_rollout.server.supervisor import Lifecycle
+from omni_rollout.server.supervisor import Supervisor
 from omni_rollout.server.syncing import WeightSyncing
 from omni_rollout.server.token_methods import TokenMethods
 
@@ -45,7 +46,7 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
         # Nothing is checked until the launch: an error in an actor's constructor reaches its caller as a dead actor.
         self._config, self._model_config, self._mode, self._nnodes = config, model_config, rollout_mode, nnodes
         self._replica_rank, self._job_id = replica_rank, _ray_job_id()
-        self._life = Lifecycle(replica_rank)
+        self._supervisor = Supervisor(replica_rank)
         self._web = WebServer(replica_host(replica_rank))
         self._scraped: WebServer | None = None
         self._master_ports = free_ports(self._web.host, 2)
@@ -63,21 +64,21 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
         if plain(self._mode) not in modes:
             raise InputError(f"must be one of {', '.join(modes)}, not {self._mode!r}", "rollout_mode")
         with _kept_log_levels():
-            await self._life.launch(ServerConfig.read(self._config, self._model_config))
+            await self._supervisor.launch(ServerConfig.read(self._config, self._model_config))
             if self._web.port is None:
-                app = await self._life.ask("building the app", lambda engine: engine.build_app(self))
-                await self._web.start(with_metrics(app, self._life))
+                app = await self._supervisor.ask("building the app", self._supervisor.engine.build_app(self))
+                await self._web.start(with_metrics(app, self._supervisor))
 
     async def serve_metrics(self, host: str) -> tuple[str, int | None]:
         """Serve `/metrics`, and nothing else, on an address that other machines reach."""
         if self._scraped is None:
             self._scraped = WebServer(host)
-            await self._scraped.start(with_metrics(FastAPI(openapi_url=None), self._life))
+            await self._scraped.start(with_metrics(FastAPI(openapi_url=None), self._supervisor))
         return self._scraped.host, self._scraped.port
 
     async def shutdown(self) -> None:
         """End the engine and its processes. Requests in flight raise."""
-        await self._life.stop()
+        await self._supervisor.stop()
         for web in filter(None, (self._web, self._scraped)):
             await web.stop()
 
@@ -101,8 +102,9 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
         """One sample: a `DiffusionOutput`, or a `TokenOutput` from a policy that writes tokens."""
         named = {name: value for name, value in locals().items() if name not in ("self", "unknown")}
         request = Request.of(named | unknown)
-        with self._life.call(request_id, priority) as call:
-            return await self._life.run(call, await self._life.engine.prepare(self._at_this_step(request)))
+        engine = self._supervisor.engine
+        with self._supervisor.gate.register(request_id, priority) as call:
+            return await self._supervisor.run(call, await engine.prepare(self._at_this_step(request)))
 
     async def generate_group(
         self,
@@ -114,18 +116,15 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
         **arguments: Any,
     ) -> GroupOutput:
         """`n` samples of one prompt, whose seeds count up from `seed`. `arguments` are those of `generate`."""
-        n = read_group_size(n)
-        request = Request.of(
-            {**arguments, "prompt_ids": prompt_ids, "sampling_params": sampling_params, "request_id": request_id}
-        )
+        engine, n = self._supervisor.engine, read_group_size(n)
+        request = Request.of(arguments, prompt_ids=prompt_ids, sampling_params=sampling_params, request_id=request_id)
         if request.resume_from is not None:
             raise InputError("continues one sample: pass each sample's partial to generate", "resume_from")
-        with self._life.call(request_id, request.priority) as call:
-            engine = self._life.engine
+        with self._supervisor.gate.register(request_id, request.priority) as call:
             splits = engine.config.options.branch_points if branch_points is None else plain(branch_points)
             jobs = await engine.prepare_group(self._at_this_step(request), n, splits)
             # All of them end before the call does, whichever fails.
-            samples = await asyncio.gather(*(self._life.run(call, job) for job in jobs), return_exceptions=True)
+            samples = await asyncio.gather(*(self._supervisor.run(call, job) for job in jobs), return_exceptions=True)
         for sample in samples:
             if isinstance(sample, BaseException):
                 raise sample
@@ -133,13 +132,13 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
 
     async def tokenize(self, prompt: Any, negative_prompt: Any = None, image_data: Any = None) -> dict[str, Any]:
         """The prompt arguments of `generate` for a text, in the model's own template."""
-        return await asyncio.to_thread(self._life.engine.tokenize, prompt, negative_prompt, image_data)
+        return await asyncio.to_thread(self._supervisor.engine.tokenize, prompt, negative_prompt, image_data)
 
     async def get_master_address(self) -> tuple[str, int, int]:
         return self._web.host, self._master_ports[0], self._master_ports[1]
 
     async def get_server_address(self) -> tuple[str, int | None]:
-        _ = self._life.engine
+        _ = self._supervisor.engine
         return self._web.host, self._web.port
 
     async def get_rollout_config(self) -> Any:
@@ -147,12 +146,10 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
 
     def _at_this_step(self, request: Request) -> Request:
         """A request that names no training step belongs to the one that `set_global_steps` named."""
-        if self._life.global_steps is None:
+        if (step := self._supervisor.life.global_steps) is None:
             return request
         given = as_dict(request.sampling_params, "sampling_params")
-        if given.get("global_steps") is not None:
-            return request
-        return replace(request, sampling_params=given | {"global_steps": self._life.global_steps})
+        return replace(request, sampling_params=overlay({"global_steps": step}, given))
 
 
 @contextlib.contextmanager

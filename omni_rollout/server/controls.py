@@ -6,50 +6,48 @@ from pathlib import Path
 from typing import Any
 
 from omni_rollout.base.errors import EngineError, RolloutError
-from omni_rollout.server.supervisor import Lifecycle, State
+from omni_rollout.server.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)
 
 
 class Controls:
-    _life: Lifecycle
+    _supervisor: Supervisor
     _replica_rank: int
 
     async def cancel(self) -> list[str]:
         """Close the gate, and end every request at its next step. Returns their ids once they have returned."""
-        self._life.gate.closed = True
-        return await self._life.interrupt(self._life.gate.calls.values())
+        return (await self.abort_all_requests(reset_prefix_cache=False, reject_request=True))["request_ids"]
 
     async def resume(self) -> None:
-        self._life.gate.closed = False
-        self._life.gate.release("pause")
+        self._supervisor.gate.enter(self._supervisor.life.resume())
 
     async def abort_all_requests(self, reset_prefix_cache: bool = True, reject_request: bool = False) -> dict[str, Any]:
         """As `cancel`, but new requests wait for `resume` unless `reject_request` is set."""
-        self._life.gate.hold("pause")
-        self._life.gate.closed = reject_request
-        request_ids = await self._life.interrupt(self._life.gate.calls.values())
+        gate = self._supervisor.gate
+        gate.enter(gate.life.pause(cancel=reject_request))
+        request_ids = await self._supervisor.interrupt(gate.calls.values())
         if reset_prefix_cache:
-            await self._life.drop_caches()
+            await self._supervisor.drop_caches()
         return {"aborted_count": len(request_ids), "request_ids": request_ids}
 
     async def abort_request(self, request_id: str, reset_prefix_cache: bool = True) -> dict[str, Any]:
-        call = self._life.gate.calls.get(request_id)
+        call = self._supervisor.gate.calls.get(request_id)
         if call is not None:
-            await self._life.interrupt([call])
+            await self._supervisor.interrupt([call])
             if reset_prefix_cache:
-                await self._life.drop_caches()
+                await self._supervisor.drop_caches()
         return {"aborted": call is not None, "request_id": request_id}
 
     async def wait_for_requests_to_drain(self) -> None:
-        await self._life.gate.drained()
+        await self._supervisor.gate.drained()
 
     async def reset_prefix_cache(self) -> None:
-        await self._life.drop_caches()
+        await self._supervisor.drop_caches()
 
     async def resume_kv_cache(self) -> None:
         """Caches refill by themselves."""
-        _ = self._life.engine
+        _ = self._supervisor.engine
 
     # verl's names for the same things.
     resume_generation = resume_engine_generation = open_submission_gate = resume
@@ -57,31 +55,31 @@ class Controls:
 
     async def sleep(self) -> None:
         """Finish what is in flight, then give the device's memory back."""
-        await self._life.sleep()
+        await self._supervisor.sleep()
 
     async def wake_up(self, tags: Iterable[str] | None = None) -> None:
-        await self._life.wake(tags)
+        await self._supervisor.wake(tags)
 
     async def set_global_steps(self, global_steps: int) -> None:
-        self._life.global_steps = global_steps
+        self._supervisor.gate.enter(self._supervisor.life.at_step(global_steps))
 
     async def get_status(self) -> dict[str, Any]:
         """The state and the counts. This never waits for the engine, and never raises."""
-        life = self._life
+        gate, life, counts = self._supervisor.gate, self._supervisor.life, self._supervisor.figures.counts
         return {
             "state": life.state.value,
-            "fault": life.watchdog.cause or life.weights_fault,
-            "dead": life.watchdog.cause is not None,
+            "fault": life.death or life.weights_fault,
+            "dead": life.death is not None,
             "policy_version": life.policy_version,
             "global_steps": life.global_steps,
-            "running": life.gate.running,
-            "waiting": life.gate.waiting,
-            **{name: life.figures.counts[name] for name in ("completed", "aborted", "failed")},
+            "running": gate.running,
+            "waiting": gate.waiting,
+            **{name: counts[name] for name in ("completed", "aborted", "failed")},
         }
 
     async def get_stats(self) -> dict[str, Any]:
         """The status, with the engine's own counters."""
-        counters = await self._life.read_counters()
+        counters = await self._supervisor.read_counters()
         return await self.get_status() | counters
 
     async def do_log_stats(self) -> None:
@@ -89,20 +87,20 @@ class Controls:
 
     async def check_health(self) -> None:
         """Raise unless the engine is alive."""
-        await self._life.ask("check_health", lambda engine: engine.check_health())
+        await self._supervisor.ask("check_health", self._supervisor.engine.check_health())
 
     async def is_running(self) -> bool:
-        return self._life.state is not State.STARTING and self._life.watchdog.cause is None
+        return self._supervisor.life.launched and not await self.is_stopped()
 
     async def is_stopped(self) -> bool:
-        return self._life.watchdog.cause is not None
+        return self._supervisor.life.death is not None
 
     async def errored(self) -> bool:
-        return self._life.watchdog.cause is not None and self._life.state is not State.STOPPED
+        return await self.is_stopped() and not self._supervisor.life.stopped
 
     async def dead_error(self) -> RolloutError | None:
-        cause = self._life.watchdog.cause
-        return None if cause is None else EngineError(cause)
+        death = self._supervisor.life.death
+        return None if death is None else EngineError(death)
 
     async def is_tracing_enabled(self) -> bool:
         """Whether requests are traced with OpenTelemetry, which the server does not do."""
@@ -110,16 +108,14 @@ class Controls:
 
     async def start_profile(self, profile_dir: str | None = None, **trainer_options: Any) -> None:
         """Record the workers with torch's profiler. Options meant for a trainer's other profilers are passed over."""
-        config = self._life.engine.config
+        config = self._supervisor.engine.config
         if profile_dir is None and (trainers := config.rollout.profiler) is not None:
             if not trainers.records(self._replica_rank):
                 return
             profile_dir = None if "profile_dir" in config.options.model_fields_set else trainers.save_path
         folder = Path(profile_dir or config.options.profile_dir).absolute()
-        stem = str(folder / f"replica-{self._replica_rank}")
-        await self._life.ask("start_profile", lambda engine: engine.rpc("start_trace", stem))
+        await self._supervisor.rpc("start_trace", str(folder / f"replica-{self._replica_rank}"))
 
     async def stop_profile(self) -> list[str]:
         """The paths of the Chrome traces written, one for each worker."""
-        paths = await self._life.ask("stop_profile", lambda engine: engine.rpc("stop_trace"))
-        return [path for path in paths if path]
+        return [path for path in await self._supervisor.rpc("stop_trace") if path]

@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-import heapq
-import itertools
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass, field
 
+from omni_rollout.base.admission import AdmissionQueue, until
 from omni_rollout.base.errors import InputError
+from omni_rollout.server.lifecycle import Lifecycle
 
 
 @dataclass(eq=False)
@@ -21,25 +21,11 @@ class Call:
     running: set[str] = field(default_factory=set)
 
 
-@dataclass(order=True)
-class _Waiter:
-    priority: int
-    arrival: int
-    call: Call = field(compare=False)
-    cost: int = field(compare=False)
-    key: str = field(compare=False)
-    admitted: asyncio.Future[bool] = field(compare=False)
-
-
 class Gate:
     def __init__(self) -> None:
-        self.capacity = 0
+        self.life, self.capacity = Lifecycle(), 0
         self.calls: dict[str, Call] = {}
-        self.closed = False
-        """While closed, new calls are interrupted as they arrive."""
-        self._holds: set[str] = set()
-        self._queue: list[_Waiter] = []
-        self._arrivals = itertools.count()
+        self._queue = AdmissionQueue(self._admit, self._release)
         self._load = 0
         self._changed = asyncio.Event()
 
@@ -49,30 +35,21 @@ class Gate:
 
     @property
     def waiting(self) -> int:
-        return sum(not waiter.admitted.done() for waiter in self._queue)
+        return len(self._queue.waiting)
 
-    def is_held(self, reason: str) -> bool:
-        return reason in self._holds
-
-    def hold(self, reason: str) -> None:
-        """Start nothing more until this reason is released."""
-        self._holds.add(reason)
-        self._changed.set()
-
-    def release(self, reason: str) -> None:
-        self._holds.discard(reason)
+    def enter(self, life: Lifecycle) -> None:
+        self.life = life
         self._dispatch()
 
     @contextlib.contextmanager
     def register(self, request_id: str, priority: int = 0) -> Iterator[Call]:
+        self.life.check_accepts()
         if not isinstance(request_id, str) or not request_id:
             raise InputError(f"must be a non-empty string (got {request_id!r:.80})", "request_id")
         if request_id in self.calls:
             raise InputError(f"{request_id!r} is already in flight", "request_id")
-        if not isinstance(priority, int):
-            raise InputError(f"must be an integer (got {priority!r:.80})", "priority")
         call = self.calls[request_id] = Call(request_id, priority)
-        if self.closed:
+        if self.life.cancelled:
             call.interrupted.set()
         try:
             yield call
@@ -81,62 +58,46 @@ class Gate:
             self._changed.set()
 
     @contextlib.asynccontextmanager
-    async def slot(self, call: Call, cost: int) -> AsyncIterator[str | None]:
-        """Wait for room, lowest priority number first. Gives the job's key, or None if it was interrupted first."""
-        if call.interrupted.is_set():
-            yield None
-            return
-        admitted = asyncio.get_running_loop().create_future()
-        waiter = _Waiter(call.priority, next(self._arrivals), call, cost, uuid.uuid4().hex, admitted)
-        heapq.heappush(self._queue, waiter)
-        self._dispatch()
+    async def slot(self, call: Call, cost: int) -> AsyncIterator[str]:
+        """Wait for room, lowest priority number first. Gives the job's key, which is empty if it was interrupted."""
+        key = "" if call.interrupted.is_set() else await self._queue.acquire(call.priority, (call, cost))
         try:
-            yield waiter.key if await admitted else None
+            yield key
         finally:
-            if waiter.key in call.running:
-                call.running.remove(waiter.key)
-                self._load -= cost
-            self._dispatch()
+            self._release((call, cost), key)
 
-    def interrupt(self, calls: Iterable[Call]) -> None:
+    def interrupt(self, calls: Iterable[Call]) -> list[str]:
+        """Returns the keys of all running jobs that have been interrupted, now or earlier."""
         for call in calls:
             call.interrupted.set()
-        for waiter in self._queue:
-            if waiter.call.interrupted.is_set() and not waiter.admitted.done():
-                waiter.admitted.set_result(False)
+        for (call, _), answer in self._queue.waiting:
+            if call.interrupted.is_set():
+                answer.set_result("")
         self._dispatch()
-
-    def interrupted_keys(self) -> list[str]:
         return [key for call in self.calls.values() if call.interrupted.is_set() for key in call.running]
-
-    def fail_waiting(self, make_error: Callable[[], Exception]) -> None:
-        for waiter in self._queue:
-            if not waiter.admitted.done():
-                waiter.admitted.set_exception(make_error())
-        self._queue.clear()
 
     async def drained(self) -> None:
         """Until nothing runs, and nothing could start."""
-        await self._until(lambda: not self._load and (bool(self._holds) or not self.calls))
+        await until(lambda: not self._load and (self.life.holds_work or not self.calls), self._changed)
 
-    async def finished(self, calls: Iterable[Call]) -> None:
-        for call in calls:
-            await self._until(lambda call=call: self.calls.get(call.request_id) is not call)  # type: ignore[misc]
+    async def finished(self, call: Call) -> None:
+        await until(lambda: self.calls.get(call.request_id) is not call, self._changed)
 
-    async def _until(self, condition: Callable[[], bool]) -> None:
-        while not condition():
-            self._changed.clear()
-            await self._changed.wait()
+    def _admit(self, job: tuple[Call, int]) -> str | None:
+        call, cost = job
+        # A job larger than the whole capacity runs alone.
+        if not self.life.may_start() or (self._load and self._load + cost > self.capacity):
+            return None
+        self._load += cost
+        call.running.add(key := uuid.uuid4().hex)
+        return key
+
+    def _release(self, job: tuple[Call, int], key: str) -> None:
+        if key:
+            job[0].running.remove(key)
+            self._load -= job[1]
+            self._dispatch()
 
     def _dispatch(self) -> None:
-        while self._queue:
-            first = self._queue[0]
-            if not first.admitted.done():
-                # A job larger than the whole capacity runs alone.
-                if self._holds or (self._load and self._load + first.cost > self.capacity):
-                    break
-                self._load += first.cost
-                first.call.running.add(first.key)
-                first.admitted.set_result(True)
-            heapq.heappop(self._queue)
+        self._queue.dispatch()
         self._changed.set()

@@ -7,7 +7,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from omni_rollout.server.supervisor import Lifecycle, State
+from omni_rollout.server.lifecycle import State
+from omni_rollout.server.supervisor import Supervisor
 
 PREFIX = "omni_rollout_replica_"
 COUNTERS = {
@@ -20,16 +21,16 @@ COUNTERS = {
 
 
 class ReplicaMetrics(Collector):
-    def __init__(self, life: Lifecycle) -> None:
-        self._life = life
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
 
     def collect(self) -> Iterator[Metric]:
-        life, figures = self._life, self._life.figures
+        gate, life, figures = self._supervisor.gate, self._supervisor.life, self._supervisor.figures
         for name, description in COUNTERS.items():
             yield CounterMetricFamily(PREFIX + name, description, figures.counts[name])
         gauges = {
-            "running": life.gate.running,
-            "waiting": life.gate.waiting,
+            "running": gate.running,
+            "waiting": gate.waiting,
             "policy_version": life.policy_version,
             "last_update_seconds": figures.update_seconds,
             **{f"engine_{name}": value for name, value in figures.engine_counters.items()},
@@ -42,9 +43,9 @@ class ReplicaMetrics(Collector):
         yield states
 
 
-def with_metrics(app: FastAPI, life: Lifecycle) -> FastAPI:
+def with_metrics(app: FastAPI, supervisor: Supervisor) -> FastAPI:
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(ReplicaMetrics(life)), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(ReplicaMetrics(supervisor)), media_type=CONTENT_TYPE_LATEST)
 
     return app

@@ -10,7 +10,7 @@ from omni_rollout.api.request import Request
 from omni_rollout.api.token_output import TokenChunk, TokenOutput
 from omni_rollout.base.errors import InputError, UnavailableError
 from omni_rollout.base.validation import as_dict
-from omni_rollout.server.supervisor import Lifecycle
+from omni_rollout.server.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class TokenMethods:
-    _life: Lifecycle
+    _supervisor: Supervisor
 
     async def generate_for_partial(
         self, prompt_ids: Any, sampling_params: Any, request_id: str, image_data: Any = None, video_data: Any = None
@@ -29,14 +29,14 @@ class TokenMethods:
         """(token ids, log-probs, whether it was cancelled). To go on, send the prompt followed by those tokens."""
         engine = self._token_engine("generate_for_partial")
         settings = as_dict(sampling_params, "sampling_params") | {"logprobs": True}
-        with self._life.call(request_id) as call:
+        with self._supervisor.gate.register(request_id) as call:
             if call.interrupted.is_set():
-                self._life.figures.counts["aborted"] += 1
+                self._supervisor.figures.counts["aborted"] += 1
                 return [], [], True
             job = await engine.prepare(Request(prompt_ids, settings, request_id, image_data, video_data))
             if job.settings.n != 1:
                 raise InputError("must be 1, since generate_for_partial returns one completion", "n")
-            output = await self._life.run(call, job)
+            output = await self._supervisor.run(call, job)
         return output.token_ids, output.log_probs, output.stop_reason == "aborted"
 
     async def generate_stream(
@@ -44,13 +44,13 @@ class TokenMethods:
     ) -> AsyncIterator[TokenChunk]:
         """As `generate`, in chunks. The last one holds the whole output."""
         engine = self._token_engine("generate_stream")
-        request = _request(prompt_ids, sampling_params, request_id, arguments)
+        request = Request.of(arguments, prompt_ids=prompt_ids, sampling_params=sampling_params, request_id=request_id)
         chunks: asyncio.Queue[TokenChunk | None] = asyncio.Queue()
 
         async def write() -> TokenOutput:
-            with self._life.call(request_id, request.priority) as call:
+            with self._supervisor.gate.register(request_id, request.priority) as call:
                 job = await engine.prepare(request)
-                return await self._life.run(call, dataclasses.replace(job, listener=chunks.put_nowait))
+                return await self._supervisor.run(call, dataclasses.replace(job, listener=chunks.put_nowait))
 
         # A task of its own, so that a slow reader holds up no cancel and no weight update.
         writing = asyncio.ensure_future(write())
@@ -67,7 +67,7 @@ class TokenMethods:
     ) -> list[TokenOutput]:
         """The best `beam_width` completions, best first. `arguments` are those of `generate`."""
         engine = self._token_engine("beam_search")
-        request = _request(prompt_ids, beam_params, request_id, arguments)
+        request = Request.of(arguments, prompt_ids=prompt_ids, sampling_params=beam_params, request_id=request_id)
         return await self._run_whole(request, engine.prepare_beams, engine.search)
 
     async def encode(
@@ -75,7 +75,7 @@ class TokenMethods:
     ) -> "Tensor":
         """What a pooling model makes of a prompt: an embedding, or scores."""
         engine = self._token_engine("encode")
-        request = _request(prompt_ids, pooling_params, request_id, arguments)
+        request = Request.of(arguments, prompt_ids=prompt_ids, sampling_params=pooling_params, request_id=request_id)
         return await self._run_whole(request, engine.prepare_pooling, engine.pool)
 
     async def render(self, request: Any) -> Any:
@@ -94,12 +94,10 @@ class TokenMethods:
         return self._token_engine("get_decoding_config").vllm_config.structured_outputs_config
 
     def _token_engine(self, method: str) -> "TokenEngine":
-        engine: Any = self._life.engine
+        engine: Any = self._supervisor.engine
         # isinstance would import vLLM's whole server for the sake of an error.
         if not hasattr(engine, "llm"):
-            raise InputError(
-                f"{method} needs a policy that writes tokens: set engine_kwargs.vllm_omni.output_mode to ar"
-            )
+            raise InputError(f"{method} needs a policy that writes tokens: set engine_kwargs.vllm_omni.output_mode=ar")
         return engine
 
     async def _run_whole(
@@ -110,16 +108,12 @@ class TokenMethods:
     ) -> T:
         """Work that cannot be resumed, and so has no use for being cut short."""
         request.refuse("resume_from", model="this method")
-        with self._life.call(request.request_id, request.priority) as call:
+        with self._supervisor.gate.register(request.request_id, request.priority) as call:
             job = await prepare(request)
-            async with self._life.admit(call, job.cost) as ticket:
-                result = None if ticket is None else await self._life.watchdog.guard(run(job, ticket))
+            async with self._supervisor.admit(call, job) as ticket:
+                result = await self._supervisor.watchdog.guard(run(job, ticket)) if ticket.key else None
             aborted = result is None or call.interrupted.is_set()
-        self._life.figures.counts["aborted" if aborted else "completed"] += 1
+        self._supervisor.figures.counts["aborted" if aborted else "completed"] += 1
         if result is None or aborted:
             raise UnavailableError("the request was aborted: send it again once the server has resumed")
         return result
-
-
-def _request(prompt_ids: Any, settings: Any, request_id: str, arguments: dict[str, Any]) -> Request:
-    return Request.of({**arguments, "prompt_ids": prompt_ids, "sampling_params": settings, "request_id": request_id})

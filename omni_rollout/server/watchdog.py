@@ -16,7 +16,9 @@ PING_SECONDS = 5.0
 
 
 class Watchdog:
-    def __init__(self, on_death: Callable[[], None]) -> None:
+    _engine: Engine
+
+    def __init__(self, on_death: Callable[[str], None]) -> None:
         self.cause: str | None = None
         self._on_death = on_death
         self._guarded: set[asyncio.Future] = set()
@@ -24,8 +26,9 @@ class Watchdog:
         self._probe: asyncio.Task | None = None
 
     def watch(self, engine: Engine, is_generating: Callable[[], bool]) -> None:
-        self.while_alive(self._look_for_death(engine))
-        self.while_alive(self._look_for_stalls(engine, is_generating))
+        self._engine = engine
+        self.while_alive(self._look_for_death())
+        self.while_alive(self._look_for_stalls(is_generating))
 
     def while_alive(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.append(asyncio.create_task(work))
@@ -35,7 +38,7 @@ class Watchdog:
             self.cause = cause
             for task in [*self._guarded, *self._tasks]:
                 task.cancel()
-            self._on_death()
+            self._on_death(cause)
 
     async def guard(self, work: Awaitable[T], what: str = "", deadline: float | None = None) -> T:
         """Await `work`, but raise once the engine is dead. One that misses `deadline` is taken for dead."""
@@ -55,35 +58,33 @@ class Watchdog:
             self._guarded.discard(over)
             task.cancel()
 
-    async def probe(self, engine: Engine) -> None:
+    async def probe(self) -> None:
         """Declare the engine dead unless its workers and their devices answer. Callers at one time share a ping."""
-        if self._probe is None or self._probe.done():
-            self._probe = asyncio.create_task(self._ping(engine))
-        await asyncio.shield(self._probe)
+        if self.cause is None:
+            if self._probe is None or self._probe.done():
+                timeout = self._engine.config.options.stall_timeout
+                ping = self.guard(self._engine.rpc("ping"), "a ping (stall_timeout)", timeout)
+                self._probe = asyncio.create_task(self._dead_unless(ping))
+            await asyncio.shield(self._probe)
 
-    async def _look_for_death(self, engine: Engine) -> None:
+    async def _look_for_death(self) -> None:
         while True:
             await asyncio.sleep(CHECK_SECONDS)
-            try:
-                await engine.check_health()
-            except RolloutError as error:
-                logger.error("%s", error)
-                self.declare_dead(str(error))
+            await self._dead_unless(self._engine.check_health())
 
-    async def _look_for_stalls(self, engine: Engine, is_generating: Callable[[], bool]) -> None:
-        interval = min(PING_SECONDS, engine.config.options.stall_timeout)
+    async def _look_for_stalls(self, is_generating: Callable[[], bool]) -> None:
         while True:
-            await asyncio.sleep(interval)
+            await asyncio.sleep(min(PING_SECONDS, self._engine.config.options.stall_timeout))
             # Workers answer between steps, so a ping that waits too long means a step that never ends.
             if is_generating():
-                await self.probe(engine)
+                await self.probe()
 
-    async def _ping(self, engine: Engine) -> None:
+    async def _dead_unless(self, answer: Awaitable[Any]) -> None:
         try:
-            await self.guard(engine.rpc("ping"), "a ping (stall_timeout)", engine.config.options.stall_timeout)
+            await answer
         except RolloutError as error:
             if self.cause is None:
-                logger.error("%s", error)
+                logger.error("The engine has died: %s", error)
                 self.declare_dead(f"the engine has died: {error}")
 
 

@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from omni_rollout.api.token_output import TokenOutput
 from omni_rollout.base.errors import InputError, UnavailableError
 from omni_rollout.tokens.render import Rendered, Renderer
-from omni_rollout.tokens.render_app import JsonBody, render_routes, unknown_model
+from omni_rollout.tokens.render_app import JsonBody, render_routes
 from omni_rollout.tokens.submit import all_or_none
 
 
@@ -22,13 +22,11 @@ def build_token_app(renderer: Renderer, server: Any) -> FastAPI:
 
     @app.post("/v1/chat/completions")
     async def chat(body: JsonBody) -> Any:
-        return unknown_model(renderer, body) or await complete([await renderer.render_chat(body)], "chat.completion")
+        return await complete([await renderer.render_chat(body)], "chat.completion")
 
     @app.post("/v1/completions")
     async def completion(body: JsonBody) -> Any:
-        return unknown_model(renderer, body) or await complete(
-            await renderer.render_completion(body), "text_completion"
-        )
+        return await complete(await renderer.render_completion(body), "text_completion")
 
     async def complete(requests: list[Rendered], kind: str) -> dict[str, Any]:
         if requests[0]["stream"]:

@@ -11,14 +11,14 @@ from vllm.sampling_params import BeamSearchParams
 from omni_rollout.api.engine import Ticket
 from omni_rollout.api.token_output import TokenOutput
 from omni_rollout.base.errors import EngineError
-from omni_rollout.tokens.prompt import Prompt
+from omni_rollout.tokens.prompt import TokenPrompt
 from omni_rollout.tokens.settings import BeamSettings
 from omni_rollout.tokens.submit import submit
 
 
 @dataclass(frozen=True)
 class BeamJob:
-    prompt: Prompt
+    prompt: TokenPrompt
     settings: BeamSettings
     priority: int
 

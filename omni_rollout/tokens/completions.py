@@ -8,8 +8,8 @@ from typing import Any
 from omni_rollout.api.engine import Ticket
 from omni_rollout.api.token_output import TokenChunk, TokenOutput
 from omni_rollout.base.errors import EngineError
-from omni_rollout.tokens.job import JobMaker, TokenJob
-from omni_rollout.tokens.progress import Partial, Progress
+from omni_rollout.tokens.job import TokenJob, TokenJobMaker
+from omni_rollout.tokens.progress import Completion, TokenPartialState
 from omni_rollout.tokens.submit import all_or_none, submit
 from omni_rollout.tokens.text import completion_text, ends_in_stop, seam_length
 
@@ -17,15 +17,12 @@ OWN_FIELDS = ("token_ids", "log_probs", "num_preempted", "extra_fields")
 """What differs between the `n` completions of one request."""
 
 
-class Writer:
-    def __init__(self, llm: Any, jobs: JobMaker) -> None:
+class CompletionRunner:
+    def __init__(self, llm: Any, jobs: TokenJobMaker) -> None:
         self._llm, self._jobs, self._tokenizer = llm, jobs, llm.get_tokenizer()
 
     async def run(self, job: TokenJob, ticket: Ticket) -> TokenOutput:
-        if len(job.samples) == 1:
-            samples = [await self._continue(job, 0, ticket)]
-        else:
-            samples = await all_or_none(self._continue(job, index, ticket) for index in range(len(job.samples)))
+        samples = await all_or_none(self._continue(job, index, ticket) for index in range(len(job.samples)))
         return self.output(replace(job, samples=samples), ticket)
 
     def output(self, job: TokenJob, ticket: Ticket) -> TokenOutput:
@@ -36,12 +33,14 @@ class Writer:
             first.extra_fields["other_samples"] = [{name: getattr(o, name) for name in OWN_FIELDS} for o in others]
         if any(sample.finish_reason is None for sample in job.samples):
             keep = job.settings.can_be_continued
-            kept = [s if keep or s.finish_reason else Progress(preemptions=s.preemptions) for s in job.samples]
+            kept = [s if keep or s.finish_reason else Completion(preemptions=s.preemptions) for s in job.samples]
             first.stop_reason = "aborted"
-            first.partial = Partial(prompt_key=job.prompt.key, settings=first.settings, samples=kept).model_dump()
+            first.partial = TokenPartialState(
+                prompt_key=job.prompt.key, settings=first.settings, samples=kept
+            ).model_dump()
         return first
 
-    async def _continue(self, job: TokenJob, index: int, ticket: Ticket) -> Progress:
+    async def _continue(self, job: TokenJob, index: int, ticket: Ticket) -> Completion:
         earlier = job.samples[index]
         if earlier.finish_reason is not None:
             return earlier
@@ -78,7 +77,7 @@ class Writer:
             (n for n in counts if ends_in_stop(self._tokenizer, earlier + so_far + new[:n], job.settings)), None
         )
 
-    def _sample_output(self, job: TokenJob, sample: Progress, ticket: Ticket) -> TokenOutput:
+    def _sample_output(self, job: TokenJob, sample: Completion, ticket: Ticket) -> TokenOutput:
         versions = [span.policy_version for span in sample.spans] or [ticket.policy_version]
         fields = {
             "text": completion_text(self._tokenizer, sample, job.settings, self._jobs.stop_ids(job.settings)),

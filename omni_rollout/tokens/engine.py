@@ -23,12 +23,12 @@ from omni_rollout.base.errors import EngineError, InputError
 from omni_rollout.base.validation import as_dict, parse
 from omni_rollout.tokens.app import build_token_app
 from omni_rollout.tokens.beams import BeamJob, BeamSearch
-from omni_rollout.tokens.completions import Writer
+from omni_rollout.tokens.completions import CompletionRunner
 from omni_rollout.tokens.faults import engine_call, refusing
-from omni_rollout.tokens.job import JobMaker, TokenJob
+from omni_rollout.tokens.job import TokenJob, TokenJobMaker
 from omni_rollout.tokens.launch import engine_arguments
-from omni_rollout.tokens.media_check import MediaTrials
-from omni_rollout.tokens.prompt import Prompt
+from omni_rollout.tokens.media_check import MediaCheck
+from omni_rollout.tokens.prompt import TokenPrompt
 from omni_rollout.tokens.render import Renderer
 from omni_rollout.tokens.settings import BeamSettings, PoolingSettings, read_settings
 from omni_rollout.tokens.submit import submit
@@ -40,7 +40,7 @@ POOLING_TASKS = ("embed", "classify", "token_classify", "token_embed")
 
 @dataclass(frozen=True)
 class PoolingJob:
-    prompt: Prompt
+    prompt: TokenPrompt
     parameters: PoolingParams
     priority: int
     cost: int = 1
@@ -81,11 +81,11 @@ class TokenEngine(Engine):
         return await self.jobs.group(request, n)
 
     async def run(self, job: TokenJob, ticket: Ticket) -> TokenOutput:
-        await self._trials.check(job.prompt)
-        return await self._writer.run(job, ticket)
+        await self._media.check(job.prompt)
+        return await self._completions.run(job, ticket)
 
     def turned_away(self, job: TokenJob, ticket: Ticket) -> TokenOutput:
-        return self._writer.output(job, ticket)
+        return self._completions.output(job, ticket)
 
     async def prepare_beams(self, request: Request) -> BeamJob:
         self._must_generate()
@@ -100,7 +100,7 @@ class TokenEngine(Engine):
         return BeamJob(prompt, fitted, request.priority)
 
     async def search(self, job: BeamJob, ticket: Ticket) -> list[TokenOutput]:
-        await self._trials.check(job.prompt)
+        await self._media.check(job.prompt)
         return await BeamSearch(self.llm, job, ticket).run()
 
     async def prepare_pooling(self, request: Request) -> PoolingJob:
@@ -118,7 +118,7 @@ class TokenEngine(Engine):
         return PoolingJob(prompt, parameters, request.priority)
 
     async def pool(self, job: PoolingJob, ticket: Ticket) -> Tensor:
-        await self._trials.check(job.prompt)
+        await self._media.check(job.prompt)
         outputs = [out async for out in submit(self.llm, job.prompt.engine_input, job.parameters, ticket, job.priority)]
         return outputs[-1].outputs.data.clone()
 
@@ -146,7 +146,7 @@ class TokenEngine(Engine):
             with engine_call("sleep"):
                 await self.llm.sleep(level=1)
 
-    async def wake(self, tags: set[str]) -> None:
+    async def wake(self, tags: frozenset[str]) -> None:
         if self.vllm_config.model_config.enable_sleep_mode:
             with engine_call("wake_up"):
                 await self.llm.wake_up(sorted(tags))
@@ -158,7 +158,7 @@ class TokenEngine(Engine):
 
     async def check_health(self) -> None:
         if self.llm.errored:
-            raise EngineError("the engine has died: its process is gone, and its log says why")
+            raise EngineError("the engine's process is gone, and its log says why")
 
     def shutdown(self) -> None:
         if self.llm is not None:
@@ -170,9 +170,9 @@ class TokenEngine(Engine):
         self.llm = AsyncLLM.from_vllm_config(
             self.vllm_config, stat_loggers=[lambda *_: _Counting(self._counters)], disable_log_stats=True
         )
-        self.jobs = JobMaker(self.llm.renderer, self.vllm_config, self.config.options.sampling)
+        self.jobs = TokenJobMaker(self.llm.renderer, self.vllm_config, self.config.options.sampling)
         self.renderer = Renderer(self.config, self.llm.renderer)
-        self._writer, self._trials = Writer(self.llm, self.jobs), MediaTrials(self.rpc)
+        self._completions, self._media = CompletionRunner(self.llm, self.jobs), MediaCheck(self.rpc)
 
     def _must_generate(self) -> None:
         if "generate" not in self._tasks:

@@ -18,8 +18,8 @@ from omni_rollout.base.token_ids import check_vocabulary
 from omni_rollout.base.validation import as_dict
 from omni_rollout.sampling.noise import key_of
 from omni_rollout.tokens.faults import refusing
-from omni_rollout.tokens.progress import Partial, Progress
-from omni_rollout.tokens.prompt import Prompt, PromptMaker
+from omni_rollout.tokens.progress import Completion, TokenPartialState
+from omni_rollout.tokens.prompt import PromptMaker, TokenPrompt
 from omni_rollout.tokens.rendered import RenderedReader, is_rendered, rendered_settings
 from omni_rollout.tokens.settings import TokenSettings, read_settings
 
@@ -39,9 +39,9 @@ GPU_RUNNER_LIMITS = {"allowed_token_ids": 1024, "logit_bias": 1024, "all_stop_to
 
 @dataclass(frozen=True)
 class TokenJob:
-    prompt: Prompt
+    prompt: TokenPrompt
     settings: TokenSettings
-    samples: list[Progress]
+    samples: list[Completion]
     """What each of the `n` completions starts from."""
     priority: int = 0
     listener: Callable[[TokenChunk], None] | None = None
@@ -51,7 +51,7 @@ class TokenJob:
         return len(self.samples)
 
 
-class JobMaker:
+class TokenJobMaker:
     def __init__(self, renderer: Any, vllm_config: Any, defaults: dict[str, Any]) -> None:
         self.prompts = PromptMaker(renderer)
         self._rendered = RenderedReader(self.prompts)
@@ -60,19 +60,19 @@ class JobMaker:
         self._has_gpu_runner = vllm_config.use_v2_model_runner
         self._keyed_noise = self._has_gpu_runner or platform_setting(current_platform, "keys_noise_by_position", False)
 
-    async def prompt(self, request: Request) -> Prompt:
+    async def prompt(self, request: Request) -> TokenPrompt:
         if not -SEEDS <= request.priority < SEEDS:
             raise InputError("must fit in 64 bits", "priority")
         return await (self._rendered if is_rendered(request.prompt_ids) else self.prompts).read(request)
 
     async def single(self, request: Request) -> TokenJob:
-        partial = None if request.resume_from is None else Partial.read(request.resume_from)
+        partial = None if request.resume_from is None else TokenPartialState.read(request.resume_from)
         # A partial carries its settings, since a request without a seed would draw another.
         settings = self._settings(request) if partial is None else read_settings(partial.settings)
         prompt = await self.prompt(request)
         room = self.prompts.room_after(prompt)
         settings = settings.model_copy(update={"max_tokens": min(room, settings.max_tokens or room)})
-        samples = [Progress()] * settings.n if partial is None else self._resumed(partial, prompt, settings)
+        samples = [Completion()] * settings.n if partial is None else self._resumed(partial, prompt, settings)
         job = TokenJob(prompt, settings, samples, request.priority)
         if settings.structured_outputs or settings.bad_words:
             await asyncio.to_thread(self._verify, job)
@@ -121,7 +121,7 @@ class JobMaker:
             return read_settings(self._defaults, rendered_settings(request.prompt_ids.get("sampling_params")), given)
         return read_settings(self._defaults, given)
 
-    def _resumed(self, partial: Partial, prompt: Prompt, settings: TokenSettings) -> list[Progress]:
+    def _resumed(self, partial: TokenPartialState, prompt: TokenPrompt, settings: TokenSettings) -> list[Completion]:
         if partial.prompt_key != prompt.key:
             raise InputError("was made for another prompt, or other media", "resume_from")
         unfinished = [len(sample.token_ids) for sample in partial.samples if sample.finish_reason is None]
@@ -138,7 +138,7 @@ class JobMaker:
             if set(settings.blocked_token_ids).issuperset(settings.allowed_token_ids or range(size)):
                 raise InputError("leaves no token to sample", "blocked_token_ids")
         with refusing("structured_outputs" if settings.structured_outputs else "sampling_params"):
-            parameters = self.parameters(replace(job, samples=[Progress()]), 0)
+            parameters = self.parameters(replace(job, samples=[Completion()]), 0)
             tokenizer = self._renderer.tokenizer
             parameters.verify(
                 config.model_config, config.speculative_config, config.structured_outputs_config, tokenizer

@@ -6,9 +6,8 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from omni_rollout.api.command_line import FIELD, parse_command_line, to_command_line
+from omni_rollout.api.command_line import parse_command_line, refuse_changes, to_command_line
 from omni_rollout.api.config import ServerConfig
-from omni_rollout.base.errors import InputError
 from omni_rollout.tokens.loader import LOAD_FORMAT
 
 # The values that rollouts can work with, and why.
@@ -34,9 +33,8 @@ def engine_arguments(config: ServerConfig) -> AsyncEngineArgs:
     overrides.pop("chat_template", None)
     if config.weights_arrive_by_sync:
         overrides["load_format"] = LOAD_FORMAT
-    for key, (allowed, reason) in FIXED.items():
-        if overrides.setdefault(key, allowed) != allowed:
-            raise InputError(f"cannot be changed: {reason}", f"{FIELD}.{key}")
+    refuse_changes(FIXED, overrides)
+    overrides |= {key: allowed for key, (allowed, _) in FIXED.items()}
     options: dict[str, Any] = {
         "model": config.model.path,
         "trust_remote_code": config.model.trust_remote_code,

@@ -11,21 +11,21 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.multimodal.utils import group_and_batch_mm_kwargs
 
 from omni_rollout.base.errors import InputError
-from omni_rollout.tokens.prompt import Prompt
+from omni_rollout.tokens.prompt import TokenPrompt
 
 SMALL_TENSOR = 64
 """Up to this many elements, a tensor is taken to describe the layout, as a grid does."""
 
 
-class MediaTrials:
+class MediaCheck:
     def __init__(self, rpc: Callable[..., Awaitable[list[Any]]]) -> None:
         self._rpc = rpc
         self._passed: LRUCache[str, bool] = LRUCache(4096)
         self._turn = asyncio.Lock()
 
-    async def check(self, prompt: Prompt) -> None:
+    async def check(self, prompt: TokenPrompt) -> None:
         """Each layout is tried once, whatever its pixels."""
-        if not prompt.needs_trial:
+        if not prompt.has_foreign_media:
             return
         for kind, places in prompt.engine_input["mm_placeholders"].items():
             for item, place in zip(prompt.engine_input["mm_kwargs"][kind], places, strict=True):

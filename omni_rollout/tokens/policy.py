@@ -12,7 +12,7 @@ from vllm.config import CompilationMode, CUDAGraphMode
 
 from omni_rollout.base.errors import WeightSyncError
 from omni_rollout.tokens.loader import LOAD_FORMAT
-from omni_rollout.tokens.reference import auto_class
+from omni_rollout.tokens.replay import auto_class
 from omni_rollout.weights.lora import Site
 from omni_rollout.weights.lora_config import LoraSettings
 from omni_rollout.weights.policy import Policy

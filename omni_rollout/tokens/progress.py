@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
+from pydantic import BaseModel, ConfigDict, NonNegativeInt
 
 from omni_rollout.base.errors import InputError
+from omni_rollout.base.validation import parse
 
 FORMAT_VERSION = 1
 
@@ -18,7 +19,7 @@ class Span(BaseModel):
     policy_version: int
 
 
-class Progress(BaseModel):
+class Completion(BaseModel):
     """One completion."""
 
     model_config = ConfigDict(allow_inf_nan=False)
@@ -29,7 +30,7 @@ class Progress(BaseModel):
     preemptions: NonNegativeInt = 0
     finish_reason: str | None = None
 
-    def extended(self, token_ids: list[int], log_probs: list[float], version: int, **changes: Any) -> "Progress":
+    def extended(self, token_ids: list[int], log_probs: list[float], version: int, **changes: Any) -> "Completion":
         spans, start = list(self.spans), len(self.token_ids)
         end = start + len(token_ids)
         if token_ids:
@@ -45,27 +46,21 @@ class Progress(BaseModel):
         return [*starts, len(self.token_ids)] == [0, *ends] and len(self.log_probs) == len(self.token_ids)
 
 
-class Partial(BaseModel):
+class TokenPartialState(BaseModel):
     format_version: int = FORMAT_VERSION
     prompt_key: str
     """A hash of the prompt and its media, so that no other request can continue it."""
     settings: dict[str, Any]
-    samples: list[Progress]
+    samples: list[Completion]
 
     @classmethod
-    def read(cls, stored: Any) -> "Partial":
+    def read(cls, stored: Any) -> "TokenPartialState":
         if not isinstance(stored, Mapping) or "format_version" not in stored:
             raise InputError(f"must be the `partial` of an aborted output, not {stored!r:.80}", "resume_from")
         if stored["format_version"] != FORMAT_VERSION:
             message = f"has format version {stored['format_version']}, and this release reads {FORMAT_VERSION}"
             raise InputError(message, "resume_from")
-        try:
-            partial = cls.model_validate(stored)
-        except ValidationError as error:
-            fault = error.errors()[0]
-            raise InputError(
-                f"is damaged at {'.'.join(map(str, fault['loc']))}: {fault['msg']}", "resume_from"
-            ) from None
+        partial = parse(cls, stored, "resume_from.")
         if not all(sample.is_consistent for sample in partial.samples):
             raise InputError("is damaged: its tokens, log-probs and spans do not match", "resume_from")
         return partial

@@ -24,9 +24,9 @@ UNUSED = ("audio_data", "negative_prompt_ids", "extra_prompt_ids", "negative_ext
 
 
 @dataclass(frozen=True)
-class Prompt:
+class TokenPrompt:
     engine_input: dict[str, Any]
-    needs_trial: bool = False
+    has_foreign_media: bool = False
     """Its media were not made by the model's own processor with its own settings, so the encoder may fail on them."""
 
     @property
@@ -56,20 +56,20 @@ class PromptMaker:
         texts = {kind: get_model_cls(self.model).get_placeholder_str(kind, 1) for kind in kinds}
         return {kind: encode(text or "", add_special_tokens=False) for kind, text in texts.items()}
 
-    async def read(self, request: Request) -> Prompt:
+    async def read(self, request: Request) -> TokenPrompt:
         request.refuse(*UNUSED, model="a policy that writes tokens")
         token_ids = drop_masked(normalize_token_ids(request.prompt_ids), request.prompt_mask)
         check_vocabulary(token_ids, self.vocabulary_size, "prompt_ids")
         media = await self._read_media(request)
         self.check_media(token_ids, set(media))
         if not media:
-            return Prompt(tokens_input(token_ids))
+            return TokenPrompt(tokens_input(token_ids))
         options = as_dict(request.mm_processor_kwargs, "mm_processor_kwargs")
         expanded = await self.process(token_ids, media, options)
         engine_input = _as_given(token_ids, expanded) or expanded
         _refuse_leftovers(engine_input)
         engine_input = timed_as_by_a_trainer(engine_input, self.model, media.get("video", ()))
-        return Prompt(engine_input, bool(options or self.model.multimodal_config.mm_processor_kwargs))
+        return TokenPrompt(engine_input, bool(options or self.model.multimodal_config.mm_processor_kwargs))
 
     async def process(self, token_ids: list[int], media: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
         prompt = {"prompt_token_ids": token_ids, "multi_modal_data": media, "mm_processor_kwargs": options}
@@ -87,7 +87,7 @@ class PromptMaker:
             if kind not in kinds and marker and marker[0] in token_ids and find_runs(token_ids, [marker[:2]]):
                 raise InputError("is missing, and the prompt has a placeholder for it", f"{kind}_data")
 
-    def room_after(self, prompt: Prompt, needed: int = 1) -> int:
+    def room_after(self, prompt: TokenPrompt, needed: int = 1) -> int:
         length, limit = len(prompt.token_ids), self.model.max_model_len
         if limit - length < needed:
             raise InputError(f"its {length} tokens leave no room in a context of {limit} (max_model_len)", "prompt_ids")

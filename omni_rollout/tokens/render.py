@@ -20,6 +20,7 @@ from vllm.renderers.online_renderer import OnlineRenderer
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.base.errors import InputError, did_you_mean
 from omni_rollout.base.media import read_images
+from omni_rollout.routes.faults import NotFoundError
 from omni_rollout.tokens.chat import check_messages, with_images
 from omni_rollout.tokens.faults import refusing
 from omni_rollout.tokens.launch import engine_arguments
@@ -63,6 +64,7 @@ class Renderer:
         return await (self.render_chat if "messages" in request else self.render_completion)(request)
 
     async def render_chat(self, body: Mapping[str, Any]) -> Rendered:
+        self.check_model(body)
         check_messages(body.get("messages"), self._may_fetch)
         request = self._parse(ChatCompletionRequest, body)
         with refusing("messages"):
@@ -76,6 +78,7 @@ class Renderer:
         return rendered
 
     async def render_completion(self, body: Mapping[str, Any]) -> list[Rendered]:
+        self.check_model(body)
         prompt = body.get("prompt")
         if not prompt or (isinstance(prompt, list) and any(part in ("", []) for part in prompt)):
             raise InputError("is empty", "prompt")
@@ -107,14 +110,13 @@ class Renderer:
 
     def check_model(self, body: Mapping[str, Any]) -> None:
         if body.get("model") not in (None, *self._names):
-            raise InputError(f"{body['model']!r} is not served here: the model is {self.model_name!r}", "model")
+            raise NotFoundError(f"{body['model']!r} is not served here: the model is {self.model_name!r}", "model")
 
     @property
     def _may_fetch(self) -> bool:
         return bool(self._model.allowed_media_domains)
 
     def _parse(self, kind: Any, body: Mapping[str, Any]) -> Any:
-        self.check_model(body)
         if body.get("use_beam_search"):
             raise InputError("a beam search cannot be rendered: call the server's beam_search", "use_beam_search")
         known = kind.model_fields.keys() | TokenSettings.model_fields.keys()

@@ -7,7 +7,6 @@ from typing import Annotated, Any
 from fastapi import Body, FastAPI
 from fastapi.responses import JSONResponse
 
-from omni_rollout.base.errors import InputError
 from omni_rollout.routes.faults import answer_rollout_errors
 from omni_rollout.tokens.render import Renderer
 
@@ -43,19 +42,10 @@ def render_routes(renderer: Renderer) -> FastAPI:
 
     @app.post("/v1/chat/completions/render")
     async def render_chat(body: JsonBody) -> JSONResponse:
-        return unknown_model(renderer, body) or JSONResponse(await renderer.render_chat(body))
+        return JSONResponse(await renderer.render_chat(body))
 
     @app.post("/v1/completions/render")
     async def render_completion(body: JsonBody) -> JSONResponse:
-        return unknown_model(renderer, body) or JSONResponse(await renderer.render_completion(body))
+        return JSONResponse(await renderer.render_completion(body))
 
     return app
-
-
-def unknown_model(renderer: Renderer, body: dict[str, Any]) -> JSONResponse | None:
-    """OpenAI's clients expect a 404 for this one mistake."""
-    try:
-        renderer.check_model(body)
-    except InputError as error:
-        return JSONResponse({"error": {"message": str(error), "type": "NotFoundError", "param": error.field}}, 404)
-    return None

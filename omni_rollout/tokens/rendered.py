@@ -19,7 +19,7 @@ from omni_rollout.base.errors import InputError
 from omni_rollout.base.token_ids import check_vocabulary, normalize_token_ids
 from omni_rollout.base.validation import as_dict
 from omni_rollout.tokens.faults import refusing
-from omni_rollout.tokens.prompt import UNUSED, Prompt, PromptMaker
+from omni_rollout.tokens.prompt import UNUSED, PromptMaker, TokenPrompt
 from omni_rollout.tokens.video_timing import timed_as_by_a_trainer
 
 # What vLLM's renderer says about delivery, which is the server's business.
@@ -53,7 +53,7 @@ class RenderedReader:
         self._prompts = prompts
         self._examples: dict[str, tuple[Any, int]] = {}
 
-    async def read(self, request: Request) -> Prompt:
+    async def read(self, request: Request) -> TokenPrompt:
         rendered, model = request.prompt_ids, self._prompts.model
         given_twice = ("image_data", "video_data", "mm_processor_kwargs", "prompt_mask")
         request.refuse(*UNUSED, *given_twice, model="a rendered request")
@@ -65,7 +65,7 @@ class RenderedReader:
             validate_cache_salt(salt := rendered.get("cache_salt"))
         if not rendered.get("features"):
             self._prompts.check_media(token_ids, set())
-            return Prompt(tokens_input(token_ids, cache_salt=salt))
+            return TokenPrompt(tokens_input(token_ids, cache_salt=salt))
         with refusing("features"):
             features = MultiModalFeatures.model_validate(rendered["features"])
             self._prompts.check_media(token_ids, {kind for kind, hashes in features.mm_hashes.items() if hashes})
@@ -82,9 +82,9 @@ class RenderedReader:
                 ranges = rendered["features"]["mm_placeholders"][kind]
                 places[kind] = [_checked_range(place, token_ids, filler) for place in ranges]
             if not items:
-                return Prompt(tokens_input(token_ids, cache_salt=salt))
+                return TokenPrompt(tokens_input(token_ids, cache_salt=salt))
             engine_input = mm_input(token_ids, MultiModalKwargsItems(items), hashes, places, cache_salt=salt)
-            return Prompt(timed_as_by_a_trainer(engine_input, model), needs_trial=True)
+            return TokenPrompt(timed_as_by_a_trainer(engine_input, model), has_foreign_media=True)
 
     async def _example(self, kind: str) -> tuple[Any, int]:
         """An item from this engine's own processor, and the token that its embeddings replace."""

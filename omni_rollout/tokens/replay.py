@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from omni_rollout.api.outputs import Replay
 from omni_rollout.api.request import Request
 from omni_rollout.api.token_output import TokenOutput
 from omni_rollout.base.devices import default_device
@@ -16,10 +17,8 @@ from omni_rollout.base.errors import InputError
 from omni_rollout.base.media import read_images
 from omni_rollout.base.token_ids import drop_masked, normalize_token_ids
 from omni_rollout.base.validation import as_dict
-from omni_rollout.diffusion.replay import Replay
 from omni_rollout.tokens.distribution import sampled_log_probs
 from omni_rollout.tokens.placeholders import find_runs
-from omni_rollout.tokens.reference import auto_class
 from omni_rollout.tokens.settings import read_settings
 from omni_rollout.tokens.video import describe, read_videos
 
@@ -129,3 +128,10 @@ class TokenReplayCheck:
         configured = self.policy.generation_config.eos_token_id
         own = getattr(self._processor, "tokenizer", self._processor).eos_token_id
         return {own, *(configured if isinstance(configured, list) else [configured])} - {None}
+
+
+def auto_class(config: Any) -> Any:
+    """The class that loads a checkpoint with this config."""
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM

@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeI
 
 from omni_rollout.api.token_output import SEEDS
 from omni_rollout.base.errors import InputError
-from omni_rollout.base.validation import parse
+from omni_rollout.base.validation import Strict, parse
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Texts = Annotated[
@@ -29,9 +29,7 @@ class Guidance(BaseModel):
     json_object: bool | None = None
 
 
-class TokenSettings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
+class TokenSettings(Strict, allow_inf_nan=False):
     n: Annotated[int, Field(ge=1, le=4096)] = 1
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -62,9 +60,7 @@ class TokenSettings(BaseModel):
         return not (self.structured_outputs or self.bad_words or self.presence_penalty or self.frequency_penalty)
 
 
-class BeamSettings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
+class BeamSettings(Strict, allow_inf_nan=False):
     beam_width: PositiveInt
     max_tokens: PositiveInt | None = None
     length_penalty: float = 1.0
@@ -73,9 +69,7 @@ class BeamSettings(BaseModel):
     skip_special_tokens: bool = True
 
 
-class PoolingSettings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
+class PoolingSettings(Strict):
     task: str | None = None
     dimensions: PositiveInt | None = None
     use_activation: bool | None = None

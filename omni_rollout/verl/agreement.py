@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from omni_rollout.api.config import is_dummy
 from omni_rollout.base.validation import as_dict
 
 # The trainer replays with its own copies of these, under `model.pipeline` and `model.algo`.
@@ -41,7 +42,7 @@ def disagreements(rollout: Mapping[str, Any], model: Any, architecture: str | No
 
 def dummy_load_doubts(rollout: Mapping[str, Any], model: Any) -> Iterator[str]:
     """A replica is not told the trainer's strategy, and the trainer's own error names no key."""
-    if "pipeline" in rollout and _get(model, "lora_rank") and "dummy" in str(rollout.get("load_format")):
+    if "pipeline" in rollout and _get(model, "lora_rank") and is_dummy(rollout.get("load_format")):
         yield (
             "verl-omni can send a LoRA's base weights only with strategy=fsdp2 and no layered_summon; "
             "if its first sync fails, set rollout.load_format=safetensors"

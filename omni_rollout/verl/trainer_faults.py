@@ -7,6 +7,7 @@ from omegaconf import DictConfig, OmegaConf
 from pydantic import BaseModel
 from torch import nn
 
+from omni_rollout.api.config import is_dummy
 from omni_rollout.base.validation import parse
 from omni_rollout.weights.lora_config import ALL_LINEAR, LoraSettings
 
@@ -37,7 +38,7 @@ class Trainer(BaseModel):
         if not model.get("lora_rank"):
             return
         summons = rollout.get("layered_summon")
-        if "dummy" in str(rollout.get("load_format")) and (summons or self.strategy == "fsdp"):
+        if is_dummy(rollout.get("load_format")) and (summons or self.strategy == "fsdp"):
             how = "layered_summon" if summons else "strategy=fsdp"
             yield f"with {how}, verl-omni cannot send a LoRA's base weights; set rollout.load_format=safetensors"
         if summons or self.strategy == "fsdp2":

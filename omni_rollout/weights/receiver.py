@@ -53,7 +53,7 @@ def receive_buckets(
     After a failure the remaining messages are still acknowledged, so that the sender ends, and then it is raised.
     """
     failure: Exception | None = None
-    with _Connection(path, timeout) as connection:
+    with _SenderSocket(path, timeout) as connection:
         buffer: Tensor | None = None
         last = False
         while not last:
@@ -107,11 +107,11 @@ def release_sender(link: SyncLink, stop: threading.Event) -> None:
                     deadline = time.monotonic() + RESCUE_SECONDS
 
 
-class _Connection:
+class _SenderSocket:
     def __init__(self, path: Path, timeout: float) -> None:
         self.path, self.timeout = path, timeout
 
-    def __enter__(self) -> "_Connection":
+    def __enter__(self) -> "_SenderSocket":
         deadline = time.monotonic() + self.timeout
         while not is_our_socket(self.path):
             if time.monotonic() > deadline:

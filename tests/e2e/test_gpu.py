@@ -13,7 +13,7 @@ from omni_rollout import ReplayCheck, push_weights
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.api.request import Request
 from omni_rollout.diffusion.denoiser import Denoiser
-from omni_rollout.diffusion.job import JobMaker
+from omni_rollout.diffusion.job import DiffusionJobMaker
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.pipelines.requests import tokenize_prompts
 from omni_rollout.server.blocking import BlockingServer
@@ -105,7 +105,7 @@ def test_the_loops_own_part_of_a_step_never_waits_for_the_device(tiny_qwen, monk
     monkeypatch.setattr(family, "predict", lambda transformer, latents, *_: latents.cos())
     sent = Request(**tokenize_prompts(family, "a red fox", " "), sampling_params=SMALL | {"output_type": "latent"})
     denoiser = Denoiser(family, config.options, 4096)
-    runs = [denoiser.begin(job) for job in JobMaker(family, config, 1).group(sent, 4, ())]
+    runs = [denoiser.begin(job) for job in DiffusionJobMaker(family, config, 1).group(sent, 4, ())]
     torch.cuda.set_sync_debug_mode("error")
     try:
         for _ in range(SMALL["num_inference_steps"]):

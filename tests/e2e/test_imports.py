@@ -5,7 +5,7 @@ import sys
 
 
 def test_the_replay_check_loads_neither_vllm_nor_ray():
-    code = "import sys, omni_rollout.diffusion.replay; sys.exit(' '.join({'vllm', 'vllm_omni', 'ray'} & set(sys.modules)) or 0)"
+    code = "import sys, omni_rollout.diffusion.replay; assert not {'vllm', 'vllm_omni', 'ray'} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -1,0 +1,12 @@
+"""What `doctor` checks. Each check yields lines of its report."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Literal["ok", "warn", "FAIL"]
+    topic: str
+    message: str
+    """Unless all is well, it ends by saying what to do."""

@@ -2,24 +2,24 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import safetensors
 from omegaconf import DictConfig
 
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.base.errors import InputError
-from omni_rollout.cli.checks.finding import Finding
+from omni_rollout.cli.checks import Finding
+from omni_rollout.diffusion.trainer_requests import check_trainer_requests
 from omni_rollout.pipelines.checkpoint import locate
-from omni_rollout.pipelines.registry import family_class, open_family
+from omni_rollout.pipelines.family import Family
+from omni_rollout.pipelines.hub import cached
+from omni_rollout.pipelines.registry import family_class, open_family, read_settings
 from omni_rollout.pipelines.weight_files import weight_files
-from omni_rollout.sampling.settings import SamplingSettings, resolve_settings
+from omni_rollout.sampling.settings import SamplingSettings
 from omni_rollout.verl.agreement import disagreements
 from omni_rollout.verl.keys import unknown_keys
 from omni_rollout.verl.trainer_faults import Trainer
-
-if TYPE_CHECKING:
-    from omni_rollout.pipelines.family import Family
 
 
 def check_checkpoint(recipe: dict[str, Any]) -> Iterator[Finding]:
@@ -57,7 +57,8 @@ def check_config(recipe: dict[str, Any], whole: DictConfig) -> Iterator[Finding]
     engine_arguments(config, config.model.path, {})
     family = _family(config) if model.get("path") else None
     architecture = family.checkpoint.architecture if family else config.model.architecture
-    settings = _checked_settings(config, family)
+    check_trainer_requests(config, family)
+    settings = read_settings(config.sampling_defaults | {"logprobs": rollout.get("calculate_log_probs")}, family)
     faults = [
         *disagreements(rollout, model, architecture),
         *trainer.faults(rollout, model, family.checkpoint.empty("transformer") if family else None),
@@ -75,7 +76,7 @@ def check_config(recipe: dict[str, Any], whole: DictConfig) -> Iterator[Finding]
         yield Finding("ok", "config", f"{settings.algorithm}, {size}, {config.rollout.dtype}")
 
 
-def _family(config: ServerConfig) -> "Family | None":
+def _family(config: ServerConfig) -> Family | None:
     if config.model.architecture:
         family_class(config.model.architecture)
     try:
@@ -84,15 +85,6 @@ def _family(config: ServerConfig) -> "Family | None":
         # The checkpoint's own check says why. Most of a config can be judged without it.
         return None
     return open_family(folder, config.model.architecture) if folder else None
-
-
-def _checked_settings(config: ServerConfig, family: "Family | None") -> SamplingSettings:
-    """Those for training, after the checks that a launch makes."""
-    from omni_rollout.diffusion.trainer_requests import check_trainer_requests
-
-    check_trainer_requests(config, family)
-    given = config.sampling_defaults | {"logprobs": config.given.get("calculate_log_probs")}
-    return family.check_settings(resolve_settings(given, family.defaults)) if family else resolve_settings(given, {})
 
 
 def _trainer_faults(rollout: dict[str, Any], settings: SamplingSettings, architecture: str | None) -> Iterator[str]:
@@ -110,8 +102,6 @@ def _trainer_faults(rollout: dict[str, Any], settings: SamplingSettings, archite
 
 def _on_disk(path: str) -> Path | None:
     """A checkpoint is never downloaded just to be checked."""
-    from omni_rollout.pipelines.hub import cached
-
     parts = Path(path).parts
     if len(parts) != 2 or path.startswith((".", "/", "~")) or Path(parts[0]).is_dir():
         return locate(path)

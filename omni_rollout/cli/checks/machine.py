@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from packaging.requirements import Requirement
 
-from omni_rollout.cli.checks.finding import Finding
+from omni_rollout.cli.checks import Finding
 from omni_rollout.verl.versions import TRIED, installed, misfits
 
 PACKAGE = "omni-rollout"

@@ -2,11 +2,20 @@
 
 import asyncio
 import contextlib
+import inspect
 import time
 
 import torch
 
-from omni_rollout import DiffusionOutput, GroupOutput, InputError, RolloutPool, WeightSyncError
+from omni_rollout import (
+    DiffusionOutput,
+    GroupOutput,
+    InputError,
+    RolloutPool,
+    RolloutServer,
+    UnavailableError,
+    WeightSyncError,
+)
 from omni_rollout.api.failure import ReplicaLost
 
 QUICK = {"backoff": 0.001, "max_backoff": 0.01, "health_interval": 0.01}
@@ -19,9 +28,10 @@ class FakeServer:
         self.weights, self.adapter, self.version = dict(cluster.checkpoint), {}, 0
         self.running, self.interrupted, self.tasks, self.told = set(), set(), set(), []
         self.closed = self.frozen = self.killed = False
-        self.fault = self.global_steps = None
+        self.fault, self.global_steps, self.asleep = None, None, set()
 
     def call(self, method, *args, **kwargs):
+        inspect.signature(getattr(RolloutServer, method)).bind(self, *args, **kwargs)
         task = asyncio.ensure_future(self._answer(method, args, kwargs))
         self.tasks.add(task)
         task.add_done_callback(self.tasks.discard)
@@ -37,7 +47,7 @@ class FakeServer:
             raise ReplicaLost("the process has gone")
         self.told.append(method)
         await self.cluster.before(self, method, kwargs)
-        result = await getattr(self, method)(*args, **kwargs) if hasattr(self, method) else None
+        result = await getattr(self, method)(*args, **kwargs)
         if self.frozen:
             await asyncio.Event().wait()
         return result
@@ -50,6 +60,8 @@ class FakeServer:
         return GroupOutput.gather(request_id, samples)
 
     async def _run(self, prompt_ids, settings, request_id, n, partial, tree=False):
+        if self.asleep and not self.closed:
+            raise UnavailableError("the server is asleep")
         if not prompt_ids:
             raise InputError("is empty", "prompt_ids")
         seeds = [settings["seed"] + (0 if tree else index) for index in range(n)]
@@ -94,7 +106,7 @@ class FakeServer:
         return self._report(version)
 
     def _report(self, version):
-        self.version = version
+        self.version, self.asleep = version, self.asleep - {"weights"}
         return {"missing": 0, "fingerprint": repr((self.weights, self.adapter)), "policy_version": version}
 
     async def abort_request(self, request_id, reset_prefix_cache):
@@ -107,6 +119,21 @@ class FakeServer:
 
     async def resume(self):
         self.closed = False
+
+    async def sleep(self):
+        self.asleep = {"weights", "kv_cache"}
+
+    async def wake_up(self, tags):
+        self.asleep -= set(tags)
+
+    async def check_health(self):
+        if self.fault is not None:
+            raise UnavailableError(self.fault)
+
+    async def launch_server(self):
+        pass
+
+    shutdown = reset_prefix_cache = launch_server
 
     async def set_global_steps(self, global_steps):
         self.global_steps = global_steps

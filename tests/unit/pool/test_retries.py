@@ -77,7 +77,7 @@ def test_a_failing_group_is_halved_until_the_bad_sample_stands_alone():
 def test_the_wait_between_rounds_doubles_up_to_its_limit(monkeypatch):
     waits = []
     monkeypatch.setattr(
-        "omni_rollout.pool.retries.Collector._note_retry", lambda _, state: waits.append(state.upcoming_sleep)
+        "omni_rollout.pool.retries.Retrier._note_retry", lambda _, state: waits.append(state.upcoming_sleep)
     )
     monkeypatch.setattr("random.random", lambda: 0)
     with fake_pool(max_attempts=6) as (pool, cluster):

@@ -10,7 +10,7 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from omni_rollout import InputError, RolloutPool, UnavailableError
-from omni_rollout.pool.request import Defaults, Order
+from omni_rollout.pool.request import PoolRequest, RequestDefaults
 from tests.unit.pool.fakes import FakeCluster, fake_pool, request, seeds, wait_until
 
 
@@ -98,7 +98,7 @@ def test_requests_that_differ_in_one_pixel_are_not_identical(form):
     changed = pixels.copy()
     changed[32, 32, 1] = 1
     first, again, other = (
-        Order.read(request(seed=0) | {"image_data": [form(image)]}, True, Defaults()).identity()
+        PoolRequest.read(request(seed=0) | {"image_data": [form(image)]}, True, RequestDefaults()).identity()
         for image in (pixels, pixels.copy(), changed)
     )
     assert first == again != other
@@ -132,7 +132,7 @@ def test_metrics_reach_a_dict_prometheus_and_the_callback(caplog):
 def test_misuse_is_named():
     with pytest.raises(InputError, match="max_attempt: unknown key; did you mean 'max_attempts'"):
         RolloutPool({}, {"path": "a/model"}, max_attempt=2)
-    with pytest.raises(InputError, match="replicas: must be a positive integer"):
+    with pytest.raises(InputError, match="replicas: must be an integer from 1"):
         RolloutPool({}, {"path": "a/model"}, 0)
     pool = RolloutPool({}, {"path": "a/model"}, _cluster=FakeCluster())
     with pytest.raises(UnavailableError, match="call start first"):

@@ -21,7 +21,10 @@ def test_the_trainers_keys_arrive_and_the_engines_win(tmp_path):
 
 @pytest.mark.parametrize(
     ("overrides", "message"),
-    [({"logprobs_mode": "raw_logprobs"}, "cannot be changed"), ({"max_modl_len": 5}, "did you mean 'max_model_len'")],
+    [
+        ({"logprobs_mode": "raw_logprobs"}, "cannot be 'raw_logprobs'"),
+        ({"max_modl_len": 5}, "did you mean 'max_model_len'"),
+    ],
 )
 def test_a_bad_option_is_named(tmp_path, overrides, message):
     with pytest.raises(InputError, match=message):

@@ -17,7 +17,7 @@ from omni_rollout.tiny.tokenizer import byte_tokenizer
 from omni_rollout.tokens.chat import check_messages, with_images
 from omni_rollout.tokens.distribution import sampled_log_probs
 from omni_rollout.tokens.placeholders import expand_mask, find_runs
-from omni_rollout.tokens.progress import Partial, Progress
+from omni_rollout.tokens.progress import Completion, TokenPartialState
 from omni_rollout.tokens.settings import read_settings
 from omni_rollout.tokens.text import completion_text, ends_in_stop
 from omni_rollout.tokens.video import read_videos
@@ -64,10 +64,12 @@ def test_a_bad_setting_is_named(bad):
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 2)), max_size=6))
 def test_spans_give_each_token_its_version(pieces):
-    progress = Progress()
+    progress = Completion()
     for count, version in pieces:
-        stored = Partial(prompt_key="", settings={}, samples=[progress.extended([7] * count, [-1.0] * count, version)])
-        (progress,) = Partial.read(json.loads(json.dumps(stored.model_dump()))).samples
+        stored = TokenPartialState(
+            prompt_key="", settings={}, samples=[progress.extended([7] * count, [-1.0] * count, version)]
+        )
+        (progress,) = TokenPartialState.read(json.loads(json.dumps(stored.model_dump()))).samples
     versions = [version for count, version in pieces for _ in range(count)]
     runs = [(version, len(list(run))) for version, run in itertools.groupby(versions)]
     assert [(span.policy_version, span.end - span.start) for span in progress.spans] == runs
@@ -76,15 +78,15 @@ def test_spans_give_each_token_its_version(pieces):
 def test_the_first_format_is_read_and_a_damaged_or_later_one_is_refused():
     sample = {"token_ids": [4], "log_probs": [-0.5], "spans": [{"start": 0, "end": 1, "policy_version": 2}]}
     stored = {"format_version": 1, "prompt_key": "00", "settings": {}, "samples": [sample]}
-    assert Partial.read(stored).samples[0].token_ids == [4]
+    assert TokenPartialState.read(stored).samples[0].token_ids == [4]
     for message, bad in [
         ("format version 2", stored | {"format_version": 2}),
         ("do not match", stored | {"samples": [sample | {"log_probs": []}]}),
-        ("samples.0.token_ids", stored | {"samples": [sample | {"token_ids": ["x"]}]}),
+        ("resume_from.samples.0.token_ids", stored | {"samples": [sample | {"token_ids": ["x"]}]}),
         ("must be the `partial`", [4]),
     ]:
         with pytest.raises(InputError, match=message):
-            Partial.read(bad)
+            TokenPartialState.read(bad)
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(1, 4), st.booleans()), max_size=4))
@@ -109,7 +111,7 @@ def test_text_ends_at_the_first_stop_string(text, stop, include):
     tokens = TOKENIZER.encode(text)
     count = next((n for n in range(1, len(tokens) + 1) if ends_in_stop(TOKENIZER, tokens[:n], settings)), None)
     assert (count is not None) == (stop in text)
-    progress = Progress(token_ids=tokens[:count], finish_reason="stop" if count else "length")
+    progress = Completion(token_ids=tokens[:count], finish_reason="stop" if count else "length")
     before, found, _ = text.partition(stop)
     assert completion_text(TOKENIZER, progress, settings, set()) == before + found * include
 
@@ -165,7 +167,7 @@ def test_a_chat_cannot_make_the_renderer_fetch():
 @pytest.mark.parametrize("name", [name for name in vars(TokenMethods) if not name.startswith("_")])
 def test_each_method_says_that_it_needs_a_token_engine(name):
     server = TokenMethods()
-    server._life = SimpleNamespace(engine=object())
+    server._supervisor = SimpleNamespace(engine=object())
     arguments = {"generate_for_partial": ([1], {}, "a"), "render": ({},)}.get(name, ())
 
     async def call():

@@ -9,11 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
+from omni_rollout.api.command_line import refuse_changes
 from omni_rollout.api.config import ProfilerConfig, ServerConfig
 from omni_rollout.api.request import Request
 from omni_rollout.base.errors import InputError
-from omni_rollout.diffusion.job import JobMaker
-from omni_rollout.diffusion.refusals import refuse_rollout_keys
+from omni_rollout.diffusion.job import DiffusionJobMaker
+from omni_rollout.diffusion.refusals import INEXACT, UNSERVED
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.pipelines.requests import tokenize_prompts
 from omni_rollout.sampling.plan import choose_window
@@ -28,7 +29,7 @@ WINDOW = {"sde_window_size": 2, "sde_window_range": [0, 5]}
 
 
 def job(rollout, model=None, **sampling_params):
-    maker = JobMaker(FAMILY, ServerConfig.read(rollout, {"path": TOY_MODEL, **(model or {})}), 1)
+    maker = DiffusionJobMaker(FAMILY, ServerConfig.read(rollout, {"path": TOY_MODEL, **(model or {})}), 1)
     return maker.single(Request(**tokenize_prompts(FAMILY, "a fox"), sampling_params=sampling_params))
 
 
@@ -112,9 +113,9 @@ def test_every_spelling_of_a_dummy_load_is_treated_as_dummy_is(given, mode):
     [("quantization", None, "fp8"), ("ring_degree", 1, 2), ("mtp", {"enable": False}, {"enable": True})],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(key, off, on):
-    refuse_rollout_keys({key: off})
+    refuse_changes(INEXACT | UNSERVED, {key: off}, "")
     with pytest.raises(InputError, match=f"^{key}"):
-        refuse_rollout_keys({key: on})
+        refuse_changes(INEXACT | UNSERVED, {key: on}, "")
 
 
 def test_a_newer_rollout_key_is_reported_and_the_manual_lists_the_known_ones():

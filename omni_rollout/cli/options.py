@@ -1,0 +1,12 @@
+"""The arguments that several commands take."""
+
+from typing import Annotated
+
+import typer
+
+Overrides = Annotated[list[str] | None, typer.Argument(help="Settings, as key=value.", show_default=False)]
+Model = Annotated[str | None, typer.Option(help="A checkpoint's folder, or its name on the hub.")]
+Config = Annotated[str | None, typer.Option(help="A YAML file, or a shipped recipe's name.")]
+Replicas = Annotated[int, typer.Option(min=1, help="How many engines to run.")]
+RayAddress = Annotated[str | None, typer.Option(help="A Ray cluster to use, instead of a local one.")]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Show the engines' logs.")]
