@@ -3,9 +3,11 @@
 import asyncio
 import gc
 import os
+import pickle
 import re
 import shutil
 import sys
+import threading
 import time
 from collections import Counter
 from pathlib import Path
@@ -19,6 +21,7 @@ from safetensors.torch import load_file, save_file
 
 from omni_rollout import EngineError, InputError, ReplayCheck, RolloutServer, UnavailableError, push_weights
 from omni_rollout.api.config import ServerConfig
+from omni_rollout.pipelines.qwen_image import QwenImage
 from omni_rollout.server.blocking import BlockingServer
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tiny.shapes import TOY_MODEL
@@ -32,6 +35,7 @@ from tests.e2e.support import (
     disturb,
     request,
     start_and_step,
+    submit_together,
     wait_until,
 )
 
@@ -158,6 +162,65 @@ def test_a_lost_device_is_a_dead_engine_and_another_error_is_not(tiny_qwen, monk
         monkeypatch.undo()
 
 
+def test_a_pass_that_fails_is_halved_until_the_request_at_fault_stands_alone(tiny_qwen, monkeypatch):
+    predict, sizes = QwenImage.predict, []
+
+    def with_faults(family, transformer, latents, timesteps, batch, settings):
+        sizes.append(len(latents))
+        if len(latents) > 4:
+            raise torch.OutOfMemoryError
+        if batch["prompt_embeds"].shape[1] == fatal_length:
+            raise ValueError("this prompt")
+        return predict(family, transformer, latents, timesteps, batch, settings)
+
+    with BlockingServer(FLOAT32, {"path": tiny_qwen}) as server:
+        *good, bad = [request(server, "a fox!" if seed == 7 else "a fox", None, seed=seed) for seed in range(8)]
+        expected, fatal_length = [server.generate(**sent) for sent in good], len(bad["prompt_ids"]) - 34
+        monkeypatch.setattr(QwenImage, "predict", with_faults)
+        *futures, failing = submit_together(server, [*good, bad])
+        for future, sample in zip(futures, expected, strict=True):
+            assert_same_sample(future.result(), sample)
+        with pytest.raises(EngineError, match="this prompt"):
+            failing.result()
+    assert max(sizes) > 4 >= max(sizes[-4:])
+
+
+def test_a_step_that_never_ends_is_a_dead_engine(tiny_qwen, monkeypatch):
+    released = threading.Event()
+    with BlockingServer(
+        FLOAT32 | {"engine_kwargs": {"omni_rollout": {"stall_timeout": 3}}}, {"path": tiny_qwen}
+    ) as server:
+        monkeypatch.setattr(QwenImage, "predict", lambda family, transformer, latents, *_: released.wait() * latents)
+        try:
+            with pytest.raises(EngineError, match="stall_timeout"):
+                server.generate(**request(server))
+        finally:
+            released.set()
+        assert server.errored()
+
+
+def test_an_aborted_output_that_the_first_release_pickled_still_resumes():
+    stored = pickle.loads((Path(__file__).parents[2] / "fixtures" / "partial_v1_toy.pickle").read_bytes())
+    sent, partial = stored["request"], stored["aborted"].partial
+    with BlockingServer(FLOAT32, {"path": TOY_MODEL}) as server:
+        resumed = server.generate(**sent, resume_from=partial)
+        assert server.get_stats()["steps"] == 40 - partial.steps_done == 38
+        assert_same_sample(resumed, server.generate(**sent))
+        with pytest.raises(InputError, match="was made for another prompt"):
+            server.generate(**sent | server.tokenize("a blue circle", " "), resume_from=partial)
+    torch.testing.assert_close(resumed.diffusion_output[:, ::4, ::4], stored["whole"], atol=1e-3, rtol=0)
+
+
+def test_the_trajectory_that_the_worker_stacks_is_the_one_that_the_caller_gets(tiny_qwen, monkeypatch):
+    from omni_rollout.diffusion import pipeline
+
+    results, collect = [], pipeline.collect
+    monkeypatch.setattr(pipeline, "collect", lambda *arguments: results.append(collect(*arguments)) or results[-1])
+    with BlockingServer(FLOAT32, {"path": tiny_qwen}) as server:
+        output = server.generate(**request(server))
+    assert output.extra_fields["all_latents"].data_ptr() == results[0]["fields"]["all_latents"].data_ptr()
+
+
 @pytest.mark.parametrize("trainer_starts", ["before", "after"])
 def test_a_trainer_in_the_same_process_has_its_own_process_groups(tiny_qwen, monkeypatch, trainer_starts):
     dist = torch.distributed
@@ -261,7 +324,10 @@ def test_two_ranks_from_a_dummy_load_to_a_workers_death(ray_cluster, tiny_qwen):
     with pytest.raises(UnavailableError, match="no weights have been synced"):
         server.generate(**sent)
     assert push_weights(server.handle, check.transformer, bucket_bytes=2**16)["buckets"] > 2
-    assert check(server.generate(**sent), **sent).cause is None
+    output = server.generate(**sent)
+    assert check(output, **sent).cause is None
+    for tensor in filter(torch.is_tensor, [output.diffusion_output, *output.extra_fields.values()]):
+        assert (tensor.untyped_storage().nbytes(), tensor.is_inference()) == (tensor.nbytes, False)
 
     long = request(server, **LONG)
     running = start_and_step(server, long)

@@ -1,4 +1,4 @@
-"""A pool of two real engines, one on each node of a Ray cluster. The last tests end and freeze them."""
+"""A pool of two real engines, one on each node of a Ray cluster. Each test starts from the same state."""
 
 import base64
 import io
@@ -53,15 +53,18 @@ def second_node(ray_cluster):
 
 
 @pytest.fixture(scope="module")
-def pool(second_node, tmp_path_factory):
-    launched = tmp_path_factory.mktemp("launched")
+def worker_flag(tmp_path_factory):
+    """While this file exists, a new replica gets a worker process of its own, which doubles the time of its launch."""
+    flag = tmp_path_factory.mktemp("pool") / "separate-workers"
+    flag.touch()
+    return flag
 
+
+@pytest.fixture(scope="module")
+def shared_pool(second_node, worker_flag):
     class Server(RolloutServer):
-        """A worker process of its own doubles the time of a launch, so replacements go without."""
-
         def __init__(self, config, model_config, replica_rank):
-            if not (launched / str(replica_rank)).exists():
-                (launched / str(replica_rank)).touch()
+            if worker_flag.exists():
                 config["engine_kwargs"]["vllm_omni"] = {"distributed_executor_backend": "mp"}
             super().__init__(config, model_config, replica_rank=replica_rank)
 
@@ -70,18 +73,47 @@ def pool(second_node, tmp_path_factory):
     with RolloutPool(
         {"dtype": "float32"}, {"path": TOY_MODEL}, server_class=Server, health_interval=0.2, health_timeout=8, **options
     ) as pool:
+        worker_flag.unlink()
         yield pool
 
 
+@pytest.fixture
+def pool(shared_pool, undisturbed):
+    """Two replicas that serve the weights "a" and the adapter, whatever the last test did."""
+    shared_pool.wake_up()
+    shared_pool.resume()
+    wait_until(lambda: len(shared_pool.servers) == 2)
+    shared_pool.update_weights(WEIGHTS["a"])
+    return shared_pool
+
+
+@pytest.fixture
+def separate_workers(pool, worker_flag):
+    together = [server for server in pool.servers if worker_of(server) == process_of(server)]
+    worker_flag.touch()
+    for server in together:
+        ray.kill(server)
+    wait_until(lambda: len({*pool.servers} - {*together}) == 2)
+    worker_flag.unlink()
+
+
+@pytest.fixture
+def grown(pool):
+    """How much one of the pool's counters has grown in this test."""
+    before = pool.metrics()
+    return lambda name: pool.metrics()[name] - before[name]
+
+
 @pytest.fixture(scope="module")
-def requests(pool):
-    prompts = [pool.tokenize(f"a {colour} circle", " ") for colour in ("red", "blue")]
+def requests(shared_pool):
+    prompts = [shared_pool.tokenize(f"a {colour} circle", " ") for colour in ("red", "blue")]
     return [prompt | {"sampling_params": SETTINGS | {"seed": 10 * i}, "n": 2} for i, prompt in enumerate(prompts)]
 
 
 @pytest.fixture(scope="module")
-def undisturbed(pool, requests):
-    """The samples under each set of weights. The pool is left with "a", and keeps the adapter throughout."""
+def undisturbed(shared_pool, requests):
+    """The samples under each set of weights. The pool keeps the adapter from here on."""
+    pool = shared_pool
     results = {"checkpoint": pool.generate_groups(requests)}
     outputs, inputs = CHECKPOINT[f"{ADAPTED}.weight"].shape
     adapter = {"lora_A": torch.eye(4, inputs), "lora_B": torch.eye(outputs, 4)}
@@ -113,7 +145,7 @@ def test_replicas_start_together_on_two_nodes_and_share_the_cores(pool):
 
 def test_groups_come_in_order_and_equal_a_servers_own(pool, requests, undisturbed):
     direct = [ray.get(pool.servers[0].generate_group.remote(**each, request_id="direct")) for each in requests]
-    assert_same(undisturbed["a"], [group.samples() for group in direct], pool.policy_version)
+    assert_same([group.samples() for group in direct], undisturbed["a"], pool.policy_version)
     assert undisturbed["a"][0][0].diffusion_output.dtype == torch.uint8
     assert pool.metrics()["engine_prompt_cache_hits"] > 0
 
@@ -133,30 +165,37 @@ def test_cancelled_work_continues_from_its_partial_state(pool, requests, undistu
     assert after["engine_steps"] - before["engine_steps"] == 4 * SETTINGS["num_inference_steps"]
 
 
-def test_one_poisoned_request_among_64_fails_alone(pool):
+def test_an_update_wakes_the_weights_of_a_half_woken_pool(pool, requests, undisturbed, threads):
+    pool.sleep()
+    pool.wake_up(["kv_cache"])
+    version = pool.update_weights(WEIGHTS["b"])["policy_version"]
+    assert_same(threads.submit(pool.generate_groups, requests).result(120), undisturbed["b"], version)
+
+
+def test_one_poisoned_request_among_64_fails_alone(pool, grown):
     prompt = pool.tokenize("a green square")
     batch = [prompt | {"sampling_params": TINY | {"seed": seed}} for seed in range(64)]
     batch[41]["sampling_params"]["noise_level"] = 1e30
     with pytest.raises(SamplingError, match="request 41 failed after 4 attempt") as raised:
         pool.generate(batch)
     assert [sample and sample.settings["seed"] for sample in raised.value.samples] == [*range(41), None, *range(42, 64)]
-    assert (raised.value.failures[0].status, pool.metrics()["replicas_lost"]) == ("engine_error", 0)
+    assert (raised.value.failures[0].status, grown("replicas_lost")) == ("engine_error", 0)
 
 
-def test_a_long_prompt_is_refused_or_truncated_and_counted(pool):
+def test_a_long_prompt_is_refused_or_truncated_and_counted(pool, grown):
     long = pool.tokenize("a red circle " * 20) | {"sampling_params": TINY | {"max_sequence_length": 16}}
     with pytest.raises(InputError, match="over the limit"):
         pool.generate([long])
     pool.generate([long | {"sampling_params": long["sampling_params"] | {"truncate_prompt": True}}])
-    assert pool.metrics()["truncated"] == 1
+    assert grown("truncated") == 1
 
 
-def test_a_refused_update_leaves_the_weights_as_they_were(pool, requests, undisturbed):
+def test_a_refused_update_leaves_the_weights_as_they_were(pool, requests, undisturbed, grown):
     version = pool.policy_version
     with pytest.raises(WeightSyncError, match="no tensor nonsense"):
         pool.update_weights(WEIGHTS["b"] | {"nonsense": torch.zeros(1)})
     assert_same(pool.generate_groups(requests), undisturbed["a"], version)
-    assert pool.metrics()["replicas_lost"] == 0
+    assert grown("replicas_lost") == 0
 
 
 def test_2000_queued_requests_finish_in_bounded_memory(pool, threads):
@@ -228,14 +267,14 @@ assert not ray.is_initialized()
     assert ray.is_initialized()
 
 
-def test_workers_end_mid_batch_and_mid_update(pool, requests, undisturbed, threads):
+def test_workers_end_mid_batch_and_mid_update(pool, separate_workers, requests, undisturbed, threads, grown):
     servers, version = pool.servers, pool.policy_version
     workers, actors = list(map(worker_of, servers)), list(map(process_of, servers))
     assert not {*workers} & {*actors}
     batch = start_batch(pool, requests, threads)
     workers[0].kill()
     assert_same(batch.result(), undisturbed["a"], version)
-    assert pool.metrics()["rerouted"] == 1
+    assert grown("rerouted") == 1
 
     workers[1].suspend()
     update = threads.submit(pool.update_weights, WEIGHTS["b"])
@@ -248,8 +287,7 @@ def test_workers_end_mid_batch_and_mid_update(pool, requests, undisturbed, threa
 
 
 def test_an_actor_ends_and_another_freezes_mid_batch(pool, requests, undisturbed, threads):
-    version = pool.update_weights(WEIGHTS["a"])["policy_version"]
-    servers, before = pool.servers, pool.metrics()
+    servers, version, before = pool.servers, pool.policy_version, pool.metrics()
     ended, frozen = map(process_of, servers)
     batch = start_batch(pool, requests, threads)
     frozen.suspend()
@@ -263,10 +301,10 @@ def test_an_actor_ends_and_another_freezes_mid_batch(pool, requests, undisturbed
 def test_an_actor_ends_and_another_freezes_mid_update(pool, requests, undisturbed, threads):
     def signal_after_writing(number):
         def arm(_):
-            from omni_rollout.weights.policy import Policy
+            from omni_rollout.server import supervisor
 
-            load = Policy.load
-            Policy.load = lambda *arguments: (load(*arguments), os.kill(os.getpid(), number))[0]
+            # In the actor, wherever its worker is.
+            supervisor.combine_reports = lambda *_: os.kill(os.getpid(), number)
 
         return arm
 

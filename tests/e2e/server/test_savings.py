@@ -2,7 +2,6 @@ import pickle
 
 import pytest
 import torch
-from torch.nn import functional as F
 
 from omni_rollout import InputError
 from tests.e2e.support import Counts, assert_same_sample, disturb, generate_together, request
@@ -90,12 +89,10 @@ def test_a_short_tail_keeps_the_window_and_saves_passes(server, check):
     assert check(short, **sent).ok
 
 
-def test_a_group_is_at_most_half_the_bytes_of_padded_outputs(server):
-    group = server.generate_group(**request(server, sde_window_size=2), n=16)
-    padded = 0
-    for sample in group.samples():
-        for name, embeds in sample.extra_fields.items():
-            if name.endswith("prompt_embeds"):
-                sample.extra_fields[name] = F.pad(embeds, (0, 0, 0, 256 - len(embeds)))
-        padded += len(pickle.dumps(sample))
-    assert len(pickle.dumps(group)) <= padded / 2
+def test_a_group_carries_its_embeddings_and_its_shared_start_once(server):
+    requests = [request(server, seed=seed, output_type="latent", **SHARED) for seed in range(1, 17)]
+    separate = generate_together(server, requests)
+    fields = separate[0].extra_fields
+    common = fields["all_latents"][0].nbytes + sum(x.nbytes for name, x in fields.items() if "prompt_embeds" in name)
+    group = server.generate_group(**requests[0], n=16)
+    assert len(pickle.dumps(group)) <= len(pickle.dumps(separate)) - 15 * common

@@ -91,6 +91,19 @@ def test_an_adapter_is_taken_whole_or_refused_by_the_layers_it_lacks(targets, dr
         torch.testing.assert_close(policy.model(x), theirs(x))
 
 
+PATTERNS = st.dictionaries(st.sampled_from(["to_q", "proj", "1.proj", r"blocks\.[02]\..*", "^proj"]), st.integers(1, 4))
+
+
+@given(PATTERNS, PATTERNS, st.booleans())
+def test_each_layers_rank_and_scale_are_pefts(ranks, alphas, use_rslora):
+    options = {"rank_pattern": ranks, "alpha_pattern": alphas, "use_rslora": use_rslora}
+    theirs, _, settings = adapted(Model(), target_modules="all-linear", **options)
+    layers = {name: layer for name, layer in theirs.named_modules() if hasattr(layer, "scaling")}
+    assert len(layers) == 7
+    for name, layer in layers.items():
+        assert (settings.rank(name), settings.scale(name)) == (layer.r["default"], layer.scaling["default"])
+
+
 @pytest.mark.parametrize("blocks", ["0", "1", "02"])
 @torch.no_grad()
 def test_compiled_blocks_see_an_adapter_that_only_some_have(blocks):

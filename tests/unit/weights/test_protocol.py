@@ -142,10 +142,6 @@ def test_the_address_is_verls():
         SyncLink("job", 2, "../x").path(1)
 
 
-def test_an_adapters_scale_is_pefts():
-    patterns = {"rank_pattern": {"to_k": 16}, "alpha_pattern": {"to_v": 2}}
-    settings = LoraSettings.read({"r": 4, "lora_alpha": 8, **patterns})
-    assert [settings.scale(f"blocks.0.{name}") for name in ("to_q", "to_k", "to_v")] == [2, 0.5, 0.5]
-    assert LoraSettings.read({"r": 4, "lora_alpha": 8, "use_rslora": True}).scale("to_q") == 4
+def test_a_variant_of_lora_is_refused():
     with pytest.raises(InputError, match="use_dora"):
         LoraSettings.read({"r": 4, "lora_alpha": 8, "use_dora": True})

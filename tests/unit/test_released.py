@@ -1,0 +1,60 @@
+"""Programs keep working: all that the first release offered is still there. Never edit its list."""
+
+import json
+import pkgutil
+from pathlib import Path
+
+import pytest
+
+from omni_rollout.cli.main import app
+from omni_rollout.http.app import build_pool_app
+from omni_rollout.tokens.app import build_token_app
+from tests.public_surface import arguments_of, flags_of, routes_of
+from tests.unit.pool.fakes import fake_pool
+
+RELEASED = json.loads((Path(__file__).parents[1] / "fixtures" / "released.json").read_text())
+KEY_HOLDERS = {
+    "config": "api.config:RolloutConfig",
+    "model_config": "api.config:ModelConfig",
+    "options": "api.config:Options",
+    "sampling": "sampling.settings:SamplingSettings",
+    "token sampling": "tokens.settings:TokenSettings",
+    "beams": "tokens.settings:BeamSettings",
+    "pooling": "tokens.settings:PoolingSettings",
+    "pool": "pool.options:PoolOptions",
+    "client": "http.client:ClientOptions",
+}
+
+
+def takes_the_same_calls(released, current):
+    by_position = [argument for argument in released if not argument.startswith("*")]
+    added = {argument.lstrip("*") for argument in current} - {argument.lstrip("*") for argument in released}
+    kept = all(argument in current or argument.removeprefix("*") in current for argument in released)
+    return current[: len(by_position)] == by_position and kept and all("=" in argument for argument in added - {""})
+
+
+def test_every_name_takes_the_arguments_that_it_took():
+    changed = {}
+    for name, released in RELEASED["names"].items():
+        found = pkgutil.resolve_name(name)
+        if released is not None and not takes_the_same_calls(released, arguments_of(found)):
+            changed[name] = released, arguments_of(found)
+    assert changed == {}
+
+
+@pytest.mark.parametrize("current", [["b=1", "a"], ["a"], ["a", "b=2"], ["a", "*b=1"], ["a", "b=1", "*c"]])
+def test_a_changed_signature_is_noticed(current):
+    assert takes_the_same_calls(["a", "b=1"], ["a", "b=1", "c=None", "**"])
+    assert not takes_the_same_calls(["a", "b=1"], current)
+
+
+def test_every_flag_key_and_route_is_still_taken():
+    with fake_pool() as (pool, _):
+        routes = {"service": build_pool_app(pool, None, 1, 1), "token replica": build_token_app(None, None)}
+    current = {
+        "flags": flags_of(app),
+        "keys": {kind: pkgutil.resolve_name(f"omni_rollout.{name}").model_fields for kind, name in KEY_HOLDERS.items()},
+        "routes": {kind: routes_of(served) for kind, served in routes.items()},
+    }
+    released = {(part, kind, entry) for part in current for kind, listed in RELEASED[part].items() for entry in listed}
+    assert [(part, kind, entry) for part, kind, entry in released if entry not in current[part][kind]] == []
