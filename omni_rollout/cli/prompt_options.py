@@ -16,7 +16,7 @@ FLAGS = {
     "image_column": (str | None, "--image-column", "The column of input images, or '' for none."),
     "image_folder": (Path | None, "--image-folder", "Where image paths start from, if not beside the file."),
     "format": (PromptFormat | None, "--format", "The file's format, where its name misleads."),
-    "encoding": (str | None, "--encoding", "The encoding, where it is not Unicode, such as cp1252."),
+    "encoding": (str | None, "--encoding", "The encoding, where it is not UTF-8, such as cp1252."),
     "delimiter": (str | None, "--delimiter", "The character between a table's cells, or 'tab'."),
     "header": (bool, "--header/--no-header", "Without a header row, columns are named 1, 2, ..."),
     "quotes": (bool, "--quotes/--no-quotes", "With --no-quotes, quotes in a table are part of the text."),
