@@ -44,6 +44,8 @@ class Wan(Family):
         self.frame_stride = vae.get("scale_factor_temporal") or 4
         self.pixel_stride = vae.get("scale_factor_spatial") or 8
         self.size_multiple = self.pixel_stride * self.config["patch_size"][1]
+        self.positions = self.config.get("rope_max_seq_len") or 1024
+        self.longest_side = min(self.longest_side, self.positions * self.size_multiple)
         if (head_width := self.config["attention_head_dim"]) // 3 % 2:
             message = f"vllm-omni and diffusers split the rotary embedding of a head of width {head_width} differently"
             raise InputError(f"{message}, so its rollouts would not replay", "model")
@@ -76,6 +78,8 @@ class Wan(Family):
     def check_frames(self, settings: SamplingSettings) -> SamplingSettings:
         # The VAE codes the first frame alone, and the others in fours.
         frames = settings.num_frames // self.frame_stride * self.frame_stride + 1
+        if frames > (most := (self.positions - 1) * self.frame_stride + 1):
+            raise InputError(f"{settings.num_frames} is over the model's limit of {most}", "num_frames")
         return settings.model_copy(update={"num_frames": frames})
 
     def latent_shape(self, settings: SamplingSettings) -> tuple[int, ...]:

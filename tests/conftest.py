@@ -14,3 +14,6 @@ hypothesis.settings.load_profile("quick")
 def pytest_addoption(parser):
     parser.addoption("--trainer-python", help="the Python of an environment that has verl-omni and this package")
     parser.addoption("--model", help="run tests/e2e on this diffusion checkpoint, instead of a tiny Qwen-Image")
+    parser.addoption("--chaos-seed", type=int, default=0, help="of the chaos test's choices")
+    parser.addoption("--chaos-faults", type=int, default=30, help="how many faults it injects")
+    parser.addoption("--chaos-kills", type=int, default=1, help="how many of them are the kill of a replica")

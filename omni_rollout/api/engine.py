@@ -34,6 +34,20 @@ class Ticket:
     interrupted: asyncio.Event
 
 
+@dataclass(frozen=True)
+class Unread:
+    """In the place of a job, for a request that was interrupted while it waited to be checked."""
+
+    request: Request
+    cost: int = 0
+
+    def aborted(self, ticket: Ticket) -> dict[str, Any]:
+        """Its output's fields. It keeps the partial state that it came with."""
+        fields = {"policy_version": ticket.policy_version, "global_steps": ticket.global_steps}
+        rest = {"request_id": ticket.request_id, "partial": self.request.resume_from}
+        return {"stop_reason": "aborted", "extra_fields": fields, **rest}
+
+
 class Engine(abc.ABC):
     """Making one checks the config and may block. Any method raises a `RolloutError` that names its cause."""
 
@@ -69,7 +83,7 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def turned_away(self, job: Any, ticket: Ticket) -> Any:
-        """The aborted output of a job that never ran."""
+        """The aborted output of a job that never ran, or of an `Unread`."""
 
     @abc.abstractmethod
     async def interrupt(self, keys: list[str]) -> None:

@@ -7,6 +7,9 @@ from collections.abc import Iterable
 class RolloutError(Exception):
     """The base of them all. `field` names the input at fault, where there is one."""
 
+    attempts: int | None = None
+    """Set where a service has already tried this often, and given up."""
+
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)
         self.field = field
@@ -29,6 +32,10 @@ class EngineError(RolloutError):
 
 class WeightSyncError(RolloutError):
     """A weight update was not applied whole."""
+
+
+class UpdateRefused(WeightSyncError):
+    """A weight update ended before it changed anything."""
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

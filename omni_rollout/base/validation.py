@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import json
 import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -48,6 +49,14 @@ def read_integer(value: Any, field: str, least: float = -math.inf, most: float =
         bounds = f" from {least}" * math.isfinite(least) + f" to {most}" * math.isfinite(most)
         raise InputError(f"must be an integer{bounds} (got {value!r:.80})", field)
     return number
+
+
+def check_text(value: Any, field: str) -> None:
+    """Every string in it. JSON and Python can both hold half of a surrogate pair, and no tokenizer can."""
+    try:
+        json.dumps(value, ensure_ascii=False, default=lambda _: None, skipkeys=True).encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"is not valid Unicode: it holds a lone {error.object[error.start]!a}", field) from None
 
 
 def parse(model: type[Model], values: Mapping[str, Any], prefix: str = "") -> Model:

@@ -1,7 +1,7 @@
 """`omni-rollout serve`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -62,7 +62,8 @@ def serve(
         from omni_rollout.http.app import build_pool_app
         from omni_rollout.pool.pool import RolloutPool
 
-        pool = RolloutPool(recipe["rollout"], recipe["model"], replicas, backfill=backfill, max_staleness=max_staleness)
+        options: dict[str, Any] = {"backfill": backfill, "max_staleness": max_staleness, "api_key": api_key}
+        pool = RolloutPool(recipe["rollout"], recipe["model"], replicas, **options)
         with ray_cluster(replicas + backfill, ray_address, verbose), pool:
             # Paused work could never finish, since a draining service takes no call to resume it.
             service.run(build_pool_app(pool, weights_dir, max_samples, max_queued), announce, pool.resume_async)

@@ -60,3 +60,17 @@ def ranks_in_step() -> Iterator[None]:
     except Exception:
         logger.exception("A tensor-parallel pass failed, so the engine stops; for memory, lower max_batch_tokens")
         os._exit(1)
+
+
+@contextlib.contextmanager
+def own_fault(fail: Callable[[str], None], device: torch.device, ranks: int) -> Iterator[None]:
+    """Around work for one request. Every rank meets the same errors in it, except for running out of memory."""
+    try:
+        yield
+    except Exception as error:
+        if ranks > 1 and isinstance(error, torch.OutOfMemoryError):
+            with ranks_in_step():
+                raise
+        logger.warning("A request failed", exc_info=True)
+        wait_for(device)
+        fail(repr(error))

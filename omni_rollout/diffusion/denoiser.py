@@ -1,7 +1,8 @@
 """The one denoising loop: a step for every running sample, in as few forward passes as will do."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,7 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from omni_rollout.api.config import Options
-from omni_rollout.diffusion.batch_limit import BatchLimit, ranks_in_step
+from omni_rollout.diffusion.batch_limit import BatchLimit, own_fault, ranks_in_step
 from omni_rollout.diffusion.job import DiffusionJob
 from omni_rollout.diffusion.passes import pack_passes
 from omni_rollout.pipelines.family import Batch, Conditioning, Family, Prompt
@@ -35,6 +36,9 @@ class Run:
     pixels: Tensor | None = None
     extras: dict[str, Tensor] = field(default_factory=dict)
     error: str | None = None
+
+    def fail(self, error: str) -> None:
+        self.error = error
 
     @property
     def timestep(self) -> float:
@@ -77,6 +81,10 @@ class Denoiser:
     def stats(self) -> dict[str, float]:
         return {**self.counts, "cached_bytes": self._prompts.currsize + self._velocities.currsize}
 
+    def isolating(self, fail: Callable[[str], None]) -> AbstractContextManager[None]:
+        """An error in the block goes to `fail`, and no other request sees it."""
+        return own_fault(fail, self.family.device, self._ranks)
+
     def begin(self, job: DiffusionJob) -> Run:
         family, settings = self.family, job.settings
         progress = None if job.resume is None else job.resume.progress
@@ -89,11 +97,14 @@ class Denoiser:
     def step(self, runs: Sequence[Run]) -> None:
         """Advance each run by a step or more, and decode those that finish. One that fails gets its `error`."""
         twins: dict[Hashable, list[Run]] = defaultdict(list)
+        rows: dict[Hashable, list[_Row]] = {}
         for run in runs:
-            self._catch_up(run)
-            if not run.sample.finished:
-                twins[run.step_key].append(run)
-        rows = {key: self._rows(alike[0]) for key, alike in twins.items()}
+            with self.isolating(run.fail):
+                self._catch_up(run)
+                if not run.sample.finished:
+                    key = run.step_key
+                    rows[key] = rows.get(key) or self._rows(run)
+                    twins[key].append(run)
         for batch in pack_passes((row for pair in rows.values() for row in pair), self._passes.tokens):
             if self._ranks > 1:
                 with ranks_in_step():
@@ -103,7 +114,8 @@ class Denoiser:
                 row.run.error = error
         for key, alike in twins.items():
             self._advance(alike, rows[key])
-        self._decode_all([run for run in runs if run.sample.finished and run.job.settings.output_type != "latent"])
+        finished = (run for run in runs if run.sample.finished and run.error is None)
+        self._decode_all([run for run in finished if run.job.settings.output_type != "latent"])
 
     def _encode(self, key: Hashable, prompt: Prompt, settings: SamplingSettings) -> Conditioning:
         if key in self._prompts:
@@ -141,18 +153,21 @@ class Denoiser:
     def _advance(self, alike: list[Run], rows: list[_Row]) -> None:
         first = alike[0]
         answers = [row.velocity for row in rows if row.velocity is not None]
-        if len(answers) < len(rows):
+        if first.error is None:
+            with self.isolating(first.fail):
+                velocity = answers[0]
+                if len(answers) == 2:
+                    velocity = self.family.guide(velocity, answers[1], self.family.guidance_scale(first.job.settings))
+                if first.shares_step:
+                    # A view would keep the whole pass alive.
+                    _keep(self._velocities, first.step_key, velocity.clone())
+        if (error := first.error) is not None:
             for run in alike:
-                run.error = first.error
+                run.fail(error)
             return
-        velocity = answers[0]
-        if len(answers) == 2:
-            velocity = self.family.guide(answers[0], answers[1], self.family.guidance_scale(first.job.settings))
-        if first.shares_step:
-            # A view would keep the whole pass alive.
-            _keep(self._velocities, first.step_key, velocity.clone())
         for run in alike:
-            run.sample.advance(velocity, run.job.policy_version)
+            with self.isolating(run.fail):
+                run.sample.advance(velocity, run.job.policy_version)
         self.counts.update(steps=len(alike), shared_steps=len(alike) - 1)
 
     def _decode_all(self, runs: Sequence[Run]) -> None:

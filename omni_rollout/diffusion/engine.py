@@ -6,13 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from fastapi import FastAPI
 from vllm_omni.entrypoints.async_omni import AsyncOmni
 from vllm_omni.inputs.data import OmniDiffusionSamplingParams
 from vllm_omni.platforms import current_omni_platform
 
 from omni_rollout.api.config import ServerConfig
-from omni_rollout.api.engine import Engine, Ticket, values_of
+from omni_rollout.api.engine import Engine, Ticket, Unread, values_of
 from omni_rollout.api.outputs import DiffusionOutput
 from omni_rollout.api.request import Request
 from omni_rollout.base.devices import platform_setting
@@ -84,10 +85,14 @@ class DiffusionEngine(Engine):
         return await asyncio.to_thread(self.jobs.group, request, n, branch_points)
 
     async def run(self, job: DiffusionJob, ticket: Ticket) -> DiffusionOutput:
+        if ticket.interrupted.is_set():
+            return self.turned_away(job, ticket)
         result = await self._submit(ticket.key, replace(job, key=ticket.key, policy_version=ticket.policy_version))
         return to_output(job, ticket, result, self.config.options.pixel_dtype)
 
-    def turned_away(self, job: DiffusionJob, ticket: Ticket) -> DiffusionOutput:
+    def turned_away(self, job: DiffusionJob | Unread, ticket: Ticket) -> DiffusionOutput:
+        if isinstance(job, Unread):
+            return DiffusionOutput(torch.empty(0), **job.aborted(ticket))
         return to_output(job, ticket, {}, self.config.options.pixel_dtype)
 
     async def interrupt(self, keys: list[str]) -> None:

@@ -3,11 +3,13 @@
 import itertools
 import logging
 import math
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-import torch
+from cachetools import LRUCache, cachedmethod
 
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.api.request import Request
@@ -18,14 +20,15 @@ from omni_rollout.diffusion.trainer_requests import check_trainer_requests, chec
 from omni_rollout.pipelines.family import Family, Prompt
 from omni_rollout.pipelines.requests import read_prompts
 from omni_rollout.sampling.noise import key_of
-from omni_rollout.sampling.partial import PartialState
-from omni_rollout.sampling.plan import Branch, Plan, make_plan
+from omni_rollout.sampling.partial import PartialState, check_fits
+from omni_rollout.sampling.plan import Branch, Plan, Schedule, checked_window, make_plan
 from omni_rollout.sampling.settings import SamplingSettings, overlay, resolve_settings
 
 logger = logging.getLogger(__name__)
 
 MAX_TRAJECTORY_BYTES = 2**31
 STEPS_IN_A_UNIT_OF_COST = 8
+ANY_SAMPLE = {"seed": 0, "group_seed": 0}
 
 
 @dataclass(frozen=True)
@@ -33,12 +36,17 @@ class DiffusionJob:
     prompt: Prompt
     negative: Prompt | None
     settings: SamplingSettings
-    branch: Branch
-    plan: Plan
+    schedule: Schedule
     cost: int
+    branch: Branch = ()
     resume: PartialState | None = None
     key: str = ""
     policy_version: int = 0
+
+    @cached_property
+    def plan(self) -> Plan:
+        """Made when it is needed, so that a job costs little while it waits."""
+        return make_plan(self.settings, self.schedule, self.prompt.key, self.branch)
 
     @property
     def prompts(self) -> list[Prompt]:
@@ -58,6 +66,8 @@ class DiffusionJobMaker:
         self.family, self.options, self.least_cost = family, config.options, least_cost
         self.defaults = config.sampling_defaults
         self._warned_of_guidance = False
+        self._schedules: LRUCache[str, Schedule] = LRUCache(256)
+        self._lock = threading.Lock()
         # A misspelt key in the config is found at the launch. Values may still be overridden by each request.
         unknown = {key: value for key, value in self.defaults.items() if key not in family.settings_class.model_fields}
         resolve_settings(unknown | {"algorithm": config.model.sampled_as}, {}, family.settings_class)
@@ -71,12 +81,12 @@ class DiffusionJobMaker:
         return self._job(*self._read(request))
 
     def group(self, request: Request, n: int, branch_points: Sequence[int]) -> list[DiffusionJob]:
-        prompt, negative, settings = self._read(request)
-        prompts = prompt, negative
-        if branch_points:
-            return [self._job(*prompts, settings, branch) for branch in _leaves(n, branch_points)]
-        seeds = [(settings.seed + index) % 2**64 for index in range(n)]
-        return [self._job(*prompts, settings.model_copy(update={"seed": seed})) for seed in seeds]
+        leaves = _leaves(n, branch_points) if branch_points else None
+        job = self._job(*self._read(request), leaves[0] if leaves else ())
+        if leaves:
+            return [replace(job, branch=branch) for branch in leaves]
+        seeds = [(job.settings.seed + index) % 2**64 for index in range(n)]
+        return [replace(job, settings=job.settings.model_copy(update={"seed": seed})) for seed in seeds]
 
     def _read(self, request: Request) -> tuple[Prompt, Prompt | None, SamplingSettings]:
         request = replace(request, image_data=read_images(request.image_data))
@@ -95,13 +105,21 @@ class DiffusionJobMaker:
         self, prompt: Prompt, negative: Prompt | None, settings: SamplingSettings, branch: Branch = ()
     ) -> DiffusionJob:
         tokens = checked_tokens(self.family, settings, self.options)
-        plan = make_plan(settings, self.family.schedule(settings), prompt.key, branch)
-        size = 4 * math.prod(self.family.latent_shape(settings)) * len(plan.window)
+        schedule = self._schedule(settings)
+        window = checked_window(settings, prompt.key, branch)
+        size = 4 * math.prod(self.family.latent_shape(settings)) * len(window)
         if size > MAX_TRAJECTORY_BYTES:
-            message = f"a window of {len(plan.window)} steps would hold {size} bytes, over {MAX_TRAJECTORY_BYTES}"
+            message = f"a window of {len(window)} steps would hold {size} bytes, over {MAX_TRAJECTORY_BYTES}"
             raise InputError(message, "sde_window_size")
-        cost = max(tokens * max(1, len(plan.window) // STEPS_IN_A_UNIT_OF_COST), self.least_cost)
-        return DiffusionJob(prompt, negative, settings, branch, plan, cost)
+        cost = max(tokens * max(1, len(window) // STEPS_IN_A_UNIT_OF_COST), self.least_cost)
+        return DiffusionJob(prompt, negative, settings, schedule, cost, branch)
+
+    @cachedmethod(
+        lambda self: self._schedules, lambda _, settings: repr(vars(settings) | ANY_SAMPLE), lambda self: self._lock
+    )
+    def _schedule(self, settings: SamplingSettings) -> Schedule:
+        """Each takes a new scheduler of diffusers', and milliseconds."""
+        return self.family.schedule(settings)
 
     def _resumed(self, request: Request) -> DiffusionJob:
         """The partial state carries its settings, since a request without a seed would draw another."""
@@ -112,11 +130,7 @@ class DiffusionJobMaker:
         job = self._job(*self._prompts(request, settings), settings, partial.branch)
         if job.prompt_key != partial.prompt_key:
             raise InputError("was made for another prompt or negative prompt", "resume_from")
-        progress, shape = partial.progress, self.family.latent_shape(settings)
-        latents = [progress.latent, *progress.window_latents] + [progress.velocity] * (progress.velocity is not None)
-        fits = all(isinstance(x, torch.Tensor) and (x.shape, x.dtype) == (shape, torch.float32) for x in latents)
-        if not fits or partial.steps_done >= len(job.plan.steps):
-            raise InputError("does not fit this model's latents and steps", "resume_from")
+        check_fits(partial, job.plan, self.family.latent_shape(settings), settings.trajectory)
         return replace(job, resume=partial)
 
 

@@ -47,8 +47,9 @@ class LogProbPipeline(nn.Module):
     def prepare_encode(self, state: Any, **_: Any) -> Any:
         # The runner wants latents of one shape and a count of steps. Ours stay in the run, so that any requests mix.
         state.latents, state.timesteps = torch.zeros(1, 1), torch.zeros(1)
-        if job := state.sampling.extra_args.get("job"):
-            state.extra["run"] = self.denoiser.begin(job)
+        if (job := state.sampling.extra_args.get("job")) and job.key not in self.interrupted:
+            with self.denoiser.isolating(lambda error: state.extra.update(error=error)):
+                state.extra["run"] = self.denoiser.begin(job)
         return state
 
     def denoise_step(self, input_batch: Any, *, states: Sequence[Any], **_: Any) -> None:
@@ -61,8 +62,10 @@ class LogProbPipeline(nn.Module):
             state.step_index = 1
 
     def post_decode(self, state: Any, **_: Any) -> DiffusionOutput:
-        run = state.extra.pop("run", None)
-        result = collect(run, self.family, self.options.pixel_dtype) if run else {}
+        result = {"error": state.extra["error"]} if "error" in state.extra else {}
+        if run := state.extra.pop("run", None):
+            with self.denoiser.isolating(lambda error: result.update(error=error)):
+                result = collect(run, self.family, self.options.pixel_dtype)
         # Only metadata reaches the caller untouched.
         return DiffusionOutput(output={"payload": {"image": torch.zeros(1)}, "metadata": {"rollout": result}})
 

@@ -24,10 +24,12 @@ def collect(run: Run, family: Family, pixel_dtype: str) -> dict[str, Any]:
     progress, job, settings = run.sample.progress, run.job, run.job.settings
     if run.error is not None:
         return {"error": run.error}
-    if not run.sample.finished:
+    if not run.sample.finished and all(x.isfinite().all() for x in (progress.latent, *progress.log_probs)):
         return {"progress": _own_copies(vars(progress))}
+    log_probs = torch.stack(progress.log_probs).cpu() if progress.log_probs else None
     # NaN anywhere in a trajectory reaches its last latent.
-    for what, tensor in {"latents": progress.latent, "decoded pixels": run.pixels, **run.extras}.items():
+    checked = {"latents": progress.latent, "log-probs": log_probs, "decoded pixels": run.pixels, **run.extras}
+    for what, tensor in checked.items():
         if tensor is not None and not tensor.isfinite().all():
             return {"error": f"the {what} hold NaN or infinite values: check the weights, the dtype and noise_level"}
 
@@ -35,11 +37,14 @@ def collect(run: Run, family: Family, pixel_dtype: str) -> dict[str, Any]:
     if settings.output_type != "image" or not settings.has_window:
         fields["latents_clean"] = progress.latent
     fields = _own_copies(fields | run.extras | family.extra_fields(job.prompt, settings))
+    for name, tensor in fields.items():
+        if isinstance(tensor, Tensor) and not tensor.isfinite().all():
+            return {"error": f"{name} holds NaN or infinite values: check the encoders' weights and the dtype"}
     if progress.window_latents:
         fields["all_latents"] = torch.stack(progress.window_latents).cpu()
     return {
         "output": _own_copies(progress.latent if run.pixels is None else _as_pixels(run.pixels, pixel_dtype)),
-        "log_probs": torch.stack(progress.log_probs).cpu() if settings.logprobs and progress.log_probs else None,
+        "log_probs": log_probs if settings.logprobs else None,
         "versions": progress.versions,
         "fields": fields,
     }
@@ -65,7 +70,8 @@ def to_output(job: DiffusionJob, ticket: Ticket, result: dict[str, Any], pixel_d
         if "progress" in result and result["progress"]["versions"]:
             progress = Progress(**result["progress"])
             output.num_preempted += 1
-            output.partial = PartialState(dict(output.settings), job.branch, job.prompt_key, progress, preemptions + 1)
+            counts = output.num_preempted, len(progress.versions)
+            output.partial = PartialState(dict(output.settings), job.branch, job.prompt_key, progress, *counts)
         return output
 
     output.diffusion_output, output.log_probs = result["output"], result["log_probs"]

@@ -5,7 +5,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-import torch
 from torch import Tensor, nn
 
 from omni_rollout.base.errors import WeightSyncError
@@ -28,13 +27,15 @@ class TransformerPolicy(Policy):
         """`awaited` lists the transformers that start with no weights."""
         self.transformers: dict[str, nn.Module] = family.transformers
         self._checkpoint = family.checkpoint
-        shapes: dict[str, torch.Size] = {}
+        self.architecture, self.components = family.checkpoint.architecture, list(self.transformers)
+        layout: dict[str, Tensor] = {}
         self._required: set[str] = set()
         for part in self.transformers:
             reference = family.checkpoint.empty(part)
-            shapes |= {f"{part}.{name}": tensor.shape for name, tensor in reference.state_dict().items()}
-            self._required |= {f"{part}.{name}" for name, _ in reference.named_parameters()}
-        super().__init__(shapes, [name for name in self._required if name.split(".")[0] in awaited])
+            layout |= reference.state_dict(prefix=f"{part}.")
+            self._required |= {name for name, _ in reference.named_parameters(prefix=part)}
+        self._awaited = awaited
+        super().__init__(layout, family.dtype, self._required)
         self._targets = {
             part: {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
             for part, model in self.transformers.items()
@@ -42,7 +43,12 @@ class TransformerPolicy(Policy):
 
     def canonical(self, name: str) -> str:
         name = super().canonical(name)
-        return name if name.split(".")[0] in self.transformers else f"transformer.{name}"
+        if self.split(name)[0] in self.transformers:
+            return name
+        if len(self.transformers) > 1:
+            choices = " or ".join(f"component={part!r}" for part in self.transformers)
+            raise WeightSyncError(f"the model has more than one transformer that {name} could be for: pass {choices}")
+        return f"transformer.{name}"
 
     def split(self, layer: str) -> tuple[str, str]:
         part, _, inner = layer.partition(".")
@@ -57,12 +63,9 @@ class TransformerPolicy(Policy):
 
     def load_checkpoint(self) -> None:
         """The transformers that are not awaited."""
-        missing = self._required - self.untrusted
-        parts = {self.split(name)[0] for name in missing}
-        for bucket in self.stored({name for name in self.shapes if self.split(name)[0] in parts}):
-            self.write(bucket)
-            missing -= bucket.keys()
-        if missing:
+        names = {name for name in self.layout if self.split(name)[0] not in self._awaited}
+        self.load_stored(names)
+        if missing := names & self.untrusted:
             raise WeightSyncError(f"the checkpoint lacks {len(missing)} tensors, such as {min(missing)}")
 
     def write(self, tensors: Mapping[str, Tensor]) -> None:

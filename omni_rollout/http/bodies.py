@@ -61,6 +61,7 @@ class WeightsBody(VersionBody):
     path: str | None = Field(None, description="A safetensors file or folder inside --weights-dir.")
     tensors: dict[str, Any] | None = Field(None, description="A state dict, in a safetensors body.")
     peft_config: dict[str, Any] | None = None
+    component: str | None = Field(None, description="Which transformer it is for, where the model has two.")
 
 
 B = TypeVar("B", bound=Strict)

@@ -19,8 +19,10 @@ from omni_rollout.pool.request import RequestDefaults
 from omni_rollout.pool.retries import retrying
 from omni_rollout.pool.sampler import Sampler
 from omni_rollout.weights.lora_config import plain_lora_config
+from omni_rollout.weights.manifest import HeldWeights
 from omni_rollout.weights.report import SyncReport
-from omni_rollout.weights.sources import read_source
+from omni_rollout.weights.sending import on_this_loop
+from omni_rollout.weights.sources import open_source
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +91,7 @@ class RolloutClient(Sampler):
 
     async def _control(self, method: str, **arguments: Any) -> Any:
         if method == "update_weights":
-            return await self._update("v1/weights", await asyncio.to_thread(_weights_body, **arguments))
+            return await self._update("v1/weights", await self._weights_body(**arguments))
         if method == "remove_lora":
             return await self._update(CONTROLS[method][0], arguments)
         # The others may safely be sent twice, and all answer with the status.
@@ -100,6 +102,24 @@ class RolloutClient(Sampler):
         report = await self._connection.request(route, body)
         self._seen["policy_version"] = report["policy_version"]
         return report
+
+    async def _weights_body(
+        self, weights: Any, peft_config: Any, version: Any, component: str | None
+    ) -> dict[str, Any]:
+        """A path names one inside the service's --weights-dir."""
+        rest, start = {"version": version, "component": component}, on_this_loop()
+        if isinstance(weights, str | os.PathLike):
+            return rest | {"path": str(weights), "peft_config": plain_lora_config(peft_config)}
+
+        def describe() -> HeldWeights:
+            return HeldWeights(**start(self._connection.request("v1/weights")).result())
+
+        def read() -> dict[str, Any]:
+            with open_source(weights, peft_config, component, describe) as source:
+                tensors = {entry.name: source.fetch(entry.name).cpu() for entry in source.entries}
+                return {"version": version, "tensors": tensors, "peft_config": source.peft_config}
+
+        return await asyncio.to_thread(read)
 
     def _note(self, status: Any) -> None:
         if not isinstance(status, dict) or "defaults" not in status:
@@ -119,11 +139,3 @@ class RolloutClient(Sampler):
     async def _read_gauges(self) -> dict[str, float]:
         """The client counts its own calls. The replicas' figures are at the service's /metrics."""
         return {}
-
-
-def _weights_body(weights: Any, peft_config: Any, version: int | None) -> dict[str, Any]:
-    """A path names one inside the service's --weights-dir."""
-    if isinstance(weights, str | os.PathLike):
-        return {"path": str(weights), "peft_config": plain_lora_config(peft_config), "version": version}
-    source = read_source(weights, peft_config)
-    return {"tensors": dict(source.tensors()), "peft_config": source.peft_config, "version": version}

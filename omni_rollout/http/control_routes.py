@@ -13,6 +13,7 @@ from omni_rollout.base.validation import Strict
 from omni_rollout.http.bodies import CONTROLS, WeightsBody, documented, read_body
 from omni_rollout.http.weight_paths import confine
 from omni_rollout.pool.pool import RolloutPool
+from omni_rollout.weights.manifest import HeldWeights
 
 
 def add_control_routes(app: FastAPI, pool: RolloutPool, weights_dir: Path | None) -> None:
@@ -26,7 +27,12 @@ def add_control_routes(app: FastAPI, pool: RolloutPool, weights_dir: Path | None
         if (body.path is None) == (body.tensors is None):
             raise InputError("must have either a path or tensors", "body")
         weights = body.tensors if body.path is None else await asyncio.to_thread(confine, body.path, weights_dir)
-        return dict(await pool.update_weights_async(weights, body.peft_config, body.version))
+        return dict(await pool.update_weights_async(weights, body.peft_config, body.version, body.component))
+
+    @app.get("/v1/weights")
+    async def describe_weights() -> HeldWeights:
+        """The dtype, and a checksum of each base tensor that the replicas hold."""
+        return await pool.describe_weights_async()
 
 
 def _add_control(app: FastAPI, pool: RolloutPool, method: str, route: str, kind: type[Strict] | None) -> None:

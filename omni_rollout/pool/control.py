@@ -2,16 +2,18 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from omni_rollout.base.errors import InputError, RolloutError, WeightSyncError
-from omni_rollout.base.validation import read_integer
+from omni_rollout.pool.delivery import deliver, on_each
 from omni_rollout.pool.fleet import Fleet
 from omni_rollout.pool.replica import Replica
-from omni_rollout.pool.weight_store import Update, fingerprint_of
-from omni_rollout.weights.report import SyncReport
-from omni_rollout.weights.sources import read_source
+from omni_rollout.pool.weight_store import Update, copy_to_disk, fingerprint_of
+from omni_rollout.weights.manifest import HeldWeights
+from omni_rollout.weights.report import SyncReport, read_version
+from omni_rollout.weights.sending import on_this_loop
+from omni_rollout.weights.sources import open_source
 
 
 class Controller:
@@ -48,62 +50,86 @@ class Controller:
         await self._tell("reset_prefix_cache")
 
     async def set_global_steps(self, global_steps: int | None) -> None:
-        step = None if global_steps is None else read_integer(global_steps, "global_steps")
+        step = read_version(global_steps, "global_steps")
         async with self._fleet.turn:
             self._fleet.enter(self._fleet.life.at_step(step))
             await self._tell("set_global_steps", step)
 
-    async def update_weights(self, weights: Any, peft_config: Any, version: int | None) -> SyncReport:
-        source = await asyncio.to_thread(read_source, weights, peft_config)
-        tensors = dict(source.tensors())
-        stored = await self._fleet.cluster.store(tensors)
-        return await self._update(Update(stored, frozenset(tensors), source.peft_config), version)
-
-    async def remove_lora(self, version: int | None) -> SyncReport:
-        return await self._update(Update(), version)
-
-    async def _update(self, update: Update, version: int | None) -> SyncReport:
-        fleet, version = self._fleet, None if version is None else read_integer(version, "version")
+    async def describe_weights(self) -> HeldWeights:
         async with self._changing:
-            fleet.enter(fleet.life.begin_update())
-            try:
-                return await self._apply(update, fleet.life.next_version(version))
-            finally:
-                fleet.enter(fleet.life.end_update())
+            return await self._describe_weights()
 
-    async def _apply(self, update: Update, version: int) -> SyncReport:
-        """An update counts once a replica has taken it. If all die first, it waits for a replacement."""
-        fleet = self._fleet
-        for _ in range(fleet.options.max_attempts):
-            await fleet.some_replica()
-            async with fleet.turn:
-                answers = await self._on_each(lambda replica: update.apply(replica, version))
-                if reports := {replica: answer for replica, answer in answers.items() if isinstance(answer, dict)}:
-                    _retire_failed(answers, "a weight update")
-                    fleet.weights.record(update, report := _agreed(reports))
-                    fleet.enter(fleet.life.commit(version, report["missing"]))
-                    fleet.metrics.count("weight_updates")
-                    return report
-                if refusals := [error for error in answers.values() if isinstance(error, WeightSyncError | InputError)]:
-                    _retire_failed(await self._on_each(fleet.restore_weights), "undoing a refused update")
-                    raise refusals[0]
-                _retire_failed(answers, "a weight update")
-        raise WeightSyncError(f"every replica was lost while it took the update, {fleet.options.max_attempts} time(s)")
+    async def update_weights(self, weights: Any, peft_config: Any, version: Any, component: str | None) -> SyncReport:
+        start, folder = on_this_loop(), self._fleet.options.weight_store_dir
+
+        def read() -> Update:
+            with open_source(
+                weights, peft_config, component, lambda: start(self._describe_weights()).result()
+            ) as source:
+                read_version(version)
+                return Update(copy_to_disk(source, folder))
+
+        async with self._changing:
+            return await self._update(await asyncio.to_thread(read), version)
+
+    async def remove_lora(self, version: Any) -> SyncReport:
+        async with self._changing:
+            return await self._update(Update(), version)
+
+    async def _describe_weights(self) -> HeldWeights:
+        if not self._fleet.ready:
+            # No replacement is launched while the weights sleep.
+            self._fleet.enter(self._fleet.life.wake("weights"))
+        return await self._fleet.ask_any("describe_weights")
+
+    async def _update(self, update: Update, version: Any) -> SyncReport:
+        fleet, version = self._fleet, self._fleet.life.next_version(read_version(version))
+        was_asleep = "weights" in fleet.life.asleep
+        fleet.enter(fleet.life.begin_update())
+        try:
+            if was_asleep:
+                await self._tell("wake_up", ["weights"])
+            # An update counts once a replica has taken it. If all die first, it waits for a replacement.
+            for _ in range(fleet.options.max_attempts):
+                await fleet.some_replica()
+                async with fleet.turn:
+                    if (report := await self._commit_or_undo(update, version)) is not None:
+                        return report
+            raise WeightSyncError(
+                f"every replica was lost while it took the update, {fleet.options.max_attempts} time(s)"
+            )
+        finally:
+            fleet.enter(fleet.life.end_update())
+
+    async def _commit_or_undo(self, update: Update, version: int) -> SyncReport | None:
+        fleet, answers = self._fleet, await self._deliver(update, version)
+        if reports := {replica: answer for replica, answer in answers.items() if isinstance(answer, dict)}:
+            _retire_failed(answers, "a weight update")
+            fleet.weights.record(update, report := _agreed(reports))
+            fleet.enter(fleet.life.commit(version, report["missing"]))
+            fleet.metrics.count("weight_updates")
+            return report
+        if refusals := [error for error in answers.values() if isinstance(error, WeightSyncError | InputError)]:
+            await on_each(fleet.ready.values(), fleet.mend)
+            raise refusals[0]
+        _retire_failed(answers, "a weight update")
+        return None
+
+    async def _deliver(self, update: Update, version: int) -> dict[Replica, Any]:
+        """A replica that is lost can cut the others' broadcast short, so they get it again."""
+        answers: dict[Replica, Any] = {}
+        waiting = list(self._fleet.ready.values())
+        for _ in range(self._fleet.options.max_attempts):
+            answers |= await deliver(update, waiting, version, self._fleet.options.transport)
+            failed = [replica for replica in waiting if isinstance(answers[replica], RolloutError)]
+            survivors = [replica for replica in failed if await replica.is_alive()]
+            if len(survivors) in (0, len(waiting)):
+                break
+            waiting = survivors
+        return answers
 
     async def _tell(self, method: str, *args: Any) -> None:
-        _retire_failed(await self._on_each(lambda replica: replica.ask(method, *args)), method)
-
-    async def _on_each(self, operation: Callable[[Replica], Awaitable[Any]]) -> dict[Replica, Any]:
-        """Each ready replica's result, or its `RolloutError`."""
-
-        async def outcome(replica: Replica) -> Any:
-            try:
-                return await operation(replica)
-            except RolloutError as error:
-                return error
-
-        replicas = list(self._fleet.ready.values())
-        return dict(zip(replicas, await asyncio.gather(*map(outcome, replicas)), strict=True))
+        _retire_failed(await on_each(self._fleet.ready.values(), lambda replica: replica.ask(method, *args)), method)
 
 
 def _retire_failed(answers: dict[Replica, Any], what: str) -> None:

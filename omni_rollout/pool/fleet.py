@@ -5,15 +5,18 @@ import contextlib
 import itertools
 import logging
 from collections.abc import Callable
+from typing import Any
 
+from omni_rollout.api.failure import ReplicaLost
 from omni_rollout.base.admission import until
-from omni_rollout.base.errors import InputError, RolloutError, UnavailableError
+from omni_rollout.base.errors import InputError, RolloutError, UnavailableError, WeightSyncError
 from omni_rollout.base.loop import Background
+from omni_rollout.pool.delivery import deliver
 from omni_rollout.pool.metrics import Metrics
 from omni_rollout.pool.options import PoolOptions
 from omni_rollout.pool.ray_cluster import RayCluster
 from omni_rollout.pool.replica import Replica
-from omni_rollout.pool.weight_store import WeightStore
+from omni_rollout.pool.weight_store import WeightStore, fingerprint_of
 from omni_rollout.server.lifecycle import Lifecycle
 
 logger = logging.getLogger(__name__)
@@ -73,9 +76,26 @@ class Fleet:
         await until(lambda: self.life.stopped or condition(), self._changed)
         self.life.check_alive()
 
-    async def restore_weights(self, replica: Replica) -> None:
-        report = await self.weights.restore(replica, self.life.policy_version)
-        self.enter(self.life.commit(report["policy_version"], report["missing"]))
+    async def mend(self, replica: Replica) -> None:
+        """While holding `turn`: if an update has left the replica half written, put the weights back or replace it."""
+        try:
+            if (await replica.ask("get_status"))["fault"]:
+                await self._restore_weights(replica)
+        except RolloutError as error:
+            replica.retire(f"its weights could not be put back: {error}")
+
+    async def ask_any(self, method: str, *args: Any) -> Any:
+        """Something that every replica answers alike."""
+        for _ in range(self.options.max_attempts):
+            replica = await self.some_replica()
+            try:
+                return await replica.ask(method, *args)
+            except InputError:
+                raise
+            except RolloutError:
+                if await replica.is_alive():
+                    raise
+        raise ReplicaLost(str(replica.fault))
 
     def outage(self, ranks: range) -> UnavailableError | None:
         """Why there is no use in waiting for any of these places."""
@@ -106,6 +126,23 @@ class Fleet:
         for listener in self.listeners:
             listener()
 
+    async def _restore_weights(self, replica: Replica) -> None:
+        """Give the replica the current weights and version, and read back that it has them."""
+        for update in self.weights.updates:
+            report = (await deliver(update, [replica], self.life.policy_version, self.options.transport))[replica]
+            if isinstance(report, RolloutError):
+                raise report
+        self.weights.report = self.weights.report or report
+        if (theirs := fingerprint_of(report)) != (ours := fingerprint_of(self.weights.report)):
+            raise WeightSyncError(f"replica {replica.rank} holds other weights ({theirs}) than the pool ({ours})")
+        self.enter(self.life.commit(report["policy_version"], report["missing"]))
+
+    async def _mend_in_turn(self, replica: Replica) -> None:
+        """For one that someone else's update has spoilt. A sleeping one's memory is the trainer's, so it waits."""
+        async with self.turn:
+            if not self.life.weights_fault and "weights" not in self.life.asleep and replica in self.ready.values():
+                await self.mend(replica)
+
     async def _keep(self, rank: int) -> None:
         while True:
             for failures in itertools.count(1):
@@ -132,9 +169,9 @@ class Fleet:
             await self.until(lambda: "weights" not in self.life.asleep)
             self.launching.add(replica)
             await self._start_engine(replica)
-            self._keepers.spawn(replica.watch(self.options.health_interval, self.options.health_timeout))
+            self._keepers.spawn(replica.watch(self.options, lambda: self._keepers.spawn(self._mend_in_turn(replica))))
             async with self.turn:
-                await self.restore_weights(replica)
+                await self._restore_weights(replica)
                 if self.life.global_steps is not None:
                     await replica.ask("set_global_steps", self.life.global_steps)
                 if replica.fault is None:
@@ -151,8 +188,9 @@ class Fleet:
     async def _start_engine(self, replica: Replica) -> None:
         # The server keeps launch_timeout itself, unless its process is frozen.
         deadline = self.cluster.launch_timeout + self.options.health_timeout
+        key = {"api_key": self.options.api_key} if self.options.api_key else {}
         with contextlib.suppress(TimeoutError):
-            return await asyncio.wait_for(replica.ask("launch_server"), deadline)
+            return await asyncio.wait_for(replica.ask("launch_server", **key), deadline)
         raise UnavailableError(f"the launch got no answer within {deadline} s (launch_timeout)")
 
     def _note_loss(self, replica: Replica) -> None:

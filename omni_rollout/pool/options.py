@@ -1,9 +1,9 @@
 """The keyword options of the pool and of the HTTP client. docs/pool.md describes each."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from omni_rollout.base.validation import Strict
 
@@ -32,4 +32,7 @@ class PoolOptions(SamplerOptions):
     placement_timeout: PositiveFloat = 300
     cpus_per_replica: NonNegativeFloat = 1
     gpus_per_replica: NonNegativeFloat | None = None
+    transport: Literal["auto", "broadcast"] = "auto"
+    weight_store_dir: Annotated[str, BeforeValidator(str)] = "/var/tmp"
+    api_key: str | None = None
     server_class: type | None = None

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from omni_rollout.api.config import ServerConfig, with_options
-from omni_rollout.api.failure import ReplicaLost
-from omni_rollout.base.errors import InputError, RolloutError, UnavailableError
+from omni_rollout.base.errors import UnavailableError
 from omni_rollout.base.loop import twins
 from omni_rollout.base.validation import parse, read_integer
 from omni_rollout.pool.control import Controller
@@ -20,6 +19,7 @@ from omni_rollout.pool.request import RequestDefaults
 from omni_rollout.pool.sampler import Sampler
 from omni_rollout.pool.scheduler import Scheduler
 from omni_rollout.server.lifecycle import State
+from omni_rollout.weights.manifest import HeldWeights
 
 
 class RolloutPool(Sampler):
@@ -106,16 +106,11 @@ class RolloutPool(Sampler):
     async def _tokenize(self, prompt: Any, negative_prompt: Any = None, image_data: Any = None) -> dict[str, Any]:
         """The prompt arguments of a request, from text."""
         self._check_started()
-        for _ in range(self._options.max_attempts):
-            replica = await self._fleet.some_replica()
-            try:
-                return await replica.ask("tokenize", prompt, negative_prompt, image_data)
-            except InputError:
-                raise
-            except RolloutError:
-                if await replica.is_alive():
-                    raise
-        raise ReplicaLost(str(replica.fault))
+        return await self._fleet.ask_any("tokenize", prompt, negative_prompt, image_data)
+
+    async def _describe_weights(self) -> HeldWeights:
+        """For the HTTP client, which sends only the base tensors of a module that the replicas lack."""
+        return await self._control("describe_weights")
 
     async def _status(self) -> dict[str, Any]:
         """This never waits for a replica."""
@@ -136,6 +131,7 @@ class RolloutPool(Sampler):
         }
 
     tokenize, tokenize_async = twins(_tokenize)
+    describe_weights, describe_weights_async = twins(_describe_weights)
     status, status_async = twins(_status)
 
     async def _control(self, method: str, **arguments: Any) -> Any:

@@ -6,12 +6,9 @@ import math
 import os
 import re
 import socket
-import warnings
-from collections.abc import Mapping
 from typing import Any
 
 import ray
-import torch
 from ray._private.utils import get_num_cpus
 from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.util.placement_group import placement_group, remove_placement_group
@@ -74,10 +71,6 @@ class RayCluster:
             remove_placement_group(group)
             raise
         return RayActor(handle, group)
-
-    async def store(self, tensors: Mapping[str, torch.Tensor]) -> Any:
-        """A copy of the tensors, as an argument that any actor receives as a state dict."""
-        return await asyncio.to_thread(ray.put, {name: _SharedTensor(tensor) for name, tensor in tensors.items()})
 
     async def _wait_for(self, group: Any, bundle: dict[str, float]) -> None:
         # Polled, since `group.ready()` may start a worker process just to answer.
@@ -146,22 +139,3 @@ def connect_ray(address: str | None, least_cpus: int, **options: Any) -> None:
 
 def _cores() -> int:
     return max(1, min(len(os.sched_getaffinity(0)), int(get_num_cpus())))
-
-
-class _SharedTensor:
-    """Stored as a NumPy array, which the replicas of a node all read in place. Each would copy a tensor."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._tensor = tensor.detach()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        data = self._tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-        return _as_tensor, (data, self._tensor.dtype, tuple(self._tensor.shape))
-
-
-def _as_tensor(data: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    if not data.size:
-        return torch.empty(shape, dtype=dtype)
-    # torch warns that the store is read-only, and the sender only reads.
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
-        return torch.from_numpy(data).view(dtype).view(shape)

@@ -6,6 +6,7 @@ from typing import Any
 
 from omni_rollout.api.failure import ReplicaLost
 from omni_rollout.base.errors import RolloutError
+from omni_rollout.pool.options import PoolOptions
 from omni_rollout.pool.ray_cluster import RayActor
 from omni_rollout.pool.request import Attempt
 
@@ -39,16 +40,19 @@ class Replica:
             self._on_loss(self)
             self.actor.kill()
 
-    async def watch(self, interval: float, timeout: float) -> None:
+    async def watch(self, options: PoolOptions, mend: Callable[[], asyncio.Task]) -> None:
         """Retire the replica once its process is silent, or says that its engine has died or stalled."""
+        mending = None
         while self.fault is None:
-            check = asyncio.create_task(self._check_status())
+            check = asyncio.create_task(self._has_bad_weights())
             # In two halves, so that a pause of this process is not taken for the replica's silence.
             for _ in range(2):
-                await asyncio.wait([check], timeout=timeout / 2)
+                await asyncio.wait([check], timeout=options.health_timeout / 2)
             if not check.done():
-                self.retire(f"it did not answer for {timeout} s (health_timeout)")
-            await asyncio.sleep(interval)
+                self.retire(f"it did not answer for {options.health_timeout} s (health_timeout)")
+            elif check.result() and (mending is None or mending.done()):
+                mending = mend()
+            await asyncio.sleep(options.health_interval)
 
     async def is_alive(self) -> bool:
         """After a failed call: retire the replica if its engine has died."""
@@ -72,12 +76,14 @@ class Replica:
             if await self.is_alive():
                 raise
 
-    async def _check_status(self) -> None:
+    async def _has_bad_weights(self) -> bool:
         try:
-            if (status := await self.ask("get_status"))["dead"]:
-                self.retire(status["fault"])
+            if not (status := await self.ask("get_status"))["dead"]:
+                return status.get("state") == "failed"
+            self.retire(status["fault"])
         except RolloutError as error:
             self.retire(str(error))
+        return False
 
     def _retire_if_gone(self, reply: asyncio.Future) -> None:
         error = ReplicaLost("the call was cancelled") if reply.cancelled() else reply.exception()

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import uuid
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -42,13 +43,18 @@ class Transport(Protocol):
 class Retrier:
     def __init__(self, request: PoolRequest, transport: Transport, policy: RetryPolicy, metrics: Metrics) -> None:
         self.samples: list[Any] = [None] * request.n
-        self.rounds = 0
+        self._failures: Counter[int] = Counter()
         self._request, self._transport, self._policy, self._metrics = request, transport, policy, metrics
         self._partials: dict[int, Any] = {} if request.resume_from is None else {0: request.resume_from}
         self._oldest: dict[int, int] = {}
         """The version of the weights that each sample began with."""
         self._placement = Placement()
         self._on_spare = False
+
+    @property
+    def attempts(self) -> int:
+        """How often the most tried of the missing samples was run and failed, alone or in company."""
+        return max((self._failures[index] for index, sample in enumerate(self.samples) if sample is None), default=0)
 
     async def collect(self) -> None:
         """Fill `samples`, or raise the error that stood in the way."""
@@ -67,7 +73,6 @@ class Retrier:
 
     async def _round(self) -> None:
         """Ask for what is missing. Work that was only interrupted is continued within the round."""
-        self.rounds += 1
         for turn in itertools.count():
             self._drop_stale()
             if not (pieces := list(self._missing())):
@@ -106,12 +111,15 @@ class Retrier:
         self._metrics.count("samples_asked", len(piece))
         try:
             reply = await self._transport.ask(attempt)
-        except EngineError as error:
-            if not attempt.can_be_halved or not _is_worth_retrying(error):
+        except RolloutError as error:
+            self._failures.update(dict.fromkeys(piece, error.attempts or 1))
+            if not isinstance(error, EngineError) or not attempt.can_be_halved or not _is_worth_retrying(error):
                 raise
             self._metrics.count("splits")
             return await self._ask_each([piece[: len(piece) // 2], piece[len(piece) // 2 :]])
         answered = [(index, sample) for index, sample in zip(piece, reply.samples, strict=False) if sample is not None]
+        lacking = set(piece) - {index for index, _ in answered}
+        self._failures.update(dict.fromkeys(lacking, (reply.error and reply.error.attempts) or 1))
         for index, sample in answered:
             self._check(attempt, index, sample)
         for index, sample in answered:
@@ -170,4 +178,4 @@ def retrying(policy: RetryPolicy, **hooks: Any) -> tenacity.AsyncRetrying:
 
 
 def _is_worth_retrying(error: BaseException) -> bool:
-    return isinstance(error, RolloutError) and not isinstance(error, FINAL)
+    return isinstance(error, RolloutError) and not isinstance(error, FINAL) and error.attempts is None

@@ -63,9 +63,13 @@ class Sampler(LoopOwner, abc.ABC):
         """A list of `n` samples for each request, in order. A group's seeds count up from its seed."""
         return await self._gather(requests, True, return_exceptions)
 
-    async def _update_weights(self, weights: Any, peft_config: Any = None, version: int | None = None) -> SyncReport:
+    async def _update_weights(
+        self, weights: Any, peft_config: Any = None, version: int | None = None, component: str | None = None
+    ) -> SyncReport:
         """Load a state dict, a module, a PEFT adapter or a safetensors path into every replica, or into none."""
-        return await self._control("update_weights", weights=weights, peft_config=peft_config, version=version)
+        return await self._control(
+            "update_weights", weights=weights, peft_config=peft_config, version=version, component=component
+        )
 
     async def _remove_lora(self, version: int | None = None) -> SyncReport:
         """Go back to the base weights. This counts as an update."""

@@ -97,7 +97,7 @@ class Scheduler:
         return Reply(output.samples() if attempt.is_group else [output])
 
     def _reroute(self, replica: Replica, attempt: Attempt) -> Reply:
-        """Any of a lost replica's attempts may have killed it, so only one that was alone pays with a round.
+        """Any of a lost replica's attempts may have killed it, so only one that was alone uses up one of max_attempts.
 
         From a request's second loss on, it runs in half the company each time, until a culprit stands alone.
         """

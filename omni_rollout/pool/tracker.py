@@ -99,7 +99,7 @@ class RequestTracker:
         if error is None:
             return Outcome(samples)
         self._metrics.count("failures")
-        tally = request.n - len(finished), retrier.rounds, status_of(error)
+        tally = request.n - len(finished), max(1, retrier.attempts), status_of(error)
         failure = Failure(index, request.request_id, request.prompt_hash(), *tally, str(error), error.field)
         return Outcome(samples, failure, request.settings.get("global_steps"))
 

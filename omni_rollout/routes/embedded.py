@@ -10,6 +10,9 @@ from typing import Any
 import uvicorn
 
 from omni_rollout.base.errors import EngineError
+from omni_rollout.routes.guard import Guard
+
+MAX_BODY_BYTES = 2**28
 
 
 def replica_host(replica_rank: int) -> str:
@@ -30,13 +33,14 @@ class _EmbeddedServer(uvicorn.Server):
 
 
 class WebServer:
-    def __init__(self, host: str) -> None:
-        self.host = host
+    def __init__(self, host: str, api_key: str | None = None) -> None:
+        self.host, self.api_key = host, api_key
         self.port: int | None = None
         self._running: tuple[uvicorn.Server, asyncio.Task] | None = None
 
     async def start(self, app: Any) -> None:
         listener = socket.create_server((self.host, 0))
+        app = Guard(app, self.api_key, MAX_BODY_BYTES) if self.api_key else app
         config = uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=2)
         server = _EmbeddedServer(config)
         task = asyncio.create_task(server.serve([listener]))

@@ -1,10 +1,10 @@
 """The project's errors as HTTP answers, in the shape of OpenAI's, and back."""
 
+import json
 from dataclasses import asdict
 from typing import Any
 
-from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse
+from fastapi import FastAPI, Request, Response
 
 from omni_rollout.api.failure import STATUSES, Aborted, BadReply, SamplingError
 from omni_rollout.base.errors import EngineError, InputError, RolloutError, UnavailableError, WeightSyncError
@@ -16,6 +16,10 @@ class Busy(UnavailableError):
 
 class TooLarge(InputError):
     """A request passes one of the service's limits."""
+
+
+class BodyTimeout(UnavailableError):
+    """A body stopped before its end."""
 
 
 class Unauthorized(InputError):
@@ -38,6 +42,7 @@ STATUS = {
     InputError: 400,
     Aborted: 409,
     WeightSyncError: 422,
+    BodyTimeout: 408,
     Busy: 503,
     UnavailableError: 503,
     BadReply: 500,
@@ -57,10 +62,15 @@ def describe(error: RolloutError) -> tuple[int, dict[str, Any]]:
     return status, {"error": {"message": message, "type": kind.__name__, "param": error.field, **details}}
 
 
-def error_response(error: RolloutError) -> JSONResponse:
+def error_response(error: RolloutError) -> Response:
     status, body = describe(error)
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": str(RETRY_AFTER_SECONDS)}}
-    return JSONResponse(body, status, headers.get(status))
+    headers = {
+        401: {"WWW-Authenticate": "Bearer"},
+        408: {"Connection": "close"},
+        503: {"Retry-After": str(RETRY_AFTER_SECONDS)},
+    }
+    # As ASCII, since a message may quote text that has no UTF-8 form.
+    return Response(json.dumps(body), status, headers.get(status), "application/json")
 
 
 def read_error(status: int, body: Any) -> RolloutError:
@@ -69,12 +79,14 @@ def read_error(status: int, body: Any) -> RolloutError:
     kinds = {kind.__name__: kind for kind in STATUS} | {RolloutError.__name__: EngineError}
     if isinstance(error, dict) and error.get("type") in kinds:
         field = error.get("param")
-        return kinds[error["type"]](str(error.get("message")).removeprefix(f"{field}: "), field)
+        read = kinds[error["type"]](str(error.get("message")).removeprefix(f"{field}: "), field)
+        read.attempts = (error.get("failure") or {}).get("attempts")
+        return read
     is_passing = status >= 500 or status in (408, 429)
     return (UnavailableError if is_passing else InputError)(f"the server answered {status}: {body!r:.200}")
 
 
 def answer_rollout_errors(app: FastAPI) -> None:
     @app.exception_handler(RolloutError)
-    async def answer(_: Request, error: RolloutError) -> JSONResponse:
+    async def answer(_: Request, error: RolloutError) -> Response:
         return error_response(error)

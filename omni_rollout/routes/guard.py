@@ -9,9 +9,10 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omni_rollout.base.errors import RolloutError
-from omni_rollout.routes.faults import Forbidden, TooLarge, Unauthorized, error_response
+from omni_rollout.routes.faults import BodyTimeout, Forbidden, TooLarge, Unauthorized, error_response
 
 OPEN_PATH = "/health"
+BODY_STALL_SECONDS = 30
 
 
 def is_loopback(host: str | None) -> bool:
@@ -55,7 +56,10 @@ class Guard:
         while max(size, declared) <= limit:
             if not more:
                 return b"".join(chunks)
-            message = await receive()
+            try:
+                message = await asyncio.wait_for(receive(), BODY_STALL_SECONDS)
+            except TimeoutError:
+                raise BodyTimeout(f"stopped arriving for {BODY_STALL_SECONDS} s", "body") from None
             if message["type"] == "http.disconnect":
                 return None
             chunks.append(message.get("body", b""))

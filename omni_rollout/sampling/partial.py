@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from omni_rollout.base.errors import InputError
-from omni_rollout.sampling.plan import Branch
+from omni_rollout.sampling.plan import Branch, Plan
 from omni_rollout.sampling.sample import Progress
 
 FORMAT_VERSION = 1
@@ -18,6 +21,8 @@ class PartialState:
     """A hash of the prompt and the negative prompt, so that no other request can continue it."""
     progress: Progress
     preemptions: int
+    position: int | None = None
+    """`steps_done` as it was made, against which a damaged copy shows. The first release's states have none."""
 
     @property
     def steps_done(self) -> int:
@@ -40,6 +45,33 @@ def restore(stored: dict[str, Any]) -> PartialState:
             raise InputError(message, "resume_from")
         branch = tuple((int(step), int(child)) for step, child in stored["branch"])
         progress = Progress(**stored["progress"])
-        return PartialState(dict(stored["settings"]), branch, stored["prompt_key"], progress, stored["preemptions"])
+        counts = stored["preemptions"], stored.get("position")
+        return PartialState(dict(stored["settings"]), branch, stored["prompt_key"], progress, *counts)
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"is not the `partial` of an aborted output ({error!r})", "resume_from") from None
+
+
+def check_fits(partial: PartialState, plan: Plan, shape: tuple[int, ...], has_trajectory: bool) -> None:
+    """Each part of the state must be what the plan makes in that many steps."""
+    progress = partial.progress
+    if not all(isinstance(part, list) for part in (progress.versions, progress.window_latents, progress.log_probs)):
+        raise InputError("is damaged: its versions, window_latents and log_probs must be lists", "resume_from")
+    done, recorded = partial.steps_done, sum(step < partial.steps_done for step in plan.window)
+    noisy = sum(step.noise_key is not None for step in plan.steps[:done])
+    extrapolates = done < len(plan.steps) and plan.steps[done].step_ratio is not None
+
+    def are(tensors: list[Any], count: int, shape: tuple[int, ...]) -> bool:
+        fit = (isinstance(x, Tensor) and (x.shape, x.dtype) == (shape, torch.float32) for x in tensors)
+        return len(tensors) == count and all(fit) and all(x.isfinite().all() for x in tensors)
+
+    sound = {
+        "versions": 0 < done < len(plan.steps) and partial.position in (None, done),
+        "counts": all(type(n) is int and abs(n) < 2**63 for n in (*progress.versions, partial.preemptions)),
+        "latent": are([progress.latent], 1, shape),
+        "velocity": are([] if progress.velocity is None else [progress.velocity], extrapolates, shape),
+        "window_latents": are(progress.window_latents, recorded + 1 if recorded and has_trajectory else 0, shape),
+        "log_probs": are(progress.log_probs, noisy, ()),
+    }
+    if bad := [name for name, is_sound in sound.items() if not is_sound]:
+        message = f"is damaged, or made for another model: its {' and '.join(bad)} cannot be those of step {done}"
+        raise InputError(message, "resume_from")

@@ -39,19 +39,20 @@ class Plan:
     """How many leading forward passes the sample's group is known to share."""
 
 
-def make_plan(settings: SamplingSettings, schedule: Schedule, prompt_key: int, branch: Branch = ()) -> Plan:
-    start_key = key_of("seed", settings.seed)
-    if settings.share_start:
-        group = ("step", settings.global_steps) if settings.group_seed is None else ("group", settings.group_seed)
-        start_key = key_of(prompt_key, *group)
-    window = choose_window(settings, start_key)
-    outside = [step for step, _ in branch if step not in window]
-    if outside:
+def checked_window(settings: SamplingSettings, prompt_key: int, branch: Branch) -> range:
+    """All of a plan that can be refused."""
+    window = choose_window(settings, _start_key(settings, prompt_key))
+    if outside := [step for step, _ in branch if step not in window]:
         raise InputError(
             f"steps {outside} are outside the noisy steps [{window.start}, {window.stop}); "
             "leave sde_window_size unset, or fix a window that holds them",
             "branch_points",
         )
+    return window
+
+
+def make_plan(settings: SamplingSettings, schedule: Schedule, prompt_key: int, branch: Branch = ()) -> Plan:
+    start_key, window = _start_key(settings, prompt_key), checked_window(settings, prompt_key, branch)
 
     def plain_step(index: int) -> Step:
         timestep = schedule.timesteps[index]
@@ -88,6 +89,13 @@ def choose_window(settings: SamplingSettings, start_key: int) -> range:
     else:
         start = low + key_of("window", start_key) % (latest - low + 1)
     return range(start, start + size)
+
+
+def _start_key(settings: SamplingSettings, prompt_key: int) -> int:
+    if not settings.share_start:
+        return key_of("seed", settings.seed)
+    group = ("step", settings.global_steps) if settings.group_seed is None else ("group", settings.group_seed)
+    return key_of(prompt_key, *group)
 
 
 def _short_tail(schedule: Schedule, first: int, count: int) -> list[Step]:

@@ -9,6 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.validation import parse
 
+MOST_NOISE = 1e12
+
 Algorithm = Literal["flow_grpo", "dance_grpo", "mix_grpo", "diffusion_nft", "dpo"]
 SdeType = Literal["sde", "cps", "dance_sde"]
 Positive = Annotated[int, Field(gt=0)]
@@ -65,6 +67,9 @@ class LoopSettings(BaseModel):
             return self
         if self.logprobs and self.noise_level == 0:
             raise InputError("must be above 0 with logprobs, since a step without noise has no density", "noise_level")
+        if self.noise_level and not 1 / MOST_NOISE <= self.noise_level <= MOST_NOISE:
+            message = f"must be 0, or from {1 / MOST_NOISE:g} to {MOST_NOISE:g}, within which a step fits in float32"
+            raise InputError(f"{message} (got {self.noise_level})", "noise_level")
         if self.sde_type == "cps" and self.noise_level >= 2:
             raise InputError("must be below 2 for cps, whose deviation is sin(noise_level * pi / 2)", "noise_level")
         if self.takes_noise and self.sde_window_size is not None:

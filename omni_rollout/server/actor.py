@@ -12,10 +12,11 @@ from typing import Any
 from fastapi import FastAPI
 
 from omni_rollout.api.config import RolloutMode, ServerConfig
+from omni_rollout.api.engine import Unread
 from omni_rollout.api.outputs import GroupOutput
 from omni_rollout.api.request import Request, read_group_size
 from omni_rollout.base.errors import InputError
-from omni_rollout.base.validation import as_dict, plain
+from omni_rollout.base.validation import as_dict, check_text, plain
 from omni_rollout.routes.embedded import WebServer, free_ports, replica_host
 from omni_rollout.sampling.settings import overlay
 from omni_rollout.server.controls import Controls
@@ -46,7 +47,7 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
         # Nothing is checked until the launch: an error in an actor's constructor reaches its caller as a dead actor.
         self._config, self._model_config, self._mode, self._nnodes = config, model_config, rollout_mode, nnodes
         self._replica_rank, self._job_id = replica_rank, _ray_job_id()
-        self._supervisor = Supervisor(replica_rank)
+        self._supervisor, self._sending = Supervisor(replica_rank), asyncio.Lock()
         self._web = WebServer(replica_host(replica_rank))
         self._scraped: WebServer | None = None
         self._master_ports = free_ports(self._web.host, 2)
@@ -55,9 +56,13 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
             os.environ["CUDA_VISIBLE_DEVICES"] = str(cuda_visible_devices)
 
     async def launch_server(
-        self, master_address: str | None = None, master_port: int | None = None, dp_rpc_port: int | None = None
+        self,
+        master_address: str | None = None,
+        master_port: int | None = None,
+        dp_rpc_port: int | None = None,
+        api_key: str | None = None,
     ) -> None:
-        """Start the engine. The arguments join the nodes of one replica in verl, and a replica here has one node."""
+        """Start the engine. `api_key` guards its HTTP routes. The rest join a replica's nodes in verl; ours has one."""
         if self._nnodes != 1:
             raise InputError("a replica must fit on one node: lower tensor_model_parallel_size", "nnodes")
         modes = [mode.value for mode in RolloutMode]
@@ -67,12 +72,13 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
             await self._supervisor.launch(ServerConfig.read(self._config, self._model_config))
             if self._web.port is None:
                 app = await self._supervisor.ask("building the app", self._supervisor.engine.build_app(self))
+                self._web.api_key = api_key
                 await self._web.start(with_metrics(app, self._supervisor))
 
     async def serve_metrics(self, host: str) -> tuple[str, int | None]:
         """Serve `/metrics`, and nothing else, on an address that other machines reach."""
         if self._scraped is None:
-            self._scraped = WebServer(host)
+            self._scraped = WebServer(host, self._web.api_key)
             await self._scraped.start(with_metrics(FastAPI(openapi_url=None), self._supervisor))
         return self._scraped.host, self._scraped.port
 
@@ -104,7 +110,8 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
         request = Request.of(named | unknown)
         engine = self._supervisor.engine
         with self._supervisor.gate.register(request_id, priority) as call:
-            return await self._supervisor.run(call, await engine.prepare(self._at_this_step(request)))
+            job = await self._supervisor.prepare(call, lambda: engine.prepare(self._at_this_step(request)))
+            return await self._supervisor.run(call, job or Unread(request))
 
     async def generate_group(
         self,
@@ -122,16 +129,16 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
             raise InputError("continues one sample: pass each sample's partial to generate", "resume_from")
         with self._supervisor.gate.register(request_id, request.priority) as call:
             splits = engine.config.options.branch_points if branch_points is None else plain(branch_points)
-            jobs = await engine.prepare_group(self._at_this_step(request), n, splits)
-            # All of them end before the call does, whichever fails.
-            samples = await asyncio.gather(*(self._supervisor.run(call, job) for job in jobs), return_exceptions=True)
-        for sample in samples:
-            if isinstance(sample, BaseException):
-                raise sample
-        return GroupOutput.gather(request_id, samples)  # type: ignore[arg-type]
+            jobs = await self._supervisor.prepare(
+                call, lambda: engine.prepare_group(self._at_this_step(request), n, splits)
+            )
+            samples = await self._supervisor.run_all(call, jobs or [Unread(request)] * n)
+        return GroupOutput.gather(request_id, samples)
 
     async def tokenize(self, prompt: Any, negative_prompt: Any = None, image_data: Any = None) -> dict[str, Any]:
         """The prompt arguments of `generate` for a text, in the model's own template."""
+        check_text(prompt, "prompt")
+        check_text(negative_prompt, "negative_prompt")
         return await asyncio.to_thread(self._supervisor.engine.tokenize, prompt, negative_prompt, image_data)
 
     async def get_master_address(self) -> tuple[str, int, int]:

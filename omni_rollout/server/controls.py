@@ -7,6 +7,7 @@ from typing import Any
 
 from omni_rollout.base.errors import EngineError, RolloutError
 from omni_rollout.server.supervisor import Supervisor
+from omni_rollout.weights.report import read_version
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ class Controls:
         await self._supervisor.wake(tags)
 
     async def set_global_steps(self, global_steps: int) -> None:
-        self._supervisor.gate.enter(self._supervisor.life.at_step(global_steps))
+        self._supervisor.gate.enter(self._supervisor.life.at_step(read_version(global_steps, "global_steps")))
 
     async def get_status(self) -> dict[str, Any]:
         """The state and the counts. This never waits for the engine, and never raises."""

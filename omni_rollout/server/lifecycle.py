@@ -68,7 +68,7 @@ class Lifecycle:
     def begin_update(self) -> Self:
         return replace(self.wake("weights"), updating=True)
 
-    def distrust_weights(self, fault: str) -> Self:
+    def distrust_weights(self, fault: str | None) -> Self:
         return replace(self, weights_fault=fault)
 
     def commit(self, version: int, missing: int) -> Self:

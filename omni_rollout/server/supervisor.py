@@ -9,17 +9,27 @@ from typing import Any, TypeVar
 
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.api.engine import Engine, Job, Ticket
-from omni_rollout.base.errors import EngineError, InputError, RolloutError, UnavailableError, WeightSyncError
+from omni_rollout.base.errors import (
+    EngineError,
+    InputError,
+    RolloutError,
+    UnavailableError,
+    UpdateRefused,
+    WeightSyncError,
+)
 from omni_rollout.server.figures import Figures
 from omni_rollout.server.gate import Call, Gate
 from omni_rollout.server.lifecycle import Lifecycle
 from omni_rollout.server.watchdog import Watchdog
-from omni_rollout.weights.report import SyncReport, combine_reports
+from omni_rollout.weights.manifest import HeldWeights
+from omni_rollout.weights.report import SyncReport, combine_reports, read_version
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 REPORT_SECONDS = 10
+CHECK_SECONDS = 0.25
+PREPARED_AT_ONCE = 4
 
 
 def make_engine(config: ServerConfig) -> Engine:
@@ -51,7 +61,7 @@ class Supervisor:
         self.gate, self.figures = Gate(), Figures(replica_rank)
         self.watchdog = Watchdog(on_death=lambda cause: self.gate.enter(self.life.die(cause)))
         self._engine: Engine | None = None
-        self._turn = asyncio.Lock()
+        self._turn, self._preparing = asyncio.Lock(), asyncio.Semaphore(PREPARED_AT_ONCE)
 
     @property
     def life(self) -> Lifecycle:
@@ -89,6 +99,21 @@ class Supervisor:
         engine, self._engine = self._engine, None
         if engine is not None:
             await asyncio.to_thread(engine.shutdown)
+
+    async def prepare(self, call: Call, make: Callable[[], Awaitable[T]]) -> T | None:
+        """A few at a time, so that a flood of calls keeps no other call waiting. None if interrupted meanwhile."""
+        came_late = call.interrupted.is_set()
+        async with self._preparing:
+            await asyncio.sleep(0)
+            return None if call.interrupted.is_set() and not came_late else await make()
+
+    async def run_all(self, call: Call, jobs: Iterable[Job]) -> list[Any]:
+        """All of them end before the call does, whichever fails."""
+        outputs = await asyncio.gather(*(self.run(call, job) for job in jobs), return_exceptions=True)
+        for output in outputs:
+            if isinstance(output, BaseException):
+                raise output
+        return outputs
 
     @contextlib.asynccontextmanager
     async def admit(self, call: Call, job: Job) -> AsyncIterator[Ticket]:
@@ -158,13 +183,24 @@ class Supervisor:
             self.gate.enter(self.life.wake(tags))
 
     @_in_turn
-    async def update(self, apply: Callable[[], Awaitable[list[Any]]], version: int | None) -> SyncReport:
-        """Change the weights while nothing runs. `apply` returns each worker's report."""
-        asleep = self.life.asleep
+    async def update(
+        self,
+        apply: Callable[[], Awaitable[list[Any]]],
+        version: Any,
+        check: Callable[[], Awaitable[None]] | None = None,
+    ) -> SyncReport:
+        """Change the weights while nothing runs. `apply` returns each worker's report.
+
+        `check` is called now and then while running requests finish, and raises if the update is not worth the wait.
+        """
+        version, asleep, fault = read_version(version), self.life.asleep, self.life.weights_fault
         self.gate.enter(self.life.begin_update())
+        drained = asyncio.create_task(self.gate.drained())
         try:
             await self._wake(asleep - self.life.asleep)
-            await self.gate.drained()
+            while not (await asyncio.wait([drained], timeout=CHECK_SECONDS))[0]:
+                if check is not None:
+                    await check()
             await self._end_phase()
             started = time.monotonic()
             self.gate.enter(self.life.distrust_weights("an update was cut short"))
@@ -174,11 +210,17 @@ class Supervisor:
             self.figures.count_update(report, time.monotonic() - started)
             return report
         except WeightSyncError as error:
-            self.gate.enter(self.life.distrust_weights(f"the last one failed: {error}"))
+            fault = fault if isinstance(error, UpdateRefused) else f"the last one failed: {error}"
+            self.gate.enter(self.life.distrust_weights(fault))
             await self.watchdog.probe()
             raise
         finally:
+            drained.cancel()
             self.gate.enter(self.life.end_update())
+
+    @_in_turn
+    async def describe_weights(self) -> HeldWeights:
+        return HeldWeights(**(await self.rpc("describe_weights"))[0])
 
     async def _end_phase(self) -> None:
         if self.figures.phase is not None:

@@ -16,7 +16,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
 
 from omni_rollout.api.config import ServerConfig
-from omni_rollout.api.engine import Engine, Ticket, values_of
+from omni_rollout.api.engine import Engine, Ticket, Unread, values_of
 from omni_rollout.api.request import Request
 from omni_rollout.api.token_output import TokenOutput
 from omni_rollout.base.errors import EngineError, InputError
@@ -84,7 +84,9 @@ class TokenEngine(Engine):
         await self._media.check(job.prompt)
         return await self._completions.run(job, ticket)
 
-    def turned_away(self, job: TokenJob, ticket: Ticket) -> TokenOutput:
+    def turned_away(self, job: TokenJob | Unread, ticket: Ticket) -> TokenOutput:
+        if isinstance(job, Unread):
+            return TokenOutput([], **job.aborted(ticket))
         return self._completions.output(job, ticket)
 
     async def prepare_beams(self, request: Request) -> BeamJob:

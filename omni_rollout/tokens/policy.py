@@ -13,6 +13,7 @@ from vllm.config import CompilationMode, CUDAGraphMode
 from omni_rollout.base.errors import WeightSyncError
 from omni_rollout.tokens.loader import LOAD_FORMAT
 from omni_rollout.tokens.replay import auto_class
+from omni_rollout.weights.adapter import LoraLayer
 from omni_rollout.weights.lora import Site
 from omni_rollout.weights.lora_config import LoraSettings
 from omni_rollout.weights.policy import Policy
@@ -29,22 +30,23 @@ class TokenPolicy(Policy):
         everywhere = reference.named_parameters(remove_duplicate=False)
         self._tied = {name: owners[parameter] for name, parameter in everywhere if owners[parameter] != name}
         self._targets = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
-        shapes = {name: tensor.shape for name, tensor in reference.state_dict().items() if name not in self._tied}
-        super().__init__(shapes, owners.values() if vllm_config.load_config.load_format == LOAD_FORMAT else ())
+        layout = {name: tensor for name, tensor in reference.state_dict().items() if name not in self._tied}
+        awaited = owners.values() if vllm_config.load_config.load_format == LOAD_FORMAT else ()
+        super().__init__(layout, vllm_config.model_config.dtype, awaited)
 
     def canonical(self, name: str) -> str:
         name = super().canonical(name)
-        if name not in self.shapes and name not in self._tied:
+        if name not in self.layout and name not in self._tied:
             # Checkpoint files keep the names of older releases of transformers.
             for rule in self._renamings:
                 name, _ = rule.rename_source_key(name)
         return self._tied.get(name, name)
 
-    def load(self, bucket: Mapping[str, Tensor]) -> set[str]:
+    def check_base(self, tensors: Mapping[str, Tensor]) -> dict[str, str]:
         model = self._config.model_config
-        if model.quantization or model.is_moe:
+        if tensors and (model.quantization or model.is_moe):
             raise WeightSyncError("vLLM repacks quantized weights and experts as it starts, so they cannot be replaced")
-        return super().load(bucket)
+        return super().check_base(tensors)
 
     def write(self, tensors: Mapping[str, Tensor]) -> None:
         # The loader tags a tensor with its place in a fused layer, so each gets a view of its own.
@@ -55,11 +57,12 @@ class TokenPolicy(Policy):
             if target and target[0] not in loaded and not self._model.load_weights([(name, tensor.detach())]):
                 raise WeightSyncError(f"vLLM's model did not load {name}")
 
-    def set_adapter(self, tensors: Mapping[str, Tensor], settings: LoraSettings | None) -> None:
+    def check_adapter(self, tensors: Mapping[str, Tensor], settings: LoraSettings) -> list[LoraLayer]:
         compiling = self._config.compilation_config
-        if tensors and (compiling.mode != CompilationMode.NONE or compiling.cudagraph_mode != CUDAGraphMode.NONE):
+        layers = super().check_adapter(tensors, settings)
+        if layers and (compiling.mode != CompilationMode.NONE or compiling.cudagraph_mode != CUDAGraphMode.NONE):
             raise WeightSyncError("a compiled model would ignore an adapter: set enforce_eager, or send merged weights")
-        super().set_adapter(tensors, settings)
+        return layers
 
     def locate(self, layer: str) -> Site | None:
         target = self._find(f"{layer}.weight")

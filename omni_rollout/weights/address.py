@@ -9,6 +9,8 @@ from pathlib import Path
 
 from omni_rollout.base.errors import WeightSyncError
 
+PROBE_SECONDS = 10
+
 
 @dataclass(frozen=True)
 class SyncLink:
@@ -38,8 +40,25 @@ def is_our_socket(path: Path) -> bool:
     return True
 
 
+def is_listening(address: Path | tuple[str, int]) -> bool:
+    """A killed sender leaves its socket's file behind, and nobody answers there."""
+    try:
+        if isinstance(address, tuple):
+            socket.create_connection(address, PROBE_SECONDS).close()
+        else:
+            with socket.socket(socket.AF_UNIX) as probe:
+                probe.settimeout(PROBE_SECONDS)
+                probe.connect(str(address))
+    except (FileNotFoundError, ConnectionRefusedError):
+        return False
+    except OSError:
+        # A suspended process's backlog fills up. Whoever waits for it has a deadline.
+        return True
+    return True
+
+
 def machine_id() -> str:
-    """Equal in processes that see the same /tmp and /dev/shm."""
+    """Equal in processes that see the same /tmp and the same processes."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    folders = [(found.st_dev, found.st_ino) for found in map(os.stat, ("/tmp", "/dev/shm"))]
+    folders = [(found.st_dev, found.st_ino) for found in map(os.stat, ("/tmp", "/proc/self/ns/pid"))]
     return f"{socket.gethostname()} {boot} {folders} {os.geteuid()}"

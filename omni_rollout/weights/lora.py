@@ -27,28 +27,35 @@ class Term:
     up: Tensor
     scale: float
     first_column: int
+    bias: Tensor | None = None
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
 
 def is_linear(layer: Any) -> bool:
     return isinstance(layer, nn.Linear) or hasattr(layer, "input_size") and hasattr(layer, "quant_method")  # noqa: RUF021
 
 
-def make_term(site: Site, down: Tensor, up: Tensor, scale: float) -> Term:
+def make_term(site: Site, down: Tensor, up: Tensor, scale: float, bias: Tensor | None = None) -> Term:
     """This rank's share of an adapter's two matrices."""
     layer = site.layer
     widths = getattr(layer, "output_partition_sizes", [len(up)])
     inputs = getattr(layer, "input_size_per_partition", down.shape[1])
     like = {"dtype": getattr(layer, "params_dtype", None) or layer.weight.dtype, "device": layer.weight.device}
-    if site.part is None:
-        pieces = zip(up.split(getattr(layer, "output_sizes", None) or len(up)), widths, strict=True)
-    else:
-        pieces = zip([up], [widths[site.part]], strict=True)
-    return Term(
-        _shard(layer, down, 1, inputs).to(**like).contiguous(),
-        torch.cat([_shard(layer, piece, 0, width) for piece, width in pieces]).to(**like),
-        scale,
-        sum(widths[: site.part or 0]),
-    )
+
+    def own_rows(matrix: Tensor) -> Tensor:
+        if site.part is not None:
+            return _shard(layer, matrix, 0, widths[site.part]).to(**like, copy=True)
+        pieces = zip(matrix.split(getattr(layer, "output_sizes", None) or len(matrix)), widths, strict=True)
+        return torch.cat([_shard(layer, piece, 0, width) for piece, width in pieces]).to(**like)
+
+    # Where the inputs are sharded, the ranks' outputs are summed, so only one may add the bias.
+    adds_bias = inputs == down.shape[1] or layer.tp_rank == 0
+    own_bias = own_rows(bias) if bias is not None and adds_bias else None
+    own_down = _shard(layer, down, 1, inputs).to(**like).contiguous()
+    return Term(own_down, own_rows(up), scale, sum(widths[: site.part or 0]), own_bias)
 
 
 def set_terms(layer: Any, terms: list[Term]) -> None:
@@ -84,7 +91,7 @@ class _WithLora:
 
 def _add_terms(layer: Any, x: Tensor, output: Tensor) -> Tensor:
     for term in layer.lora_terms:
-        change = F.linear(F.linear(x.to(term.down.dtype), term.down), term.up)
+        change = F.linear(F.linear(x.to(term.down.dtype), term.down), term.up, term.bias)
         output.narrow(-1, term.first_column, len(term.up)).add_(change, alpha=term.scale)
     return output
 

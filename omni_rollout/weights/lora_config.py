@@ -12,9 +12,11 @@ from omni_rollout.base.validation import as_dict, parse
 # Each changes the computation without adding a tensor whose name would give it away.
 UNSUPPORTED = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication", "fan_in_fan_out")
 ALL_LINEAR = "all-linear"
+BASE_CHANGING_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+LORA_NAME = re.compile(r"(?P<layer>.+)\.lora_(?P<side>[AB])(\.(?P<adapter>[^.]+))?\.(?P<kind>weight|bias)")
 
 
-class LoraSettings(BaseModel):
+class LoraSettings(BaseModel, allow_inf_nan=False):
     r: PositiveInt
     lora_alpha: float
     use_rslora: bool = False
@@ -24,6 +26,13 @@ class LoraSettings(BaseModel):
     exclude_modules: str | list[str] | None = None
     layers_to_transform: int | list[int] | None = None
     layers_pattern: str | list[str] | None = None
+    modules_to_save: list[str] | None = None
+    bias: str = "none"
+    init_lora_weights: bool | str = True
+    scales: dict[str, float] | None = None
+    """Ours: the scale under the name of each `lora_A`, as read off a module or a file. It replaces all of the above."""
+    components: list[str] | None = None
+    """Ours: the transformers whose adapter is replaced, if not all."""
 
     @classmethod
     def read(cls, config: dict[str, Any]) -> "LoraSettings":
@@ -32,7 +41,9 @@ class LoraSettings(BaseModel):
         for key in UNSUPPORTED:
             if config.get(key):
                 raise InputError("is not supported", f"peft_config.{key}")
-        return parse(cls, config, "peft_config.")
+        return parse(
+            cls, config if config.get("scales") is None else config | {"r": 1, "lora_alpha": 1}, "peft_config."
+        )
 
     def targets(self, layer: str, is_linear: bool) -> bool:
         """Whether PEFT puts an adapter on the module of this name. A config without targets claims none."""
@@ -48,6 +59,11 @@ class LoraSettings(BaseModel):
     def scale(self, layer: str) -> float:
         rank = self.rank(layer)
         return _for_layer(self.alpha_pattern, layer, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
+
+
+def changes_base(init_lora_weights: Any) -> bool:
+    """These initialisations move a part of each base weight into the adapter."""
+    return str(init_lora_weights).lower().startswith(BASE_CHANGING_INITS)
 
 
 def plain_lora_config(peft_config: Any) -> dict[str, Any] | None:

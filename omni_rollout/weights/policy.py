@@ -4,7 +4,7 @@ import abc
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,27 +12,38 @@ import torch
 from torch import Tensor
 
 from omni_rollout.base.errors import WeightSyncError, did_you_mean
+from omni_rollout.weights.adapter import LoraLayer, check_fit, read_adapter
+from omni_rollout.weights.checksums import checked_checksums, checksum, to_host
 from omni_rollout.weights.lora import Site, Term, is_linear, make_term, set_terms
-from omni_rollout.weights.lora_config import LoraSettings
+from omni_rollout.weights.lora_config import LORA_NAME, LoraSettings
+from omni_rollout.weights.manifest import HeldWeights
 
 WRAPPERS = re.compile(
-    r"base_model\.model\.|_fsdp_wrapped_module\.|_checkpoint_wrapped_module\.|_orig_mod\.|base_layer\."
+    r"^(module\.)+|base_model\.model\.|_fsdp_wrapped_module\.|_checkpoint_wrapped_module\.|_orig_mod\.|base_layer\."
+    r"|modules_to_save\.[^.]+\."
 )
-LORA_NAME = re.compile(r"(?P<layer>.+)\.lora_(?P<side>[AB])(\.[^.]+)?\.weight")
-SAME_WIDTH_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-LAYERS_NAMED = 8
 
 
 class Policy(abc.ABC):
     """Names are the trainer's. A subclass knows how an engine's model lays them out."""
 
-    def __init__(self, shapes: Mapping[str, torch.Size], untrusted: Iterable[str] = ()) -> None:
-        self.shapes = shapes
+    architecture = ""
+    components: Sequence[str] = ()
+
+    def __init__(self, layout: Mapping[str, Tensor], dtype: torch.dtype, untrusted: Iterable[str] = ()) -> None:
+        """`layout` is the trainer's state dict, on the meta device."""
+        self.layout, self.dtype = layout, dtype
         self.untrusted = set(untrusted)
         """Names that were never loaded, or were written by an update that failed."""
+        self.changes = 0
+        """It grows before anything is written, so a failed update that leaves it alone has done no harm."""
         self._never_loaded = set(untrusted)
-        self._adapter: dict[Any, list[Term]] = {}
-        self._base_fingerprint: bytes | None = None
+        self._checksums: dict[str, int] = {}
+        self._checkpoints_checksums: dict[str, int] = {}
+        self._replaced: dict[str, bool] = {}
+        """The tensors that the adapter has its own values for, and whether the checkpoint's were there before."""
+        self._adapter: list[tuple[str, Any, Term]] = []
+        self._base_fingerprint: list[int] | None = None
 
     @abc.abstractmethod
     def write(self, tensors: Mapping[str, Tensor]) -> None:
@@ -58,128 +69,123 @@ class Policy(abc.ABC):
         return "", layer
 
     def canonical(self, name: str) -> str:
-        """A name as it is in `shapes`."""
+        """A name as it is in `layout`."""
         return WRAPPERS.sub("", name)
 
-    def load(self, bucket: Mapping[str, Tensor]) -> set[str]:
-        """Write one bucket of a full update. Its names stay untrusted until the caller has seen the update end."""
-        tensors = {}
-        for sent, tensor in bucket.items():
-            name = self.canonical(sent)
-            if name not in self.shapes:
+    def linear_site(self, layer: str) -> Site | None:
+        like = self.layout.get(f"{layer}.weight")
+        site = self.locate(layer) if like is not None and like.ndim == 2 else None
+        return site if site is not None and is_linear(site.layer) else None
+
+    def is_checkpoints(self, name: str) -> bool:
+        return self._checksums.get(name) == self._checkpoints_checksums.get(name)
+
+    def describe(self) -> HeldWeights:
+        return HeldWeights(
+            architecture=self.architecture,
+            dtype=str(self.dtype).removeprefix("torch."),
+            device_type=self.device.type,
+            components=list(self.components),
+            checksums={**self._checksums, **dict.fromkeys((*self.untrusted, *self._replaced))},
+        )
+
+    def check_base(self, tensors: Mapping[str, Tensor]) -> dict[str, str]:
+        """The canonical name of each. It reads no values."""
+        names = {sent: self.canonical(sent) for sent in tensors}
+        for sent, name in names.items():
+            if name not in self.layout:
                 hint = ": an adapter needs peft_config and base_sync_done" if LORA_NAME.fullmatch(name) else None
-                raise WeightSyncError(f"the model has no tensor {sent}{hint or did_you_mean(name, self.shapes)}")
-            _check_shape(sent, tensor, self.shapes[name])
-            tensors[name] = tensor.to(self.device)
-        _check_finite(tensors)
-        self._base_fingerprint = None
-        self._never_loaded -= tensors.keys()
-        self.untrusted |= tensors.keys()
-        self.write(tensors)
-        return set(tensors)
+                raise WeightSyncError(f"the model has no tensor {sent}{hint or did_you_mean(name, self.layout)}")
+            check_fit(sent, tensors[sent], self.layout[name].shape, self.layout[name].is_floating_point())
+        return names
+
+    def check_adapter(self, tensors: Mapping[str, Tensor], settings: LoraSettings) -> list[LoraLayer]:
+        return read_adapter(self, tensors, settings)
+
+    def load(self, bucket: Mapping[str, Tensor], checksums: Mapping[str, int] | None = None) -> set[str]:
+        """Write one bucket. Its names stay untrusted until the caller has seen the update end.
+
+        `checksums` come from a sender that has checked the values itself.
+        """
+        names = self.check_base(bucket)
+        tensors = {sent: tensor.to(self.device) for sent, tensor in bucket.items()}
+        checksums = checksums or checked_checksums(tensors.items(), self.dtype)
+        if written := set(names.values()):
+            self.changes, self._base_fingerprint = self.changes + 1, None
+            self._never_loaded -= written
+            self.untrusted |= written
+            self._checksums |= {name: checksums[sent] for sent, name in names.items()}
+            self._replaced = {name: was for name, was in self._replaced.items() if name not in written}
+            self.write({names[sent]: tensor for sent, tensor in tensors.items()})
+        return written
+
+    def load_stored(self, names: set[str]) -> None:
+        """Those of them that the checkpoint has."""
+        for bucket in self.stored(names):
+            sums = (checksum(x.to(self.dtype) if x.is_floating_point() else x) for x in bucket.values())
+            checksums = dict(zip(bucket, to_host(list(sums)), strict=True))
+            self._checkpoints_checksums |= checksums
+            loaded = self.load(bucket, checksums)
+            self.untrusted -= loaded
 
     def set_adapter(self, tensors: Mapping[str, Tensor], settings: LoraSettings | None) -> None:
-        """Replace the whole adapter, or change nothing and raise."""
-        adapter: dict[Any, list[Term]] = defaultdict(list)
+        """Replace the adapter, or with no settings remove it. One that does not fit raises, and changes nothing.
+
+        Tensors that are not a LoRA's, as from PEFT's `modules_to_save`, replace the base's while the adapter lasts.
+        """
         tensors = {name: tensor.to(self.device) for name, tensor in tensors.items()}
-        pairs = self._pair_up(tensors)
-        for layer, pair in pairs.items():
-            site = self._linear_site(layer)
-            if site is None or settings is None:
-                raise WeightSyncError(f"the model has no linear layer for {pair['A'][0]}")
-            outputs, inputs = self.shapes[f"{layer}.weight"]
-            _check_shape(*pair["A"], (settings.rank(layer), inputs))
-            _check_shape(*pair["B"], (outputs, settings.rank(layer)))
-            adapter[site.layer].append(make_term(site, pair["A"][1], pair["B"][1], settings.scale(layer)))
+        own = {name: tensor for name, tensor in tensors.items() if not LORA_NAME.fullmatch(name)}
+        layers = self.check_adapter(tensors, settings) if settings else []
+        own_names = self.check_base(own).values()
+        checksums = checked_checksums(tensors.items(), self.dtype)
+        terms = [(x.name, x.site.layer, make_term(x.site, x.down, x.up, x.scale, x.bias)) for x in layers]
+
+        self.changes += 1
+        components = settings and settings.components
+        self._put_back(
+            [name for name in self._replaced if not components or self.split(name)[0] in components], own_names
+        )
+        was_checkpoints = {name: self._replaced.get(name, self.is_checkpoints(name)) for name in own_names}
+        if own:
+            loaded = self.load(own, checksums)
+            self.untrusted -= loaded
+            self._replaced |= was_checkpoints
+        # Under an adapter the base is frozen, so whatever a trainer has not sent of it is the checkpoint's.
         if settings is not None:
-            _check_finite(tensors)
-            self._check_whole(pairs.keys(), settings)
-            self._load_rest_of_base()
-        if adapter.keys() != self._adapter.keys():
-            # Graphs for the old set of layers would count against the limit on recompiling.
-            torch.compiler.reset()
-        for layer in self._adapter.keys() | adapter.keys():
-            set_terms(layer, adapter.get(layer, []))
-        self._adapter = dict(adapter)
+            self.load_stored(set(self._never_loaded))
+        kept = [entry for entry in self._adapter if components and self.split(entry[0])[0] not in components]
+        self._install(sorted([*kept, *terms], key=lambda entry: entry[0]))
 
     def move_adapter(self, device: torch.device) -> None:
         """An adapter arrives after the launch, and so lies outside the memory that sleep frees."""
-        # Each list is its layer's own.
-        for terms in self._adapter.values():
-            terms[:] = [replace(term, down=term.down.to(device), up=term.up.to(device)) for term in terms]
+
+        def moved(term: Term) -> Term:
+            tensors: dict[str, Any] = {name: tensor.to(device) for name, tensor in term.tensors.items()}
+            return replace(term, **tensors)
+
+        self._install([(name, layer, moved(term)) for name, layer, term in self._adapter])
 
     def fingerprint(self) -> str:
+        """Read back from the engine's own memory."""
         if self._base_fingerprint is None:
-            self._base_fingerprint = _digest(self.parameters())
-        terms = [term for terms in self._adapter.values() for term in terms]
-        adapter = _digest(matrix for term in terms for matrix in (term.down, term.up))
-        scales = repr([term.scale for term in terms]).encode()
-        return hashlib.blake2b(self._base_fingerprint + adapter + scales, digest_size=16).hexdigest()
+            self._base_fingerprint = to_host([checksum(parameter) for parameter in self.parameters()])
+        adapter = to_host([checksum(x) for _, _, term in self._adapter for x in term.tensors.values()])
+        scales = [(name, term.scale) for name, _, term in self._adapter]
+        return hashlib.blake2b(repr([self._base_fingerprint, adapter, scales]).encode(), digest_size=16).hexdigest()
 
-    def _linear_site(self, layer: str) -> Site | None:
-        site = self.locate(layer) if len(self.shapes.get(f"{layer}.weight", ())) == 2 else None
-        return site if site is not None and is_linear(site.layer) else None
+    def _put_back(self, names: Iterable[str], replaced_again: Collection[str]) -> None:
+        """What the last adapter replaced. A value that the checkpoint does not have must be sent again."""
+        leaving = {name: self._replaced.pop(name) for name in names if name not in replaced_again}
+        self.untrusted |= leaving.keys()
+        self.load_stored({name for name, was_checkpoints in leaving.items() if was_checkpoints})
 
-    def _check_whole(self, sent: Collection[str], settings: LoraSettings) -> None:
-        """The trainer computes with every layer that its config targets, whichever of them its sync collects."""
-        modules = {self.split(layer)[0] for layer in sent}
-        matrices = (name for name, shape in self.shapes.items() if name.endswith(".weight") and len(shape) > 1)
-        lacking = [
-            layer
-            for layer in (name.removesuffix(".weight") for name in matrices)
-            if layer not in sent and self.split(layer)[0] in modules
-            if settings.targets(self.split(layer)[1], self._linear_site(layer) is not None)
-        ]
-        if lacking:
-            listed = ", ".join(lacking[:LAYERS_NAMED]) + (", ..." if len(lacking) > LAYERS_NAMED else "")
-            raise WeightSyncError(
-                f"the adapter lacks {len(lacking)} of the layers that its peft_config targets ({listed}), so rollouts "
-                "would not be the trainer's. Send them too, or take them out of target_modules. With layered_summon "
-                "or FSDP2, verl-omni sends only the layers in the transformer's blocks"
-            )
-
-    def _load_rest_of_base(self) -> None:
-        """Under an adapter the base is frozen, so whatever a trainer has not sent of it is the checkpoint's."""
-        for bucket in self.stored(set(self._never_loaded)):
-            loaded = self.load(bucket)
-            self.untrusted -= loaded
-
-    def _pair_up(self, tensors: Mapping[str, Tensor]) -> dict[str, dict[str, tuple[str, Tensor]]]:
-        pairs: dict[str, dict[str, tuple[str, Tensor]]] = defaultdict(dict)
-        for sent, tensor in tensors.items():
-            match = LORA_NAME.fullmatch(sent)
-            if match is None:
-                raise WeightSyncError(f"{sent} is not a lora_A or lora_B weight, and the update is a LoRA")
-            pair = pairs[self.canonical(f"{match['layer']}.weight").removesuffix(".weight")]
-            if match["side"] in pair:
-                raise WeightSyncError(f"{sent} and {pair[match['side']][0]} are for the same layer")
-            pair[match["side"]] = sent, tensor
-        for pair in pairs.values():
-            if len(pair) == 1:
-                raise WeightSyncError(f"{next(iter(pair.values()))[0]} came without its other half")
-        return dict(sorted(pairs.items()))
-
-
-def _check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
-    if tensor.shape != shape:
-        raise WeightSyncError(f"{name} has shape {tuple(tensor.shape)}, and the model needs {tuple(shape)}")
-
-
-def _check_finite(tensors: Mapping[str, Tensor]) -> None:
-    """With one wait for the device. A NaN or an infinity shows in a tensor's extremes, which take no memory."""
-    tensors = {name: tensor for name, tensor in tensors.items() if tensor.numel()}
-    if extremes := [extreme.float() for tensor in tensors.values() for extreme in tensor.aminmax()]:
-        for name, finite in zip(tensors, torch.stack(extremes).view(-1, 2).isfinite().all(1).tolist(), strict=True):
-            if not finite:
-                raise WeightSyncError(f"{name} holds NaN or infinite values")
-
-
-def _digest(tensors: Iterable[Tensor]) -> bytes:
-    """Hash the row and column sums of each tensor's bits, which are taken where the tensor is."""
-    sums = []
-    for tensor in tensors:
-        bits = torch.atleast_2d(tensor.detach()).flatten(1).view(SAME_WIDTH_INTEGERS[tensor.element_size()])
-        sums += [bits.sum(0), bits.sum(1)]
-    # An engine that offloads has parameters in more than one place.
-    joined = torch.cat([part.to(sums[0].device) for part in sums]).numpy(force=True).tobytes() if sums else b""
-    return hashlib.blake2b(joined).digest()
+    def _install(self, adapter: list[tuple[str, Any, Term]]) -> None:
+        before, terms = {layer for _, layer, _ in self._adapter}, defaultdict(list)
+        for _, layer, term in adapter:
+            terms[layer].append(term)
+        if terms.keys() != before:
+            # Graphs for the old set of layers would count against the limit on recompiling.
+            torch.compiler.reset()
+        for layer in before | terms.keys():
+            set_terms(layer, terms[layer])
+        self._adapter = adapter

@@ -1,35 +1,40 @@
 """Sending weights to a server actor in one call."""
 
-import uuid
 from typing import Any
 
 import ray
 
-from omni_rollout.weights.address import machine_id
-from omni_rollout.weights.report import SyncReport
-from omni_rollout.weights.sender import BUCKET_BYTES, send_weights
-from omni_rollout.weights.sources import read_source
+from omni_rollout.base.errors import InputError
+from omni_rollout.weights.report import read_version
+from omni_rollout.weights.sending import BUCKET_BYTES, send_update
+from omni_rollout.weights.sharded import follows
+from omni_rollout.weights.sources import open_source
 
 
 def push_weights(
-    server: Any, weights: Any, peft_config: Any = None, *, version: int | None = None, bucket_bytes: int = BUCKET_BYTES
-) -> SyncReport:
-    """Load a state dict, a module, a PEFT adapter or a safetensors path into a `RolloutServer` actor.
+    server: Any,
+    weights: Any,
+    peft_config: Any = None,
+    *,
+    version: int | None = None,
+    bucket_bytes: int = BUCKET_BYTES,
+    component: str | None = None,
+) -> Any:
+    """Load a state dict, a module, a PEFT adapter or a safetensors path into a `RolloutServer` actor. Gives a report.
 
-    On the actor's machine the tensors stream through shared memory. From another, they go through Ray.
+    Every rank of a model that FSDP2 has sharded calls this. Rank 0 sends, and the others get None.
     """
-    source = read_source(weights, peft_config)
-    link = ray.get(server.get_sync_link.remote(uuid.uuid4().hex))
-    if link.machine != machine_id():
-        tensors = {name: tensor.detach().to("cpu", copy=True) for name, tensor in source.tensors()}
-        return ray.get(server.update_weights.remote(tensors, source.peft_config, version))
-    arguments = {
-        "peft_config": source.peft_config,
-        "base_sync_done": source.peft_config is not None,
-        "use_shm": True,
-        "zmq_update_id": link.update_id,
-        "version": version,
-    }
-    update = server.collective_rpc.remote("update_weights_from_ipc", kwargs=arguments)
-    send_weights(source, link, lambda: bool(ray.wait([update], timeout=0)[0]), bucket_bytes)
-    return ray.get(update)
+    if follows(weights):
+        return None
+
+    def describe() -> Any:
+        if server is None:
+            raise InputError("may be None only on the other ranks of a sharded model", "server")
+        return ray.get(server.describe_weights.remote())
+
+    with open_source(weights, peft_config, component, describe) as source:
+        version, links = read_version(version), [ray.get(server.get_sync_link.remote())]
+        [call] = send_update(
+            source, links, lambda _, offer: server.receive_update.remote(offer, version).future(), "auto", bucket_bytes
+        )
+        return call.result()

@@ -3,7 +3,8 @@
 import hashlib
 from typing import Any, Literal, TypedDict
 
-from omni_rollout.base.errors import WeightSyncError
+from omni_rollout.base.errors import UpdateRefused, WeightSyncError
+from omni_rollout.base.validation import read_integer
 
 
 class SyncReport(TypedDict):
@@ -18,10 +19,15 @@ class SyncReport(TypedDict):
     policy_version: int
 
 
+def read_version(version: Any, field: str = "version") -> int | None:
+    return None if version is None else read_integer(version, field, -(2**62), 2**62)
+
+
 def combine_reports(reports: list[dict[str, Any]], policy_version: int) -> SyncReport:
+    kind = UpdateRefused if all(report.get("unchanged") for report in reports) else WeightSyncError
     for rank, report in enumerate(reports):
         if report.get("error"):
-            raise WeightSyncError(report["error"] + (f" (on rank {rank})" if len(reports) > 1 else ""))
+            raise kind(report["error"] + (f" (on rank {rank})" if len(reports) > 1 else ""))
     if len({(report["kind"], report["tensors"], report["bytes"]) for report in reports}) > 1:
         raise WeightSyncError(f"the ranks were sent different updates: {reports}")
     first = reports[0]

@@ -1,88 +1,138 @@
 """Weights to send, from the forms that a trainer has them in."""
 
-import json
+import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors
+import torch
 from torch import Tensor, nn
 
 from omni_rollout.base.errors import InputError
-from omni_rollout.pipelines.weight_files import weight_files
-from omni_rollout.weights.lora_config import LoraSettings, plain_lora_config
+from omni_rollout.weights.checksums import checked_checksums
+from omni_rollout.weights.files import FOREIGN_LORA, convert_lora, read_files
+from omni_rollout.weights.lora_config import LORA_NAME, LoraSettings, plain_lora_config
+from omni_rollout.weights.manifest import Entry, HeldWeights
+from omni_rollout.weights.policy import WRAPPERS
+from omni_rollout.weights.sharded import gathering
 
 
 @dataclass(frozen=True)
 class Source:
-    tensors: Callable[[], Iterator[tuple[str, Tensor]]]
-    sizes: list[int]
-    """The bytes of each tensor, in order."""
+    """An update whose values have been checked. Each tensor is fetched only when it is sent."""
+
+    entries: list[Entry]
+    fetch: Callable[[str], Tensor]
     peft_config: dict[str, Any] | None
+    held: HeldWeights
 
 
-def read_source(weights: Any, peft_config: Any = None) -> Source:
-    """A state dict, a module (its active adapter, if it has one), or a safetensors file or folder."""
-    if isinstance(weights, str | os.PathLike):
-        tensors, found_config = _read_files(Path(weights).expanduser())
-    elif isinstance(weights, nn.Module):
-        tensors, found_config = _read_module(weights)
+@dataclass
+class _Found:
+    tensors: dict[str, Tensor]
+    peft_config: dict[str, Any] | None = None
+    origin: str | None = None
+    """The name of the folder that it came from."""
+    frozen: Mapping[str, bool] | None = None
+    """The base of a module that has an adapter, and whether each tensor is known to have changed."""
+    claims_no_component: bool = False
+    """diffusers' files say `transformer.` whichever one they are for."""
+
+
+@contextlib.contextmanager
+def open_source(
+    weights: Any, peft_config: Any, component: str | None, describe: Callable[[], HeldWeights]
+) -> Iterator[Source]:
+    """A state dict, a module, or a safetensors file or folder, for the engine that `describe` describes."""
+    with gathering(weights) as whole:
+        held = describe()
+        found = _read(weights, plain_lora_config(peft_config), held)
+        _put_in_component(found, component, held)
+        if found.peft_config is not None:
+            LoraSettings.read(found.peft_config)
+
+        def fetch(name: str) -> Tensor:
+            return whole(found.tensors[name]).detach()
+
+        checksums = checked_checksums(((name, fetch(name)) for name in found.tensors), getattr(torch, held.dtype))
+        entries = [
+            Entry(name, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), checksums[name])
+            for name, tensor in found.tensors.items()
+            if name not in (found.frozen or ()) or _is_new(name, checksums[name], found, held)
+        ]
+        yield Source(entries, fetch, found.peft_config, held)
+
+
+def _is_new(name: str, checksum: int, found: _Found, held: HeldWeights) -> bool:
+    """A merge, some initialisations and an earlier update all leave a frozen base unlike the engine's."""
+    return held.checksums[name] != checksum if name in held.checksums else (found.frozen or {})[name]
+
+
+def _read(weights: Any, config: dict[str, Any] | None, held: HeldWeights) -> _Found:
+    if isinstance(weights, nn.Module):
+        found = _read_module(weights)
+    elif isinstance(weights, str | os.PathLike):
+        path = Path(weights).expanduser().absolute()
+        tensors, stored_config = read_files(path)
+        found = _Found(
+            tensors, config or plain_lora_config(stored_config), (path if path.is_dir() else path.parent).name
+        )
+        found.claims_no_component = any("lora" in name for name in tensors)
     elif isinstance(weights, Mapping):
-        tensors, found_config = dict(weights), None
+        found = _Found(dict(weights), config)
     else:
         raise InputError(f"must be a state dict, a module or a path, not {type(weights).__name__}", "weights")
-    if not tensors:
+    if not found.tensors and (config or {}).get("scales") is None:
         raise InputError("holds no tensors", "weights")
-    for name, tensor in tensors.items():
-        if not isinstance(name, str) or not isinstance(tensor, Tensor) or hasattr(tensor, "full_tensor"):
-            raise InputError(f"{name!r} must name a whole tensor, not a {type(tensor).__name__}", "weights")
-    config = plain_lora_config(found_config if peft_config is None else peft_config)
-    if config is not None:
-        LoraSettings.read(config)
-    elif lora := next((name for name in tensors if ".lora_A." in name), None):
-        raise InputError(f"is needed for the scale of an adapter, which {lora} belongs to", "peft_config")
-    return Source(lambda: iter(tensors.items()), [tensor.nbytes for tensor in tensors.values()], config)
+    for name, tensor in found.tensors.items():
+        if not isinstance(name, str) or not isinstance(tensor, Tensor) or tensor.is_meta:
+            raise InputError(f"{name!r} must name a tensor that has values, not {tensor!r:.80}", "weights")
+    if found.peft_config is None and (lora := _first_lora_name(found.tensors)):
+        if found.origin is None and not any(map(FOREIGN_LORA.search, found.tensors)):
+            raise InputError(f"is needed for the scale of an adapter, which {lora} belongs to", "peft_config")
+        found.tensors, scales = convert_lora(found.tensors, held)
+        found.peft_config, found.claims_no_component = {"scales": scales}, True
+    return found
 
 
-def _read_module(module: Any) -> tuple[dict[str, Tensor], Any]:
-    configs = getattr(module, "peft_config", None)
-    if not configs:
-        return module.state_dict(), None
-
-    from peft import get_peft_model_state_dict
-
-    active = module.active_adapters() if callable(module.active_adapters) else module.active_adapters
-    if len(active) != 1:
-        raise InputError(f"must have one active adapter, and has {active}", "weights")
-    return get_peft_model_state_dict(module, adapter_name=active[0], save_embedding_layers=False), configs[active[0]]
+def _first_lora_name(tensors: Mapping[str, Tensor]) -> str | None:
+    return next((name for name in tensors if LORA_NAME.fullmatch(name) or FOREIGN_LORA.search(name)), None)
 
 
-def _read_files(path: Path) -> tuple[dict[str, Tensor], Any]:
-    """The tensors are mapped, not read, so a checkpoint need not fit in memory."""
-    parts = sorted(path.glob("transformer*/")) if (path / "model_index.json").is_file() else [path]
-    tensors: dict[str, Tensor] = {}
-    config = None
-    try:
-        for part in parts:
-            prefix = "" if part == path else f"{part.name}."
-            for file in weight_files(part) if part.is_dir() else [part]:
-                with safetensors.safe_open(file, "pt") as opened:
-                    for name in opened.keys():  # noqa: SIM118
-                        if prefix + name in tensors:
-                            raise InputError(f"{name} is in two files of {part}: name one file", "weights")
-                        tensors[prefix + name] = opened.get_tensor(name)
-                    config = config or _diffusers_lora_config(opened.metadata() or {})
-        beside = (path if path.is_dir() else path.parent) / "adapter_config.json"
-        if beside.is_file() and any(".lora_A." in name for name in tensors):
-            config = json.loads(beside.read_text(encoding="utf-8"))
-    except (OSError, ValueError, safetensors.SafetensorError) as error:
-        raise InputError(f"cannot read safetensors from {path}: {error}", "weights") from None
-    return tensors, config
+def _read_module(module: nn.Module) -> _Found:
+    # peft takes seconds to import.
+    from omni_rollout.weights.modules import read_module, unwrap
+
+    state, config = read_module(module), getattr(unwrap(module), "config", None)
+    frozen = {name: name in state.changed for name in state.base} if state.is_adapted else None
+    origin = Path(str(getattr(config, "_name_or_path", ""))).name
+    return _Found(state.base | state.adapter, {"scales": state.scales}, origin, frozen)
 
 
-def _diffusers_lora_config(metadata: dict[str, str]) -> dict[str, Any] | None:
-    """diffusers saves an adapter's config inside its file."""
-    stored = json.loads(metadata.get("lora_adapter_metadata", "{}"))
-    return {key.removeprefix("transformer."): value for key, value in stored.items()} or None
+def _put_in_component(found: _Found, component: str | None, held: HeldWeights) -> None:
+    """Prefix each name with its transformer's. A name that is left without one is the engine's to place or refuse."""
+    if component is not None and component not in held.components:
+        raise InputError(f"must be one of {held.components}, not {component!r}", "component")
+    named = {WRAPPERS.sub("", name).partition(".")[0] for name in found.tensors} & {*held.components}
+    if component is None and found.origin in held.components and (not named or found.claims_no_component):
+        component = found.origin
+    if component is None and (named - {"transformer"} or (named and not found.claims_no_component)):
+        return
+    if component is not None and named - {"transformer", component}:
+        raise InputError(f"is {component!r}, and the tensors' names say {sorted(named)}", "component")
+    if component is None and len(held.components) == 1:
+        component = held.components[0]
+
+    def placed(name: str) -> str:
+        head, _, rest = name.partition(".")
+        bare = rest if head in held.components else name.removeprefix("module.")
+        return f"{component}.{bare}" if component else bare
+
+    if held.components:
+        found.tensors = {placed(name): tensor for name, tensor in found.tensors.items()}
+        found.frozen = found.frozen and {placed(name): changed for name, changed in found.frozen.items()}
+    if (config := found.peft_config) is not None and component is not None:
+        scales = config.get("scales") and {placed(name): scale for name, scale in config["scales"].items()}
+        found.peft_config = config | {"scales": scales, "components": [component]}

@@ -3,18 +3,21 @@
 import logging
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from omni_rollout.base.devices import wait_for
-from omni_rollout.base.errors import RolloutError, WeightSyncError
+from omni_rollout.base.errors import RolloutError
 from omni_rollout.weights.address import SyncLink
-from omni_rollout.weights.lora_config import LoraSettings, plain_lora_config
+from omni_rollout.weights.lora_config import plain_lora_config
 from omni_rollout.weights.policy import Policy
-from omni_rollout.weights.receiver import receive_buckets
+from omni_rollout.weights.transports import Offer
+from omni_rollout.weights.transports.broadcast import receive_broadcast
+from omni_rollout.weights.transports.bucket_protocol import receive_buckets
+from omni_rollout.weights.update import IncomingUpdate, report_of
 
 logger = logging.getLogger(__name__)
 
@@ -50,23 +53,46 @@ class ColocatedWorker:
         use_shm: bool = False,
         zmq_update_id: str | None = None,
         link: dict[str, Any] | None = None,
+        was_seen: bool = False,
     ) -> dict[str, Any]:
-        """The report has an `error` if the update failed. The handshake, not `use_shm`, says how it comes."""
+        """From verl's sender. The handshake, not `use_shm`, says how the tensors come."""
         pending, self._pending_lora = self._pending_lora, None
         lora = plain_lora_config(peft_config) if peft_config and base_sync_done else pending
-        if link is None:
-            job, replica = os.environ.get("VERL_RAY_JOB_ID", "0"), int(os.environ.get("VERL_REPLICA_RANK", "0"))
-            link = vars(SyncLink(job, replica, zmq_update_id))
-        try:
-            with torch.no_grad():
-                return self._receive_update(SyncLink(**link), lora)
-        except Exception as error:
-            logger.exception("The weight update failed")
-            return {"error": str(error) if isinstance(error, RolloutError) else repr(error)}
+        job, replica = os.environ.get("VERL_RAY_JOB_ID", "0"), int(os.environ.get("VERL_REPLICA_RANK", "0"))
+        place = SyncLink(**link) if link else SyncLink(job, replica, zmq_update_id)
 
+        def receive() -> dict[str, Any]:
+            update = IncomingUpdate(self.rollout_policy(), lora)
+            receive_buckets(place.path(self.local_rank), place.timeout, self.device, update.take, was_seen)
+            return update.finish()
+
+        return self._reporting_errors(receive)
+
+    def receive_offer(self, offered: dict[str, Any], link: dict[str, Any] | None) -> dict[str, Any]:
+        """From our own sender. Without a link, the offer is only checked."""
+
+        def receive() -> dict[str, Any]:
+            offer = Offer(**offered)
+            update = IncomingUpdate(self.rollout_policy(), offer.manifest.peft_config, offer.manifest)
+            update.check()
+            if link is None:
+                return {"unchanged": True}
+            place = SyncLink(**link)
+            if offer.rendezvous is None:
+                receive_buckets(place.path(self.local_rank), place.timeout, self.device, update.take, was_seen=True)
+            else:
+                receive_broadcast(offer, self.local_rank, place.timeout, self.device, update.take)
+            return update.finish()
+
+        return self._reporting_errors(receive)
+
+    def describe_weights(self) -> dict[str, Any]:
+        return self.rollout_policy().describe().model_dump()
+
+    @torch.no_grad()
     def remove_adapter(self) -> dict[str, Any]:
         self.rollout_policy().set_adapter({}, None)
-        return self._report("lora", [])
+        return report_of(self.rollout_policy(), "lora", [])
 
     def start_trace(self, stem: str) -> None:
         if self._trace is None:
@@ -83,33 +109,13 @@ class ColocatedWorker:
         profiler.export_chrome_trace(path)
         return path
 
-    def _receive_update(self, link: SyncLink, lora: dict[str, Any] | None) -> dict[str, Any]:
-        buckets: list[list[int]] = []
-        adapter: dict[str, Tensor] = {}
-        written: set[str] = set()
-
-        def take(bucket: dict[str, Tensor]) -> None:
-            buckets.append([tensor.nbytes for tensor in bucket.values()])
-            if lora is None:
-                written.update(self.rollout_policy().load(bucket))
-            else:
-                adapter.update({name: tensor.clone() for name, tensor in bucket.items()})
-
-        receive_buckets(link.path(self.local_rank), link.timeout, self.device, take)
-        if not any(buckets):
-            raise WeightSyncError("the update held no tensors")
-        if lora is not None:
-            self.rollout_policy().set_adapter(adapter, LoraSettings.read(lora))
-        self.rollout_policy().untrusted -= written
-        return self._report("full" if lora is None else "lora", buckets)
-
-    def _report(self, kind: str, buckets: list[list[int]]) -> dict[str, Any]:
-        policy = self.rollout_policy()
-        return {
-            "kind": kind,
-            "tensors": sum(map(len, buckets)),
-            "bytes": sum(map(sum, buckets)),
-            "buckets": sum(map(bool, buckets)),
-            "missing": len(policy.untrusted),
-            "fingerprint": policy.fingerprint(),
-        }
+    @torch.no_grad()
+    def _reporting_errors(self, update: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """A failed update's report has its `error`, and says whether the weights are `unchanged`."""
+        before = self.rollout_policy().changes
+        try:
+            return update()
+        except Exception as error:
+            logger.warning("The weight update failed: %r", error, exc_info=not isinstance(error, RolloutError))
+            message = str(error) if isinstance(error, RolloutError) else repr(error)
+            return {"error": message, "unchanged": self.rollout_policy().changes == before}

@@ -60,9 +60,10 @@ def pretend():
     DiffusionModelRunner._initialize_generator = lambda *_: None
 
     from omni_rollout.pipelines.checkpoint import Checkpoint
-    from omni_rollout.weights import worker
+    from omni_rollout.weights import policy, worker
 
     worker.wait_for = lambda device: None
+    policy.to_host = lambda checksums: [0] * len(checksums)
     Checkpoint.tensors = lambda self, part: self.empty(part).state_dict().items()
 
 

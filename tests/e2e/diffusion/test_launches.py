@@ -22,6 +22,7 @@ from safetensors.torch import load_file, save_file
 from omni_rollout import EngineError, InputError, ReplayCheck, RolloutServer, UnavailableError, push_weights
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.pipelines.qwen_image import QwenImage
+from omni_rollout.sampling.sample import Sample
 from omni_rollout.server.blocking import BlockingServer
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tiny.shapes import TOY_MODEL
@@ -183,6 +184,34 @@ def test_a_pass_that_fails_is_halved_until_the_request_at_fault_stands_alone(tin
         with pytest.raises(EngineError, match="this prompt"):
             failing.result()
     assert max(sizes) > 4 >= max(sizes[-4:])
+
+
+def test_a_fault_anywhere_in_a_request_is_its_own(tiny_qwen, monkeypatch):
+    from omni_rollout.diffusion import pipeline
+
+    faults = [
+        (QwenImage, "encode", lambda family, prompt, settings: settings.seed == 7),
+        (QwenImage, "guide", lambda family, conditional, negative, scale: scale == 7),
+        (Sample, "advance", lambda sample, *_: len(sample.plan.steps) == 7),
+        (QwenImage, "decode", lambda family, latents, settings: settings.height == 112),
+        (pipeline, "collect", lambda run, *_: run.job.settings.seed == 7),
+    ]
+    with BlockingServer(FLOAT32, {"path": tiny_qwen}) as server:
+        good = [request(server, seed=seed) for seed in range(3)]
+        bad = request(server, "a tree", seed=7, true_cfg_scale=7, num_inference_steps=7, height=112)
+        expected = [server.generate(**sent) for sent in good]
+        for owner, name, is_at_fault in faults:
+
+            def faulty(*arguments, sound=getattr(owner, name), is_at_fault=is_at_fault):  # noqa: B008
+                return 1 / 0 if is_at_fault(*arguments) else sound(*arguments)
+
+            with monkeypatch.context() as patch:
+                patch.setattr(owner, name, faulty)
+                failing, *futures = submit_together(server, [bad, *good])
+                with pytest.raises(EngineError, match="ZeroDivisionError"):
+                    failing.result()
+                for future, sample in zip(futures, expected, strict=True):
+                    assert_same_sample(future.result(), sample)
 
 
 def test_a_step_that_never_ends_is_a_dead_engine(tiny_qwen, monkeypatch):

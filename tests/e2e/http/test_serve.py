@@ -9,6 +9,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import httpx
 import psutil
 import pytest
@@ -121,6 +122,33 @@ def test_no_url_in_a_request_is_fetched(client):
             client.generate([client.tokenize("Hello") | {"image_data": [picture]}])
         with pytest.raises(BlockingIOError):
             listener.accept()
+
+
+def test_a_lone_surrogate_is_a_bad_request(url):
+    headers = {"Authorization": f"Bearer {KEY}"}
+    response = httpx.post(f"{url}/v1/tokenize", content=rb'{"prompt": "a \ud800"}', headers=headers, timeout=60)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "prompt")
+
+
+def test_no_port_answers_without_the_key(url, processes):
+    family = [(service := psutil.Process(processes[0].pid)), *service.children(recursive=True)]
+    ports = {
+        found.laddr.port: process.name()
+        for process in family
+        for found in process.net_connections("tcp")
+        if found.status == psutil.CONN_LISTEN
+    }
+    answers = []
+    for port in ports:
+        with contextlib.suppress(httpx.TransportError):
+            answers.append(httpx.get(f"http://127.0.0.1:{port}/v1/models", timeout=0.5).status_code)
+    assert answers.count(401) >= 2, "the service's port and the replica's"
+    assert 200 not in answers
+
+    [gcs] = [port for port, name in ports.items() if name == "gcs_server"]
+    with grpc.insecure_channel(f"127.0.0.1:{gcs}") as channel, pytest.raises(grpc.RpcError) as refusal:
+        channel.unary_unary("/ray.rpc.NodeInfoGcsService/GetClusterId")(b"", timeout=10)
+    assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
 
 
 def test_sigterm_drains_and_leaves_no_process(client, url, processes):

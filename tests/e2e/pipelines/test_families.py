@@ -1,9 +1,11 @@
 import pytest
 
+from omni_rollout import WeightSyncError
 from omni_rollout.base.errors import InputError
 from omni_rollout.conformance import PROMPT, FamilyConformance
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.tiny.build import build_tiny_model
+from tests.e2e.support import add_lora, disturb
 
 
 class BuiltIn(FamilyConformance):
@@ -59,6 +61,34 @@ class TestFlux(BuiltIn):
 class TestWan(BuiltIn):
     family, settings, pixels = "wan", {"num_frames": 4}, (5, 3, 64, 96)
     shapes = {"all_latents": (5, 16, 2, 8, 12), "prompt_embeds": (64, 32), "negative_prompt_embeds_mask": (64,)}
+
+    def test_frames_past_the_position_table_are_refused(self, server):
+        with pytest.raises(InputError, match="num_frames: 4401 is over the model's limit of"):
+            server.generate(**self.request(server, num_frames=4401))
+
+    def test_each_transformer_gets_its_own_weights(self, checkpoint, server, check, tmp_path):
+        if (second := check.transformers.get("transformer_2")) is None:
+            pytest.skip("it has one")
+        request = self.request(server, num_inference_steps=8, output_type="latent")
+
+        def replays_after(weights, **options):
+            server.update_weights(weights, **options)
+            return check(server.generate(**request), **request).ok
+
+        try:
+            disturb(second.parameters())
+            with pytest.raises(WeightSyncError, match="component='transformer_2'"):
+                server.update_weights(second.state_dict())
+            assert replays_after(second.state_dict(), component="transformer_2")
+            disturb(second.parameters())
+            second.save_pretrained(tmp_path / "transformer_2")
+            assert replays_after(tmp_path / "transformer_2")
+            for seed, module in enumerate(check.transformers.values()):
+                add_lora(module, seed)
+                assert replays_after(module)
+        finally:
+            server.update_weights(checkpoint)
+            server.remove_lora()
 
 
 class TestWanTi2v(TestWan):

@@ -28,6 +28,7 @@ from omni_rollout.bench.replicas import SimulatedServer
 from omni_rollout.http.app import build_pool_app
 from omni_rollout.routes.service import Service
 from omni_rollout.tiny.shapes import TOY_MODEL
+from tests.e2e.pool.chaos import Chaos
 from tests.e2e.pool.probes import assert_same, has_ended, inside, process_of, start_batch, status, worker_of
 from tests.e2e.support import wait_until
 
@@ -38,6 +39,11 @@ WEIGHTS = {
     name: {key: tensor * scale for key, tensor in CHECKPOINT.items()} for name, scale in (("a", 0.98), ("b", 1.02))
 }
 ADAPTED = "transformer_blocks.0.attn.to_v"
+OUTPUTS, INPUTS = CHECKPOINT[f"{ADAPTED}.weight"].shape
+ADAPTER = (
+    {f"{ADAPTED}.lora_A.weight": torch.eye(4, INPUTS), f"{ADAPTED}.lora_B.weight": torch.eye(OUTPUTS, 4)},
+    {"r": 4, "lora_alpha": 4},
+)
 NODE_CPUS = 16
 
 
@@ -70,6 +76,8 @@ def shared_pool(second_node, worker_flag):
 
     # Two of these do not fit on one node.
     options = {"cpus_per_replica": NODE_CPUS // 2 + 1, "samples_per_replica": 64, "backoff": 0.05}
+    # Both nodes are this machine, where the pool would otherwise use shared memory.
+    options["transport"] = "broadcast"
     with RolloutPool(
         {"dtype": "float32"}, {"path": TOY_MODEL}, server_class=Server, health_interval=0.2, health_timeout=8, **options
     ) as pool:
@@ -84,6 +92,7 @@ def pool(shared_pool, undisturbed):
     shared_pool.resume()
     wait_until(lambda: len(shared_pool.servers) == 2)
     shared_pool.update_weights(WEIGHTS["a"])
+    shared_pool.update_weights(*ADAPTER)
     return shared_pool
 
 
@@ -115,9 +124,7 @@ def undisturbed(shared_pool, requests):
     """The samples under each set of weights. The pool keeps the adapter from here on."""
     pool = shared_pool
     results = {"checkpoint": pool.generate_groups(requests)}
-    outputs, inputs = CHECKPOINT[f"{ADAPTED}.weight"].shape
-    adapter = {"lora_A": torch.eye(4, inputs), "lora_B": torch.eye(outputs, 4)}
-    pool.update_weights({f"{ADAPTED}.{side}.weight": x for side, x in adapter.items()}, {"r": 4, "lora_alpha": 4})
+    pool.update_weights(*ADAPTER)
     results["adapter"] = pool.generate_groups(requests)
     for name in "ba":
         pool.update_weights(WEIGHTS[name])
@@ -175,7 +182,9 @@ def test_an_update_wakes_the_weights_of_a_half_woken_pool(pool, requests, undist
 def test_one_poisoned_request_among_64_fails_alone(pool, grown):
     prompt = pool.tokenize("a green square")
     batch = [prompt | {"sampling_params": TINY | {"seed": seed}} for seed in range(64)]
-    batch[41]["sampling_params"]["noise_level"] = 1e30
+    # Guidance overflows only in the step itself.
+    batch[41] |= pool.tokenize("a green square", " ")
+    batch[41]["sampling_params"]["true_cfg_scale"] = 1e300
     with pytest.raises(SamplingError, match="request 41 failed after 4 attempt") as raised:
         pool.generate(batch)
     assert [sample and sample.settings["seed"] for sample in raised.value.samples] == [*range(41), None, *range(42, 64)]
@@ -192,7 +201,7 @@ def test_a_long_prompt_is_refused_or_truncated_and_counted(pool, grown):
 
 def test_a_refused_update_leaves_the_weights_as_they_were(pool, requests, undisturbed, grown):
     version = pool.policy_version
-    with pytest.raises(WeightSyncError, match="no tensor nonsense"):
+    with pytest.raises(WeightSyncError, match=r"no tensor transformer\.nonsense"):
         pool.update_weights(WEIGHTS["b"] | {"nonsense": torch.zeros(1)})
     assert_same(pool.generate_groups(requests), undisturbed["a"], version)
     assert grown("replicas_lost") == 0
@@ -298,13 +307,14 @@ def test_an_actor_ends_and_another_freezes_mid_batch(pool, requests, undisturbed
     wait_until(lambda: len({*pool.servers} - {*servers}) == 2 and has_ended(frozen))
 
 
-def test_an_actor_ends_and_another_freezes_mid_update(pool, requests, undisturbed, threads):
+def test_an_actor_ends_and_another_freezes_mid_broadcast(pool, requests, undisturbed, threads):
     def signal_after_writing(number):
         def arm(_):
             from omni_rollout.server import supervisor
+            from omni_rollout.weights.policy import Policy
 
-            # In the actor, wherever its worker is.
-            supervisor.combine_reports = lambda *_: os.kill(os.getpid(), number)
+            # The second is for a replica whose worker is another process.
+            Policy.load = supervisor.combine_reports = lambda *_: os.kill(os.getpid(), number)
 
         return arm
 
@@ -315,3 +325,9 @@ def test_an_actor_ends_and_another_freezes_mid_update(pool, requests, undisturbe
     wait_until(lambda: pool.status()["state"] == "updating", 60)
     assert_same(pool.generate_groups(requests), undisturbed["b"], version + 1)
     assert (update.result()["policy_version"], pool.metrics()["replicas_lost"]) == (version + 1, lost + 2)
+
+
+def test_chaos(pool, request, tmp_path):
+    seed, faults, kills = (request.config.getoption(f"--chaos-{name}") for name in ("seed", "faults", "kills"))
+    counts = Chaos(pool, seed, tmp_path).run(faults, kills)
+    print(f"\nchaos, seed {seed}: {dict(sorted(counts.items()))}")

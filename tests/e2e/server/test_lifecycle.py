@@ -1,11 +1,13 @@
 import json
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
 
 from omni_rollout import EngineError, InputError, UnavailableError, push_weights
+from tests.e2e.senders import leftovers
 from tests.e2e.support import (
     LONG,
     Counts,
@@ -152,7 +154,7 @@ def test_two_hundred_rounds_grow_neither_memory_nor_shared_memory(server, check)
 
     def usage():
         worker = psutil.Process(pid)
-        return worker.memory_full_info().uss, worker.num_fds(), set(Path("/dev/shm").glob("omni_rollout*"))
+        return worker.memory_full_info().uss, worker.num_fds(), leftovers()
 
     for round_number in range(220):
         if round_number == 20:
@@ -167,3 +169,39 @@ def test_two_hundred_rounds_grow_neither_memory_nor_shared_memory(server, check)
     assert later[0] - memory < 16 * 2**20
     assert later[1] - descriptors < 5
     assert later[2] <= segments
+
+
+@pytest.mark.parametrize("part", ["window_latents", "versions", "log_probs"])
+def test_a_partial_state_that_is_cut_short_is_refused(server, part):
+    sent = request(server, **LONG)
+    partial = interrupted(server, sent).partial
+    damaged = replace(partial, progress=replace(partial.progress, **{part: getattr(partial.progress, part)[:-1]}))
+    with pytest.raises(InputError, match="resume_from: is damaged"):
+        server.generate(**sent, resume_from=damaged)
+
+
+def test_a_cancel_behind_4096_samples_waits_for_no_more_than_those_that_run(server):
+    sent, counts = request(server, **LONG), Counts(server)
+    groups = [server.submit("generate_group", **sent | {"request_id": str(index)}, n=16) for index in range(256)]
+    wait_until(lambda: counts["steps"])
+    server.cancel()
+    assert {sample.stop_reason for group in groups for sample in group.result().samples()} == {"aborted"}
+    assert sum(sample.partial is not None for group in groups for sample in group.result().samples()) <= 24
+
+
+def test_a_late_rpc_fails_alone(server):
+    running = start_and_step(server, request(server, **LONG))
+    with pytest.raises(UnavailableError, match="ping did not end within"):
+        server.collective_rpc("ping", timeout=1e-6)
+    assert (running.result().stop_reason, server.get_status()["state"]) == ("completed", "serving")
+
+
+@pytest.mark.parametrize("noise_level", [1e20, 1e-30, 1e200])
+def test_a_noise_level_beyond_float32_is_refused(server, noise_level):
+    with pytest.raises(InputError, match="noise_level: must be 0, or from"):
+        server.generate(**request(server, noise_level=noise_level))
+
+
+def test_text_that_is_not_unicode_is_refused(server):
+    with pytest.raises(InputError, match="prompt: "):
+        server.tokenize("a \ud800")

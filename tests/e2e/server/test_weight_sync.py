@@ -1,10 +1,15 @@
+import copy
+
 import pytest
 import torch
-from peft import get_peft_model_state_dict
+from diffusers import QwenImagePipeline
+from peft import LoraConfig, get_peft_model_state_dict
 from safetensors.torch import save_file
 
-from omni_rollout import ReplayCheck, UnavailableError, WeightSyncError, push_weights
-from tests.e2e.support import LONG, Counts, add_lora, disturb, generate_together, request, start_and_step
+from omni_rollout import InputError, ReplayCheck, UnavailableError, WeightSyncError, push_weights
+from omni_rollout.weights.transports import shared_memory
+from tests.e2e.senders import leftovers, ready_sender
+from tests.e2e.support import LONG, Counts, add_lora, disturb, generate_together, request, start_and_step, wait_until
 
 
 def assert_serves(server, new, old):
@@ -78,24 +83,91 @@ MISSING_LAYER = {f"transformer_blocks.0.attn.to_x.lora_{side}.weight": torch.one
 
 
 @pytest.mark.parametrize(
-    ("change", "peft_config", "message"),
+    ("change", "options", "message"),
     [
-        (lambda weights: {"img_inn.bias": weights["img_in.bias"], **weights}, None, "no tensor img_inn.bias"),
-        (lambda weights: weights | {"img_in.bias": torch.zeros(3)}, None, r"img_in.bias has shape \(3,\)"),
-        (lambda weights: weights | {"img_in.bias": weights["img_in.bias"] * torch.nan}, None, "img_in.bias holds NaN"),
-        (lambda weights: MISSING_LAYER, LORA, "no linear layer for transformer_blocks.0.attn.to_x"),
+        ({"img_inn.bias": torch.zeros(3)}, {}, r"no tensor transformer.img_inn.bias.*img_in\.bias"),
+        ({"proj_out.bias": torch.zeros(3)}, {}, r"proj_out.bias has shape \(3,\)"),
+        ({"proj_out.bias": torch.full((64,), torch.nan)}, {}, "proj_out.bias holds NaN"),
+        ({}, {"version": "step-7"}, "version: "),
+        ({}, {"component": "transformer_2"}, "component: must be one of"),
+        (MISSING_LAYER, {"peft_config": LORA}, "no linear layer for .*transformer_blocks.0.attn.to_x"),
     ],
 )
-def test_after_a_failed_update_nothing_is_served_until_a_good_one(server, check, change, peft_config, message):
-    weights = check.transformer.state_dict()
-    with pytest.raises(WeightSyncError, match=message):
-        push_weights(server.handle, change(weights), peft_config, bucket_bytes=1)
-    assert server.get_status()["state"] == "failed"
+def test_a_refused_update_leaves_the_server_serving(server, check, original, change, options, message):
+    disturb(check.transformer.parameters())
+    weights = change if "peft_config" in options else check.transformer.state_dict() | change
+    version = server.get_status()["policy_version"]
+    with pytest.raises((WeightSyncError, InputError), match=message):
+        push_weights(server.handle, weights, **options, bucket_bytes=1)
+    assert assert_serves(server, original, check).policy_version == version
+
+
+def test_after_half_an_update_nothing_is_served_until_a_good_one(server, check, monkeypatch):
+    fills, weights = iter([shared_memory.fill] * 3), check.transformer.state_dict()
+    with monkeypatch.context() as patch, pytest.raises(StopIteration):
+        patch.setattr(shared_memory, "fill", lambda *arguments: next(fills)(*arguments))
+        push_weights(server.handle, weights, bucket_bytes=1)
+    wait_until(lambda: server.get_status()["state"] == "failed", 10)
     sent = request(server)
     with pytest.raises(UnavailableError, match="until a good weight update"):
         server.generate(**sent)
     push_weights(server.handle, weights)
     assert check(server.generate(**sent), **sent).ok
+
+
+def test_a_sender_that_is_killed_while_samples_drain_costs_nothing(server, checkpoint):
+    before, version = leftovers(), server.get_status()["policy_version"]
+    with ready_sender(server.handle, checkpoint) as (sender, go):
+        running = start_and_step(server, request(server, num_inference_steps=1000, sde_window_size=2, height=256))
+        go()
+        wait_until(lambda: server.get_status()["state"] == "updating", 60)
+        sender.kill()
+    wait_until(lambda: server.get_status()["state"] == "serving", 10)
+    assert (running.done(), server.generate(**request(server)).policy_version) == (False, version)
+    assert leftovers() <= before
+    server.cancel()
+
+
+def test_what_samples_is_what_the_module_computes(server, check, original):
+    pattern = {"^transformer_blocks.0.attn.to_q": 32}
+    config = LoraConfig(r=4, target_modules=["to_q", "to_v"], alpha_pattern=pattern, init_lora_weights=False)
+    module = check.transformer
+    module.add_adapter(config)
+    push_weights(server.handle, get_peft_model_state_dict(module), config)
+    assert_serves(server, check, original)
+    module.add_adapter(LoraConfig(r=2, target_modules=["to_v", "to_k"], init_lora_weights=False), "style")
+    for change in (
+        lambda: module.set_adapters("default", 0.5),
+        lambda: module.set_adapters(["default", "style"], [0.5, 2.0]),
+        module.fuse_lora,
+        module.unfuse_lora,
+    ):
+        change()
+        push_weights(server.handle, torch.compile(module))
+        assert_serves(server, check, original)
+
+
+def spelt(adapter, spelling):
+    if spelling == "diffusers":
+        return {f"transformer.{name}": tensor for name, tensor in adapter.items()}
+    if spelling == "comfy":
+        return {f"diffusion_model.{name}": tensor for name, tensor in adapter.items()}
+    tensors = {}
+    for name, tensor in adapter.items():
+        layer, _, side = name.partition(".lora_")
+        layer = f"lora_unet_{layer.replace('.', '_')}" if spelling == "kohya" else f"diffusion_model.{layer}"
+        tensors[f"{layer}.lora_{'down' if side[0] == 'A' else 'up'}.weight"] = tensor
+        tensors[f"{layer}.alpha"] = torch.tensor(12.0)
+    return tensors
+
+
+@pytest.mark.parametrize("spelling", ["diffusers", "comfy", "comfy with alphas", "kohya"])
+def test_a_downloaded_adapter_loads_as_it_does_in_diffusers(server, check, original, spelling, tmp_path):
+    add_lora(trained := copy.deepcopy(check.transformer))
+    save_file(spelt(get_peft_model_state_dict(trained), spelling), tmp_path / "style.safetensors")
+    QwenImagePipeline(None, None, None, None, check.transformer).load_lora_weights(tmp_path / "style.safetensors")
+    push_weights(server.handle, tmp_path / "style.safetensors")
+    assert_serves(server, check, original)
 
 
 def test_a_sync_during_a_batch_loses_nothing(server, check, original):

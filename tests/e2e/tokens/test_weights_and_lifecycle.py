@@ -34,8 +34,7 @@ def test_a_full_update_resets_the_prefix_and_encoder_caches(token_server, token_
 
     with pytest.raises(WeightSyncError, match=r"no tensor model\.nothing"):
         token_server.update_weights({"model.nothing": torch.zeros(1)})
-    with pytest.raises(UnavailableError, match="good weight update"):
-        token_server.write(prompt)
+    assert token_server.write(prompt).token_ids == after.token_ids
     # A checkpoint's files have older names than the module's.
     token_server.update_weights(str(token_model))
     assert token_server.write(prompt).token_ids == before.token_ids

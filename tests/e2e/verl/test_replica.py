@@ -79,6 +79,10 @@ def test_verls_colocated_training_loop(ray_cluster, tiny_qwen, monkeypatch):
 
         with pytest.raises(WeightSyncError, match=r"no tensor transformer\.unknown"):
             await adapter.update_weights(named({"unknown": torch.ones(200_000), **base}))
+        assert server.get_status()["state"] == "serving"
+        # verl's sender announces nothing, so a fault in a later bucket shows only after the first is written.
+        with pytest.raises(WeightSyncError, match=r"no tensor transformer\.unknown"):
+            await adapter.update_weights(named(base | {"unknown": torch.ones(200_000)}))
         with pytest.raises(UnavailableError):
             server.generate(**request(server))
         assert await replica.abort_all_requests() == {"aborted_count": 0, "request_ids": []}

@@ -1,5 +1,4 @@
 import contextlib
-import itertools
 import math
 import socket
 import threading
@@ -12,6 +11,7 @@ import safetensors.torch
 
 from omni_rollout import EngineError, InputError, RolloutClient, SamplingError, UnavailableError, WeightSyncError
 from omni_rollout.http.app import build_pool_app
+from omni_rollout.routes import guard
 from omni_rollout.routes.service import Service
 from tests.unit.pool.fakes import fake_pool, request, seeds, wait_until, weights
 
@@ -54,19 +54,20 @@ def test_the_client_gives_what_the_pool_would():
         assert "omni_rollout_samples_total 4.0" in s.http.get("/metrics").text
 
 
-def test_the_client_keeps_a_failed_groups_samples_and_asks_for_the_rest():
-    alone = itertools.count()
-
-    def fail_seed_2_twice(server, samples):
-        if 2 in seeds(samples) and (len(samples) > 1 or next(alone) < 2):
+def test_only_the_service_retries_a_failing_sample_and_the_error_counts_its_runs():
+    def fail_seed_2(server, samples):
+        if 2 in seeds(samples):
             raise EngineError("out of memory")
         return samples
 
-    with serving(max_attempts=1) as s:
-        s.cluster.after = fail_seed_2_twice
-        assert seeds(s.client.generate_groups([request(n=4, seed=0)])[0]) == [0, 1, 2, 3]
-        assert [asked for *_, asked in s.cluster.asked[-2:]] == [[2], [2]]
-        assert (s.client.metrics()["retries"], s.client.metrics()["samples_asked"]) == (2, 6)
+    with serving() as s:
+        s.cluster.after = fail_seed_2
+        with pytest.raises(SamplingError, match="after 4 attempt"):
+            s.client.generate([request(seed=2)])
+        assert (len(s.cluster.asked), s.client.metrics()["retries"]) == (4, 0)
+        [failure] = s.client.generate_groups([request(n=4, seed=0)], return_exceptions=True)
+        assert seeds(failure.samples) == [0, 1, None, 3]
+        assert failure.failures[0].attempts == sum(2 in asked for *_, asked in s.cluster.asked[4:])
 
 
 def test_a_service_that_has_gone_gives_a_structured_error():
@@ -93,7 +94,7 @@ def test_controls_reach_every_replica():
         s.client.set_global_steps(3)
         s.client.resume()
         assert set(waiting.result()[0].extra_fields["versions"]) == {0, 7}
-        told = {"cancel", "sleep", "update_weights", "wake_up", "reset_prefix_cache", "set_global_steps", "resume"}
+        told = {"cancel", "sleep", "receive_update", "wake_up", "reset_prefix_cache", "set_global_steps", "resume"}
         assert all(told <= set(server.told) for server in s.pool.servers)
         with pytest.raises(WeightSyncError, match="NaN"):
             s.client.update_weights(weights(a=math.nan))
@@ -105,9 +106,9 @@ def test_the_key_guards_every_route_but_health():
         assert "prompt_ids" in str(paths["/v1/groups"]["post"]["requestBody"])
         routes = [(method, path) for path in paths for method in paths[path]] + [("get", "/openapi.json")]
         for headers in ({}, {"Authorization": "Bearer secret"}):
-            codes = {path: s.http.request(method, path, headers=headers).status_code for method, path in routes}
-            assert codes.pop("/health") == 200
-            assert (len(codes), set(codes.values())) == (17, {401})
+            codes = {route: s.http.request(*route, headers=headers).status_code for route in routes}
+            assert codes.pop(("get", "/health")) == 200
+            assert (len(codes), set(codes.values())) == (18, {401})
         with RolloutClient(s.service.url, "wrong") as stranger, pytest.raises(InputError, match="api_key"):
             stranger.sleep()
         assert s.client.status()["state"] == "serving"
@@ -207,3 +208,10 @@ def test_stopping_drains_even_paused_work():
         s.running.result()
         with pytest.raises(UnavailableError, match="cannot reach"):
             s.client.status()
+
+
+def test_a_body_that_stalls_is_answered_and_closed(monkeypatch):
+    monkeypatch.setattr(guard, "BODY_STALL_SECONDS", 0.2)
+    with serving() as s, socket.create_connection(("127.0.0.1", s.http.base_url.port), 30) as stalled:
+        stalled.sendall(b"POST /v1/samples HTTP/1.1\r\nHost: localhost\r\nContent-Length: 100\r\n\r\n{")
+        assert stalled.makefile("rb").read().startswith(b"HTTP/1.1 408")

@@ -13,7 +13,7 @@ from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.pipelines.hub import files_to_load
 from omni_rollout.pipelines.weight_files import choose_weights
 from omni_rollout.tiny.shapes import TOY_MODEL
-from omni_rollout.weights.sources import read_source
+from omni_rollout.weights.files import read_files
 
 # In the order of preference, as diffusers and transformers name them.
 LAYOUTS = [
@@ -75,7 +75,7 @@ def test_a_sharded_fp16_variant_loads_and_never_mixes_with_the_plain_one(tmp_pat
     checkpoint = Checkpoint(folder)
     for part in plain:
         torch.testing.assert_close(checkpoint.load(part, dtype=torch.float32).state_dict(), expected[part])
-    pushed = {name.removeprefix("transformer."): tensor for name, tensor in read_source(folder).tensors()}
+    pushed = {name.removeprefix("transformer."): tensor for name, tensor in read_files(folder)[0].items()}
     for tensors in (dict(checkpoint.tensors("transformer")), pushed):
         torch.testing.assert_close(tensors, expected["transformer"], check_dtype=False)
 

@@ -17,9 +17,15 @@ from omni_rollout import (
     WeightSyncError,
 )
 from omni_rollout.api.failure import ReplicaLost
+from omni_rollout.base.errors import UpdateRefused
+from omni_rollout.weights.address import SyncLink, machine_id
+from omni_rollout.weights.manifest import HeldWeights
+from omni_rollout.weights.transports.bucket_protocol import receive_buckets
 
 QUICK = {"backoff": 0.001, "max_backoff": 0.01, "health_interval": 0.01}
 STEP_SECONDS = 0.005
+UNWRITABLE = -13
+"""A weight of this value fails its update midway."""
 
 
 class FakeServer:
@@ -27,7 +33,7 @@ class FakeServer:
         self.cluster, self.rank, self.handle = cluster, rank, self
         self.weights, self.adapter, self.version = dict(cluster.checkpoint), {}, 0
         self.running, self.interrupted, self.tasks, self.told = set(), set(), set(), []
-        self.closed = self.frozen = self.killed = False
+        self.closed = self.frozen = self.killed = self.is_half_written = False
         self.fault, self.global_steps, self.asleep = None, None, set()
 
     def call(self, method, *args, **kwargs):
@@ -92,13 +98,28 @@ class FakeServer:
     async def tokenize(self, prompt, negative_prompt, image_data):
         return {"prompt_ids": list(prompt.encode())}
 
-    async def update_weights(self, tensors, peft_config, version):
-        if peft_config is not None:
+    async def describe_weights(self):
+        return HeldWeights(architecture="Fake", dtype="float32", device_type="cpu", components=[], checksums={})
+
+    async def get_sync_link(self, update_id=None):
+        return SyncLink("fake", self.rank, update_id, timeout=20, machine=machine_id())
+
+    async def receive_update(self, offer, version):
+        link, tensors = await self.get_sync_link(offer.update_id), {}
+
+        def take(bucket):
+            tensors.update({name: tensor.item() for name, tensor in bucket.items()})
+
+        await asyncio.to_thread(receive_buckets, link.path(0), link.timeout, torch.device("cpu"), take, True)
+        if unknown := tensors.keys() - self.weights.keys():
+            raise UpdateRefused(f"the model has no tensor {unknown}")
+        if offer.manifest.peft_config is not None:
             self.adapter = {}
-        for name, tensor in tensors.items():
-            if tensor.isnan().any():
-                raise WeightSyncError(f"{name} holds NaN")
-            (self.weights if peft_config is None else self.adapter)[name] = tensor.item()
+        for name, value in tensors.items():
+            if value == UNWRITABLE:
+                self.is_half_written = True
+                raise WeightSyncError(f"{name} could not be written")
+            (self.weights if offer.manifest.peft_config is None else self.adapter)[name] = value
         return self._report(version)
 
     async def remove_lora(self, version):
@@ -106,7 +127,7 @@ class FakeServer:
         return self._report(version)
 
     def _report(self, version):
-        self.version, self.asleep = version, self.asleep - {"weights"}
+        self.version, self.asleep, self.is_half_written = version, self.asleep - {"weights"}, False
         return {"missing": 0, "fingerprint": repr((self.weights, self.adapter)), "policy_version": version}
 
     async def abort_request(self, request_id, reset_prefix_cache):
@@ -130,16 +151,20 @@ class FakeServer:
         if self.fault is not None:
             raise UnavailableError(self.fault)
 
-    async def launch_server(self):
+    async def launch_server(self, api_key=None):
+        self.api_key = api_key
+
+    async def shutdown(self):
         pass
 
-    shutdown = reset_prefix_cache = launch_server
+    reset_prefix_cache = shutdown
 
     async def set_global_steps(self, global_steps):
         self.global_steps = global_steps
 
     async def get_status(self):
-        return {"dead": self.fault is not None, "fault": self.fault}
+        fault = self.fault or ("an update failed" if self.is_half_written else None)
+        return {"dead": self.fault is not None, "fault": fault, "state": "failed" if fault else "serving"}
 
     async def get_stats(self):
         return {"prompt_cache_hits": 3, "forward_passes": 2, "forward_rows": 8, "largest_batch": 5 + self.rank}
@@ -168,9 +193,6 @@ class FakeCluster:
     async def place(self, rank, beside_the_caller):
         self.servers.append(FakeServer(self, rank))
         return self.servers[-1]
-
-    async def store(self, tensors):
-        return {name: tensor.clone() for name, tensor in tensors.items()}
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omni_rollout import EngineError, InputError, RolloutPool, SamplingError, UnavailableError, WeightSyncError
-from tests.unit.pool.fakes import QUICK, FakeCluster, fake_pool, request, wait_until, weights
+from tests.unit.pool.fakes import QUICK, UNWRITABLE, FakeCluster, fake_pool, request, wait_until, weights
 
 LORA = {"r": 1, "lora_alpha": 1}
 
@@ -43,7 +43,7 @@ def test_a_replacement_has_the_weights_of_any_history(history):
         replaced(pool, victim)
         assert served(pool) == [(len(history), survivor.weights | survivor.adapter)] * 2
         assert cluster.servers[-1].global_steps == 7
-        assert cluster.servers[-1].told.count("update_weights") <= 3
+        assert cluster.servers[-1].told.count("receive_update") <= 3
 
 
 @pytest.mark.parametrize("fault", [{"frozen": True}, {"fault": "the engine stalled"}, {"killed": True}])
@@ -60,7 +60,7 @@ def test_a_dead_or_stuck_replica_is_replaced_and_its_work_redone(fault, threads)
 
 def test_a_replica_that_launches_during_an_update_serves_only_the_new_weights(threads):
     async def slow(server, method, _):
-        await asyncio.sleep(0.05 if method in ("launch_server", "update_weights") else 0)
+        await asyncio.sleep(0.05 if method in ("launch_server", "receive_update") else 0)
 
     with fake_pool() as (pool, cluster):
         cluster.before = slow
@@ -77,7 +77,7 @@ def test_a_replica_that_launches_during_an_update_serves_only_the_new_weights(th
 @pytest.mark.parametrize("victims", [1, 2])
 def test_an_update_survives_replicas_that_die_taking_it(victims):
     async def die(server, method, _):
-        if method == "update_weights" and server in cluster.servers[:victims]:
+        if method == "receive_update" and server in cluster.servers[:victims]:
             server.kill()
             await asyncio.sleep(1)
 
@@ -88,11 +88,20 @@ def test_an_update_survives_replicas_that_die_taking_it(victims):
         assert served(pool) == [(10, {"a": 1, "b": 0})] * 2
 
 
-@pytest.mark.parametrize(("bad", "relaunches"), [({"a": 2, "b": math.nan}, 0), ({"b": 2, "a": math.nan}, 2)])
-def test_a_refused_update_is_undone(bad, relaunches):
+@pytest.mark.parametrize(
+    ("bad", "message", "relaunches"),
+    [
+        ({"b": 2, "a": math.nan}, "a holds NaN", 0),
+        ({"b": 2, "c": 2}, "no tensor", 0),
+        ({"a": 2, "b": UNWRITABLE}, "could not be written", 0),
+        # The pool has no copy of the checkpoint's b to put back.
+        ({"b": 2, "a": UNWRITABLE}, "could not be written", 2),
+    ],
+)
+def test_a_failed_update_leaves_the_old_weights(bad, message, relaunches):
     with fake_pool() as (pool, cluster):
         pool.update_weights(weights(a=1))
-        with pytest.raises(WeightSyncError, match="NaN"):
+        with pytest.raises(WeightSyncError, match=message):
             pool.update_weights(weights(**bad))
         replaced(pool)
         assert served(pool) == [(1, {"a": 1, "b": 0})] * 2
@@ -164,4 +173,23 @@ def test_nothing_is_launched_or_taken_while_the_pool_sleeps():
             pool.generate([request()])
         pool.wake_up(["kv_cache"])
         replaced(pool, victim)
+        assert served(pool) == [(1, {"a": 1, "b": 0})] * 2
+
+
+def test_a_replica_that_another_senders_update_has_spoilt_gets_the_pools_weights_back():
+    with fake_pool() as (pool, cluster):
+        pool.update_weights(weights(a=1))
+        spoilt = pool.servers[0]
+        spoilt.weights["a"], spoilt.is_half_written = 9, True
+        wait_until(lambda: not spoilt.is_half_written)
+        assert (served(pool), len(cluster.servers)) == ([(1, {"a": 1, "b": 0})] * 2, 2)
+
+
+def test_the_pools_copy_leaves_no_file_and_a_bad_folder_is_named(tmp_path):
+    with fake_pool(weight_store_dir=tmp_path) as (pool, _):
+        pool.update_weights(weights(a=1))
+        assert not list(tmp_path.iterdir())
+        tmp_path.rmdir()
+        with pytest.raises(WeightSyncError, match="weight_store_dir: the pool cannot keep its copy"):
+            pool.update_weights(weights(a=2))
         assert served(pool) == [(1, {"a": 1, "b": 0})] * 2

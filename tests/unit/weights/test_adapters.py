@@ -7,50 +7,12 @@ import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model_state_dict, inject_adapter_in_model
-from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from omni_rollout.base.errors import WeightSyncError
-from omni_rollout.weights.lora import Site
 from omni_rollout.weights.lora_config import LoraSettings, plain_lora_config
-from omni_rollout.weights.policy import Policy
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.to_q, self.proj = nn.Linear(4, 4), nn.Linear(4, 4)
-
-    def forward(self, x):
-        return x + self.proj(self.to_q(x).tanh())
-
-
-class Model(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.table, self.proj = nn.Embedding(3, 4), nn.Linear(4, 4)
-        self.blocks = nn.ModuleList(Block() for _ in range(3))
-
-    def forward(self, x):
-        for block in self.blocks:
-            x = block(x)
-        return self.proj(x)
-
-
-class PlainPolicy(Policy):
-    def __init__(self, model):
-        super().__init__({name: tensor.shape for name, tensor in model.state_dict().items()})
-        self.model = model
-
-    def write(self, tensors):
-        self.model.load_state_dict(tensors, strict=False)
-
-    def locate(self, layer):
-        return Site(self.model.get_submodule(layer))
-
-    def parameters(self):
-        return self.model.parameters()
+from tests.unit.weights.support import Model, PlainPolicy
 
 
 def adapted(model, **targets):

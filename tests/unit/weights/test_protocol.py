@@ -3,6 +3,7 @@ import pickle
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,9 +15,8 @@ from hypothesis import strategies as st
 from omni_rollout.base.errors import InputError, WeightSyncError
 from omni_rollout.weights.address import SyncLink, is_our_socket
 from omni_rollout.weights.lora_config import LoraSettings
-from omni_rollout.weights.receiver import read_message, receive_buckets, release_sender
-from omni_rollout.weights.sender import send_weights
-from omni_rollout.weights.sources import read_source
+from omni_rollout.weights.transports.bucket_protocol import read_message, receive_buckets, release_sender
+from tests.unit.weights.support import Model, PlainPolicy, Worker, send
 
 CPU = torch.device("cpu")
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.int64, torch.uint8])
@@ -27,19 +27,20 @@ def new_link(timeout=20):
 
 
 def transfer(tensors, take, bucket_bytes):
-    link, over = new_link(), threading.Event()
-    with ThreadPoolExecutor(1) as pool:
-        sending = pool.submit(send_weights, read_source(tensors), link, over.is_set, bucket_bytes)
-        try:
-            receive_buckets(link.path(0), link.timeout, CPU, take)
-        finally:
-            sending.result(timeout=20)
-            over.set()
-            assert not link.path(0).exists()
+    worker = Worker(PlainPolicy(Model()))
+
+    def receive(offer):
+        paths.append(replace(worker.link, update_id=offer.update_id).path(0))
+        receive_buckets(paths[0], worker.link.timeout, CPU, take)
+
+    worker.receive, paths = receive, []
+    [call] = send([worker], tensors, bucket_bytes=bucket_bytes)
+    assert not paths[0].exists()
+    call.result()
 
 
 @given(
-    st.lists(st.tuples(DTYPES, st.lists(st.integers(1, 5), max_size=3)), min_size=1, max_size=6), st.integers(1, 400)
+    st.lists(st.tuples(DTYPES, st.lists(st.integers(0, 5), max_size=3)), min_size=1, max_size=6), st.integers(1, 400)
 )
 def test_tensors_arrive_whole_in_any_number_of_buckets(layouts, bucket_bytes):
     sent = {f"t{index}": (torch.rand(shape) * 100).to(dtype) for index, (dtype, shape) in enumerate(layouts)}

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from omni_rollout.base.devices import wait_for
 from omni_rollout.base.errors import WeightSyncError
-from omni_rollout.weights.address import SyncLink, is_our_socket
+from omni_rollout.weights.address import SyncLink, is_listening, is_our_socket
 
 # What a CUDA handle and a bucket's description are made of, beside dtypes.
 PICKLED_TYPES = {
@@ -32,6 +32,7 @@ PICKLED_TYPES = {
 DEVICE_ARGUMENT = 6
 RESCUE_SECONDS = 60
 MAX_RANKS = 16
+SENDER_GONE = "the sender went away before its last bucket"
 
 
 class _ProtocolUnpickler(pickle.Unpickler):
@@ -46,14 +47,14 @@ def read_message(raw: bytes) -> Any:
 
 
 def receive_buckets(
-    path: Path, timeout: float, device: torch.device, take: Callable[[dict[str, Tensor]], None]
+    path: Path, timeout: float, device: torch.device, take: Callable[[dict[str, Tensor]], None], was_seen: bool = False
 ) -> None:
-    """Pass each bucket to `take`, which must copy what it keeps.
+    """Pass each bucket to `take`, which must copy what it keeps. `was_seen` says that the sender has listened before.
 
     After a failure the remaining messages are still acknowledged, so that the sender ends, and then it is raised.
     """
     failure: Exception | None = None
-    with _SenderSocket(path, timeout) as connection:
+    with _SenderSocket(path, timeout, was_seen) as connection:
         buffer: Tensor | None = None
         last = False
         while not last:
@@ -108,12 +109,14 @@ def release_sender(link: SyncLink, stop: threading.Event) -> None:
 
 
 class _SenderSocket:
-    def __init__(self, path: Path, timeout: float) -> None:
-        self.path, self.timeout = path, timeout
+    def __init__(self, path: Path, timeout: float, was_seen: bool) -> None:
+        self.path, self.timeout, self.was_seen = path, timeout, was_seen
 
     def __enter__(self) -> "_SenderSocket":
         deadline = time.monotonic() + self.timeout
-        while not is_our_socket(self.path):
+        while not self._has_sender():
+            if self.was_seen:
+                raise WeightSyncError(SENDER_GONE)
             if time.monotonic() > deadline:
                 raise WeightSyncError(f"no sender appeared at {self.path} within {self.timeout} s (sync_timeout)")
             time.sleep(0.002)
@@ -129,12 +132,18 @@ class _SenderSocket:
         self.socket.close()
 
     def receive(self) -> bytes:
-        ready, _, _ = zmq.select([self.socket, self.departures], [], [], self.timeout)
-        if self.socket in ready and is_our_socket(self.path):
-            return self.socket.recv()
-        if ready:
-            raise WeightSyncError("the sender went away before its last bucket")
+        deadline = time.monotonic() + self.timeout
+        while time.monotonic() < deadline:
+            ready, _, _ = zmq.select([self.socket, self.departures], [], [], min(1, self.timeout))
+            if self.socket in ready and is_our_socket(self.path):
+                return self.socket.recv()
+            # One that dies before the connection is made causes no departure.
+            if ready or not self._has_sender():
+                raise WeightSyncError(SENDER_GONE)
         raise WeightSyncError(f"the sender said nothing for {self.timeout} s (sync_timeout)")
+
+    def _has_sender(self) -> bool:
+        return is_our_socket(self.path) and is_listening(self.path)
 
     def reply(self) -> None:
         self.socket.send(b"")
@@ -144,7 +153,11 @@ def _open_buffer(handshake: Any, device: torch.device) -> Tensor:
     if not isinstance(handshake, dict):
         return _open_device_handle(handshake, device)
     # Mapped by hand: SharedMemory would have this process unlink the trainer's segment when it exits.
-    with (Path("/dev/shm") / Path(handshake["name"]).name).open("r+b") as segment:
+    if "name" in handshake:
+        path = Path("/dev/shm") / Path(handshake["name"]).name
+    else:
+        path = Path(f"/proc/{int(handshake['pid'])}/fd/{int(handshake['descriptor'])}")
+    with path.open("r+b") as segment:
         return torch.frombuffer(mmap.mmap(segment.fileno(), handshake["size"]), dtype=torch.uint8)
 
 

@@ -1,0 +1,97 @@
+"""The sender's end of verl's bucket protocol, for replicas on this machine."""
+
+import contextlib
+import mmap
+import os
+import time
+import uuid
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any
+
+import torch
+import zmq
+
+from omni_rollout.base.errors import UpdateRefused
+from omni_rollout.weights.address import SyncLink
+from omni_rollout.weights.manifest import Bucket, Manifest
+from omni_rollout.weights.sources import Source
+from omni_rollout.weights.transports import POLL_SECONDS, Offer, fill
+
+
+class SharedMemorySender:
+    """It fills one half of its buffer while the workers read the other."""
+
+    def __init__(self, links: Sequence[SyncLink], manifest: Manifest, source: Source) -> None:
+        self._buckets, self._timeout = manifest.buckets(), max(link.timeout for link in links)
+        self.offers = [Offer(manifest=manifest, update_id=uuid.uuid4().hex)] * len(links)
+        self._half = max(bucket.size for bucket in self._buckets)
+        size = self._half * min(2, len(self._buckets))
+        with contextlib.ExitStack() as stack:
+            # Memory without a name goes with the last process that has it open, however that ends.
+            descriptor = os.memfd_create("omni_rollout_weights")
+            stack.callback(os.close, descriptor)
+            try:
+                # Reserved now: writing to a page that cannot be supplied kills the process.
+                os.posix_fallocate(descriptor, 0, size)
+            except OSError as error:
+                raise UpdateRefused(f"there is no shared memory for {size} bytes of buckets: {error}") from None
+            self._handshake = {"pid": os.getpid(), "descriptor": descriptor, "size": size}
+            self._buffer = torch.frombuffer(mmap.mmap(descriptor, size), dtype=torch.uint8)
+            self._sockets: dict[zmq.Socket, int] = {}
+            for index, link in enumerate(links):
+                for path in map(replace(link, update_id=self.offers[0].update_id).path, range(link.ranks)):
+                    socket: zmq.Socket = stack.enter_context(zmq.Context.instance().socket(zmq.REQ))
+                    socket.linger, self._sockets[socket] = 0, index
+                    socket.bind(f"ipc://{path}")
+                    stack.callback(path.unlink, missing_ok=True)
+            self.close = stack.pop_all().close
+
+    def send(self, source: Source, calls: Sequence[Future]) -> None:
+        # A worker connects only once running requests have drained, which the server bounds.
+        self._wait(zmq.POLLOUT, calls, float("inf"))
+        self._say(self._handshake)
+        for number, bucket in enumerate(self._buckets):
+            if not self._sockets:
+                return
+            start = number % 2 * self._half
+            fill(self._buffer[start:], bucket, source)
+            self._wait(zmq.POLLIN, calls, self._timeout)
+            self._say({"bucket_meta": _describe(bucket, start), "is_last": number == len(self._buckets) - 1})
+        self._wait(zmq.POLLIN, calls, self._timeout)
+
+    def _say(self, message: dict[str, Any]) -> None:
+        for socket in list(self._sockets):
+            try:
+                socket.send_pyobj(message, zmq.NOBLOCK)
+            except zmq.Again:
+                self._leave_out(socket)
+
+    def _wait(self, event: int, calls: Sequence[Future], timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        for socket, index in list(self._sockets.items()):
+            while not socket.poll(int(1000 * POLL_SECONDS), event):
+                if calls[index].done() or time.monotonic() > deadline:
+                    self._leave_out(socket)
+                    break
+            else:
+                if event == zmq.POLLIN:
+                    socket.recv()
+
+    def _leave_out(self, socket: zmq.Socket) -> None:
+        """Its worker has refused, died or stalled. That replica's call says which, and the others go on."""
+        del self._sockets[socket]
+        socket.close()
+
+
+def _describe(bucket: Bucket, start: int) -> dict[str, Any]:
+    return {
+        entry.name: {
+            "name": entry.name,
+            "shape": entry.shape,
+            "dtype": getattr(torch, entry.dtype),
+            "offset": start + at,
+        }
+        for entry, at in bucket.offsets.items()
+    }

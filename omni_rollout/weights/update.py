@@ -1,0 +1,70 @@
+"""One update on a worker, from its first bucket to its last."""
+
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from omni_rollout.base.errors import WeightSyncError
+from omni_rollout.weights.lora_config import LORA_NAME, LoraSettings
+from omni_rollout.weights.manifest import Manifest
+from omni_rollout.weights.policy import Policy
+
+
+class IncomingUpdate:
+    """Base tensors are written as they come. An adapter's are kept until all are there."""
+
+    def __init__(self, policy: Policy, peft_config: dict[str, Any] | None, manifest: Manifest | None = None) -> None:
+        self._policy, self._peft_config, self._manifest = policy, peft_config, manifest
+        self._checksums = {entry.name: entry.checksum for entry in manifest.entries} if manifest else None
+        self._adapter: dict[str, Tensor] = {}
+        self._written: set[str] = set()
+        self._buckets: list[list[int]] = []
+
+    @cached_property
+    def _settings(self) -> LoraSettings | None:
+        return None if self._peft_config is None else LoraSettings.read(self._peft_config)
+
+    def check(self) -> None:
+        """All that a manifest can tell. verl's sender has none, so its buckets are checked one by one."""
+        if self._manifest is not None:
+            tensors = self._manifest.placeholders()
+            if self._settings is not None:
+                self._policy.check_adapter(tensors, self._settings)
+                tensors = {name: tensor for name, tensor in tensors.items() if not LORA_NAME.fullmatch(name)}
+            self._policy.check_base(tensors)
+
+    def take(self, bucket: dict[str, Tensor]) -> None:
+        self._buckets.append([tensor.nbytes for tensor in bucket.values()])
+        self._adapter |= {name: tensor.clone() for name, tensor in bucket.items() if self._is_adapters(name)}
+        base = {name: tensor for name, tensor in bucket.items() if name not in self._adapter}
+        self._written |= self._policy.load(base, self._checksums)
+
+    def finish(self) -> dict[str, Any]:
+        if not any(self._buckets) and self._manifest is None:
+            raise WeightSyncError("the update held no tensors")
+        if self._settings is not None:
+            self._policy.set_adapter(self._adapter, self._settings)
+        self._policy.untrusted -= self._written
+        return report_of(self._policy, "full" if self._written and not self._adapter else "lora", self._buckets)
+
+    def _is_adapters(self, name: str) -> bool:
+        return belongs_to_adapter(name, self._peft_config if self._settings else None)
+
+
+def belongs_to_adapter(name: str, peft_config: dict[str, Any] | None) -> bool:
+    """With `scales`, an update was read off a module, and may hold base tensors too."""
+    if peft_config is None or peft_config.get("scales") is None:
+        return peft_config is not None
+    return bool(LORA_NAME.fullmatch(name)) or "modules_to_save." in name
+
+
+def report_of(policy: Policy, kind: str, buckets: list[list[int]]) -> dict[str, Any]:
+    return {
+        "kind": kind,
+        "tensors": sum(map(len, buckets)),
+        "bytes": sum(map(sum, buckets)),
+        "buckets": sum(map(bool, buckets)),
+        "missing": len(policy.untrusted),
+        "fingerprint": policy.fingerprint(),
+    }

@@ -1,0 +1,60 @@
+"""Trainers' processes that push weights, for a test to kill or suspend."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import ray
+
+from omni_rollout import RolloutError, push_weights
+from omni_rollout.base.local_ray import guarded_environment
+from omni_rollout.weights.transports import shared_memory
+
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload([__name__])
+
+
+def leftovers():
+    return {
+        *Path("/dev/shm").iterdir(),
+        *Path("/tmp").glob(f"rl-colocate-zmq-{ray.get_runtime_context().get_job_id()}-*"),
+    }
+
+
+@contextlib.contextmanager
+def ready_sender(server, weights, version=None, bucket=None, signal_number=signal.SIGKILL):
+    """Yields its process, and a function that lets it begin. It signals itself before it fills that `bucket`."""
+    ours, theirs = PROCESSES.Pipe()
+    address, handle = ray.get_runtime_context().gcs_address, ray.cloudpickle.dumps(server)
+    process = PROCESSES.Process(target=_send, args=(theirs, address, handle, weights, version, bucket, signal_number))
+    with guarded_environment():
+        process.start()
+    theirs.close()
+    try:
+        ours.recv()
+        yield psutil.Process(process.pid), lambda: ours.send("go")
+        process.join(300)
+        assert process.exitcode in (0, -signal.SIGKILL), f"the sender ended with {process.exitcode}"
+    finally:
+        process.kill()
+        process.join()
+
+
+def _send(pipe, address, handle, weights, version, bucket, signal_number):
+    ray.init(address, log_to_driver=False, logging_level="ERROR")
+    server, fill, filled = ray.cloudpickle.loads(handle), shared_memory.fill, []
+
+    def fill_or_signal(*arguments):
+        if len(filled) == bucket:
+            os.kill(os.getpid(), signal_number)
+        filled.append(fill(*arguments))
+
+    shared_memory.fill = fill_or_signal
+    pipe.send("ready")
+    pipe.recv()
+    # Its replica may be killed meanwhile.
+    with contextlib.suppress(RolloutError, ray.exceptions.RayActorError):
+        push_weights(server, weights, version=version, bucket_bytes=2**18)

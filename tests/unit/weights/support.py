@@ -1,0 +1,87 @@
+"""A model of plain layers, and a worker that holds it, for real updates without an engine."""
+
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from omni_rollout.weights.address import SyncLink, machine_id
+from omni_rollout.weights.lora import Site
+from omni_rollout.weights.policy import Policy
+from omni_rollout.weights.report import combine_reports
+from omni_rollout.weights.sending import BUCKET_BYTES, send_update
+from omni_rollout.weights.sources import open_source
+from omni_rollout.weights.worker import ColocatedWorker
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.to_q, self.proj = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        return x + self.proj(self.to_q(x).tanh())
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.proj = nn.Embedding(3, 4), nn.Linear(4, 4)
+        self.blocks = nn.ModuleList(Block() for _ in range(3))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return self.proj(x)
+
+
+class PlainPolicy(Policy):
+    def __init__(self, model):
+        self.model, self._checkpoint = model, {name: x.clone() for name, x in model.state_dict().items()}
+        super().__init__({name: x.to("meta") for name, x in self._checkpoint.items()}, next(model.parameters()).dtype)
+        self.load_stored(set(self.layout))
+
+    def stored(self, names):
+        return [{name: self._checkpoint[name] for name in names}]
+
+    def write(self, tensors):
+        self.model.load_state_dict(tensors, strict=False)
+
+    def locate(self, layer):
+        return Site(self.model.get_submodule(layer))
+
+    def parameters(self):
+        return self.model.parameters()
+
+
+class Worker(ColocatedWorker):
+    device, local_rank = torch.device("cpu"), 0
+
+    def __init__(self, policy):
+        self.policy = policy
+        self.link = SyncLink(uuid.uuid4().hex[:8], 0, timeout=20, machine=machine_id())
+
+    def rollout_policy(self):
+        return self.policy
+
+    def receive(self, offer):
+        link = vars(replace(self.link, update_id=offer.update_id))
+        return combine_reports([self.receive_offer(offer.model_dump(mode="json"), link)], 0)
+
+
+def send(workers, weights, peft_config=None, component=None, transport="auto", bucket_bytes=BUCKET_BYTES):
+    """Each worker's ended call."""
+    with (
+        open_source(weights, peft_config, component, workers[0].policy.describe) as source,
+        ThreadPoolExecutor(len(workers)) as threads,
+    ):
+        links = [worker.link for worker in workers]
+        return send_update(
+            source, links, lambda i, offer: threads.submit(workers[i].receive, offer), transport, bucket_bytes
+        )
+
+
+def push(policy, *arguments, **options):
+    return send([Worker(policy)], *arguments, **options)[0].result()
