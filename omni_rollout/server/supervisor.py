@@ -19,6 +19,7 @@ from omni_rollout.base.errors import (
 )
 from omni_rollout.server.figures import Figures
 from omni_rollout.server.gate import Call, Gate
+from omni_rollout.server.janitor import Janitor
 from omni_rollout.server.lifecycle import Lifecycle
 from omni_rollout.server.watchdog import Watchdog
 from omni_rollout.weights.manifest import HeldWeights
@@ -61,6 +62,7 @@ class Supervisor:
         self.gate, self.figures = Gate(), Figures(replica_rank)
         self.watchdog = Watchdog(on_death=lambda cause: self.gate.enter(self.life.die(cause)))
         self._engine: Engine | None = None
+        self._janitor = Janitor()
         self._turn, self._preparing = asyncio.Lock(), asyncio.Semaphore(PREPARED_AT_ONCE)
 
     @property
@@ -77,8 +79,9 @@ class Supervisor:
 
     async def launch(self, config: ServerConfig) -> None:
         async def start() -> None:
-            self._engine = await asyncio.to_thread(make_engine, config)
-            await self._engine.start()
+            with self._janitor.watching():
+                self._engine = await asyncio.to_thread(make_engine, config)
+                await self._engine.start()
             self.gate.capacity = self._engine.capacity
             self.watchdog.watch(self._engine, lambda: self.gate.running > 0)
 
@@ -99,6 +102,7 @@ class Supervisor:
         engine, self._engine = self._engine, None
         if engine is not None:
             await asyncio.to_thread(engine.shutdown)
+        self._janitor.dismiss()
 
     async def prepare(self, call: Call, make: Callable[[], Awaitable[T]]) -> T | None:
         """A few at a time, so that a flood of calls keeps no other call waiting. None if interrupted meanwhile."""

@@ -8,11 +8,13 @@ import contextlib
 import copy
 import itertools
 import random
+import re
 import signal
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -22,7 +24,7 @@ from safetensors.torch import save_file
 
 from omni_rollout import ReplayCheck, UnavailableError, WeightSyncError
 from omni_rollout.tiny.shapes import TOY_MODEL
-from tests.e2e.pool.probes import has_ended, process_of
+from tests.e2e.pool.probes import has_ended, process_of, worker_of
 from tests.e2e.senders import leftovers, ready_sender
 from tests.e2e.support import add_lora, disturb, wait_until
 
@@ -47,6 +49,10 @@ class Chaos:
 
     def run(self, faults, kills):
         before, started = leftovers(), self.pool.metrics()
+        self.processes = {server: process_of(server) for server in self.pool.servers}
+        workers = {server: worker_of(server) for server in self.pool.servers}
+        # What the first replicas hold must go with them too.
+        before = set(self.without_an_owner(before))
         self.update(random.Random(self.seed), is_full=True)
         threads = ThreadPoolExecutor()
         streams = (random.Random(f"{self.seed} {index}") for index in itertools.count())
@@ -61,11 +67,22 @@ class Chaos:
 
         wait_until(lambda: len(self.pool.servers) == 2)
         wait_until(lambda: not any(self.pool.metrics()[f"samples_{place}"] for place in ("queued", "in_flight")), 60)
-        gone = [process for server, process in self.processes.items() if server not in self.pool.servers]
-        wait_until(lambda: all(map(has_ended, gone)) and leftovers() <= before, 60)
+        gone = [
+            process
+            for server, process in (*self.processes.items(), *workers.items())
+            if server not in self.pool.servers
+        ]
+        wait_until(lambda: all(map(has_ended, gone)), 60)
+        assert not (left := self.without_an_owner(leftovers() - before)), left
         self.check_samples()
         grown = {name: self.pool.metrics()[name] - started[name] for name in ("replicas_lost", "interrupted")}
         return self.counts | Counter(grown)
+
+    def without_an_owner(self, paths):
+        """A living replica has files of its own."""
+        living = [each for server in self.pool.servers for each in (process_of(server), worker_of(server))]
+        maps = "".join(Path(f"/proc/{process.pid}/maps").read_text() for process in living)
+        return [path for path in paths if not re.search(rf" {path.stat().st_ino} +/dev/shm/", maps)]
 
     def inject(self, choices, faults, kills, threads, callers):
         """The trainer's operations come one after another, and a signal to a replica may fall in any of them."""
@@ -77,8 +94,11 @@ class Chaos:
             if index in kill_at:
                 wait_until(lambda: len(self.pool.servers) == 2)
             own = random.Random(choices.random())
-            running = threads.submit(self.update if index in kill_at and own.random() < 0.5 else operation, own)
-            time.sleep(choices.uniform(0, 0.15))
+            chosen = self.update if index in kill_at and own.random() < 0.6 else operation
+            running = threads.submit(chosen, own)
+            if chosen == self.update:
+                wait_until(lambda running=running: running.done() or self.pool.status()["state"] == "updating")
+            time.sleep(choices.uniform(0, 0.05))
             self.signal_a_replica(choices, is_fatal=index in kill_at)
             running.result(SECONDS_FOR_A_CALL)
             for caller in (caller for caller in callers if caller.done()):

@@ -285,9 +285,13 @@ def test_workers_end_mid_batch_and_mid_update(pool, separate_workers, requests, 
     assert_same(batch.result(), undisturbed["a"], version)
     assert grown("rerouted") == 1
 
-    workers[1].suspend()
+    def freeze_as_it_receives(server, pid=workers[1].pid):
+        receive = server._receive
+        server._receive = lambda *arguments: os.kill(pid, signal.SIGSTOP) or receive(*arguments)
+
+    inside(servers[1], freeze_as_it_receives)
     update = threads.submit(pool.update_weights, WEIGHTS["b"])
-    wait_until(lambda: status(servers[1])["state"] == "updating", 60)
+    wait_until(lambda: workers[1].status() == psutil.STATUS_STOPPED, 60)
     workers[1].kill()
     assert update.result()["policy_version"] == version + 1
     wait_until(lambda: len({*pool.servers} - {*servers}) == 2)
@@ -327,6 +331,7 @@ def test_an_actor_ends_and_another_freezes_mid_broadcast(pool, requests, undistu
     assert (update.result()["policy_version"], pool.metrics()["replicas_lost"]) == (version + 1, lost + 2)
 
 
+@pytest.mark.timeout(0)  # Each of its calls has a deadline, and a long run has none.
 def test_chaos(pool, request, tmp_path):
     seed, faults, kills = (request.config.getoption(f"--chaos-{name}") for name in ("seed", "faults", "kills"))
     counts = Chaos(pool, seed, tmp_path).run(faults, kills)
