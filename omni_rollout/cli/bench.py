@@ -33,6 +33,7 @@ class Suite(enum.StrEnum):
     PRECISION = "precision"
     REPLICAS = "replicas"
     TOKENS = "tokens"
+    SYNC = "sync"
 
 
 OTHER_SUITES = {Suite.REPLICAS: ("replicas", "qwen-image"), Suite.TOKENS: ("token_overhead", "qwen-vl")}
@@ -41,7 +42,7 @@ OTHER_SUITES = {Suite.REPLICAS: ("replicas", "qwen-image"), Suite.TOKENS: ("toke
 def bench(
     overrides: Overrides = None,
     suite: Annotated[
-        Suite, typer.Option(help="Against other engines; replay gaps by dtype; replicas' scaling; or token overhead.")
+        Suite, typer.Option(help="Against other engines; replay gaps; replicas' scaling; token overhead; weight sync.")
     ] = Suite.ROLLOUTS,
     model: Annotated[str | None, typer.Option(help="A checkpoint: a small random one by default.")] = None,
     family: Annotated[str | None, typer.Option(help="Of that random checkpoint, as in tiny-model.")] = None,
@@ -61,7 +62,7 @@ def bench(
     from omni_rollout.api.config import ServerConfig
     from omni_rollout.base.devices import default_device, default_dtype
     from omni_rollout.base.errors import InputError
-    from omni_rollout.bench import precision, rollouts
+    from omni_rollout.bench import precision, rollouts, sync
     from omni_rollout.bench.work import Work
     from omni_rollout.cli.ray_setup import ray_cluster
     from omni_rollout.files.recipes import load_recipe
@@ -74,7 +75,7 @@ def bench(
     module, default_family = OTHER_SUITES.get(suite, (None, "qwen-image"))
     size, sides = (GPU_BENCHMARK, GPU_SIDES) if torch.accelerator.is_available() and not module else (BENCHMARK, {})
     with tempfile.TemporaryDirectory(prefix="omni-rollout-bench-") as scratch, ray_cluster(2, None, verbose):
-        model = model or str(build_tiny_model(family or default_family, Path(scratch), size))
+        given, model = model, model or str(build_tiny_model(family or default_family, Path(scratch), size))
         if module:
             result = pkgutil.resolve_name(f"omni_rollout.bench.{module}:measure")(model, repeats)
         else:
@@ -88,7 +89,12 @@ def bench(
                 enforce_eager=config.rollout.enforce_eager,
                 threads=config.options.threads or get_num_cpus(),
             )
-            result = precision.measure(work) if suite is Suite.PRECISION else rollouts.measure(work, repeats, stock)
+            suites = {
+                Suite.ROLLOUTS: lambda: rollouts.measure(work, repeats, stock),
+                Suite.PRECISION: lambda: precision.measure(work),
+                Suite.SYNC: lambda: sync.measure(work, repeats, given),
+            }
+            result = suites[suite]()
     result = {"device": str(default_device()), "repeats": repeats, **result}
     _print(result)
     if out is not None:
