@@ -8,29 +8,27 @@ The reward is the share of the picture that has the prompt's colour, so the mode
 import argparse
 import itertools
 import json
-import math
 import random
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import ray
 import torch
-from diffusers import FlowMatchEulerDiscreteScheduler, QwenImageTransformer2DModel
-from diffusers.pipelines.qwenimage.pipeline_qwenimage import calculate_shift
+from diffusers import QwenImageTransformer2DModel
+from diffusers.training_utils import cast_training_params
 from matplotlib.figure import Figure
 from peft import LoraConfig
 from torch import Tensor
 
-from omni_rollout import DiffusionOutput, RolloutServer, push_weights, start_local_ray
+from omni_rollout import DiffusionOutput, RolloutServer, compute_log_probs, push_weights, start_local_ray
 from omni_rollout.tiny.shapes import COLOURS, SHAPES, TOY_MODEL
 
 SUBJECTS = list(itertools.product(COLOURS, SHAPES))
-SIDE, STEPS, NOISE_LEVEL = 64, 10, 0.7
-GRID = SIDE // 16
+SIDE, STEPS, WINDOW = 64, 10, 3
 SAMPLING = {"height": SIDE, "width": SIDE, "num_inference_steps": STEPS, "true_cfg_scale": 1.0}
-TRAINING = {"noise_level": NOISE_LEVEL, "sde_window_size": 3, "logprobs": True, "share_start": True}
+TRAINING = {"noise_level": 0.7, "sde_window_size": WINDOW, "logprobs": True, "share_start": True}
 PROMPTS_IN_A_STEP, GROUP, UPDATES_IN_A_STEP = 6, 8, 2
+MICRO_BATCH = PROMPTS_IN_A_STEP * GROUP // UPDATES_IN_A_STEP
 CLIP, LEARNING_RATE = 1e-2, 2e-3
 EVALUATE_EVERY = 10
 
@@ -51,44 +49,15 @@ def score(samples: list[DiffusionOutput], subjects: list[tuple[str, str]]) -> Te
     return ((images - colours).norm(dim=2) < 0.3).float().mean(dim=(2, 3))
 
 
-def make_scheduler() -> FlowMatchEulerDiscreteScheduler:
-    scheduler = FlowMatchEulerDiscreteScheduler.from_pretrained(TOY_MODEL / "scheduler")
-    limits = (scheduler.config[key] for key in ("base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift"))
-    scheduler.set_timesteps(sigmas=np.linspace(1, 1 / STEPS, STEPS), mu=calculate_shift(GRID * GRID, *limits))
-    return scheduler
-
-
-def log_probs(transformer: Any, scheduler: Any, samples: list[DiffusionOutput]) -> Tensor:
-    """The trainer's own log-prob of each recorded transition, one row for each sample."""
-    latents, timesteps, embeds = (
-        torch.stack([sample.extra_fields[name] for sample in samples]).to(transformer.device)
-        for name in ("all_latents", "all_timesteps", "prompt_embeds")
-    )
-    before, after, flat = latents[:, :-1].flatten(0, 1), latents[:, 1:].flatten(0, 1), timesteps.flatten()
-    velocity = transformer(
-        hidden_states=before,
-        timestep=flat / 1000,
-        encoder_hidden_states=embeds.repeat_interleave(timesteps.shape[1], dim=0),
-        img_shapes=[[(1, GRID, GRID)]] * len(before),
-    ).sample
-
-    steps = torch.tensor([scheduler.index_for_timestep(timestep) for timestep in flat.cpu()])
-    sigma, next_sigma = (scheduler.sigmas[at].to(flat.device).view(-1, 1, 1) for at in (steps, steps + 1))
-    diffusion = NOISE_LEVEL * (sigma / (1 - sigma.clamp(max=scheduler.sigmas[1].item()))).sqrt()
-    predicted_noise = before + (1 - sigma) * velocity
-    mean = before - (sigma - next_sigma) * (velocity + diffusion**2 * predicted_noise / (2 * sigma))
-    std = diffusion * (sigma - next_sigma).sqrt()
-    densities = -((after - mean) ** 2) / (2 * std**2) - std.log() - math.log(2 * math.pi) / 2
-    return densities.mean(dim=(1, 2)).view_as(timesteps)
-
-
-def train(server: Any, steps: int, seed: int, sync: bool) -> dict[str, list]:
+def train(server: Any, steps: int, seed: int, sync: bool, dtype: torch.dtype) -> dict[str, list]:
     torch.manual_seed(seed)
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    transformer = QwenImageTransformer2DModel.from_pretrained(TOY_MODEL / "transformer", dtype=torch.float32).to(device)
+    transformer = QwenImageTransformer2DModel.from_pretrained(TOY_MODEL / "transformer", dtype=dtype).to(device)
     transformer.add_adapter(LoraConfig(r=8, lora_alpha=8, target_modules=["to_q", "to_v", "to_out.0", "img_mlp.net.2"]))
+    # In half precision, small steps would round away.
+    cast_training_params(transformer, torch.float32)
     optimiser = torch.optim.Adam([weight for weight in transformer.parameters() if weight.requires_grad], LEARNING_RATE)
-    scheduler, chooser = make_scheduler(), random.Random(seed)
+    chooser = random.Random(seed)
     history: dict[str, list] = {"held_out": [], "training": [], "first_ratio_error": []}
 
     for step in range(steps + 1):
@@ -111,7 +80,8 @@ def train(server: Any, steps: int, seed: int, sync: bool) -> dict[str, list]:
             batch = samples[update::UPDATES_IN_A_STEP]
             advantage = advantages.view(-1, 1)[update::UPDATES_IN_A_STEP].to(device)
             sampled = torch.stack([sample.log_probs for sample in batch]).to(device)
-            ratio = (log_probs(transformer, scheduler, batch) - sampled).exp()
+            log_probs = [compute_log_probs(TOY_MODEL, transformer, batch, index) for index in range(WINDOW)]
+            ratio = (torch.stack(log_probs, dim=1) - sampled).exp()
             if update == 0:
                 # The engine has the trainer's weights at this point, so the ratio must be 1.
                 history["first_ratio_error"].append((ratio - 1).abs().max().item())
@@ -139,14 +109,18 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--no-sync", action="store_true", help="keep the new weights from the engine, as a control")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
 
     start_local_ray(log_to_driver=False)
     actor = ray.remote(RolloutServer).options(num_gpus=1 if ray.cluster_resources().get("GPU") else 0)
-    server = actor.remote(config={"dtype": "float32", "enforce_eager": True}, model_config={"path": TOY_MODEL})
+    # In bfloat16, only passes of the trainer's own shape give the trainer's own log-probs.
+    exact = {"exact_batch": MICRO_BATCH} if arguments.dtype == "bfloat16" else {}
+    config = {"dtype": arguments.dtype, "enforce_eager": True, "engine_kwargs": {"omni_rollout": exact}}
+    server = actor.remote(config=config, model_config={"path": TOY_MODEL})
     ray.get(server.launch_server.remote())
-    history = train(server, arguments.steps, arguments.seed, sync=not arguments.no_sync)
+    history = train(server, arguments.steps, arguments.seed, not arguments.no_sync, getattr(torch, arguments.dtype))
     ray.get(server.shutdown.remote())
 
     (arguments.out / "history.json").write_text(json.dumps(history))

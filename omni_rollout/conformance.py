@@ -14,12 +14,14 @@ from torch.testing import assert_close
 
 from omni_rollout.base.devices import default_device
 from omni_rollout.base.errors import InputError
+from omni_rollout.diffusion.log_probs import compute_log_probs
 from omni_rollout.diffusion.replay import ReplayCheck
 from omni_rollout.pipelines.reference import load_diffusers, run_diffusers
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.server.blocking import BlockingServer
 
 PROMPT, OTHER_PROMPT, NEGATIVE = "a red fox", "two boats on a calm lake", "blurry"
+EXACT = {"dtype": "bfloat16", "engine_kwargs": {"omni_rollout": {"exact_batch": 3}}}
 
 
 class FamilyConformance:
@@ -32,8 +34,8 @@ class FamilyConformance:
 
     @pytest.fixture(scope="class")
     @classmethod
-    def server(cls, checkpoint: Path) -> Iterator[BlockingServer]:
-        with BlockingServer({"dtype": "float32"}, {"path": checkpoint}) as server:
+    def server(cls, checkpoint: Path, request: pytest.FixtureRequest) -> Iterator[BlockingServer]:
+        with BlockingServer(getattr(request, "param", {"dtype": "float32"}), {"path": checkpoint}) as server:
             yield server
 
     @pytest.fixture
@@ -51,6 +53,22 @@ class FamilyConformance:
             "sampling_params": small | self.settings | settings,
             "request_id": uuid.uuid4().hex,
         }
+
+    @pytest.mark.parametrize("server", [EXACT], ids=["bfloat16"], indirect=True)
+    def test_in_exact_mode_a_trainer_gets_the_same_log_probs(self, checkpoint: Path, server: BlockingServer) -> None:
+        check = ReplayCheck(checkpoint, dtype="bfloat16")
+        for has_adapter in (False, True):
+            for transformer in check.transformers.values() if has_adapter else ():
+                transformer.add_adapter(LoraConfig(r=2, lora_alpha=5, target_modules="all-linear"))
+                _disturb(tensor for name, tensor in transformer.named_parameters() if "lora_B" in name)
+                server.update_weights(transformer)
+            request = self.request(server, output_type="latent", sde_window_size=3, sde_window_range=(1, 4))
+            company = server.submit("generate_group", **self.request(server, OTHER_PROMPT, output_type="latent"), n=2)
+            samples = server.generate_group(**request, n=4).samples()[:0:-1]
+            company.result()
+            assert check(samples[0], tolerance=1e-6, **request).cause is None
+            log_probs = [compute_log_probs(checkpoint, check.transformers, samples, step).cpu() for step in range(3)]
+            assert_close(torch.stack(log_probs, 1), torch.stack([x.log_probs for x in samples]), atol=1e-6, rtol=0)
 
     def test_without_noise_the_result_is_diffusers(self, checkpoint: Path, server: BlockingServer) -> None:
         request = self.request(server, noise_level=0, logprobs=False, condition_pixels=None)

@@ -3,13 +3,15 @@
 import abc
 import hashlib
 import math
+import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from cachetools import LRUCache
 from diffusers import FlowMatchEulerDiscreteScheduler
 from PIL.Image import Image
 from torch import Tensor, nn
@@ -27,6 +29,8 @@ Conditioning = dict[str, Tensor]
 
 MAIN = "prompt_ids"
 MAX_PADDED_LENGTH = 4096
+ANY_SAMPLE = {"seed": 0, "group_seed": 0}
+_SCHEDULES_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,7 @@ class Family(abc.ABC):
         self.parts: dict[str, Any] = {}
         self.dtype, self.device = torch.float32, torch.get_default_device()
         self._vocabularies: dict[str, int] = {}
+        self._schedules: LRUCache[str, Schedule] = LRUCache(256)
 
     def load(self, dtype: torch.dtype, device: torch.device, make_transformer: Callable[[str], nn.Module]) -> None:
         self.dtype, self.device = dtype, device
@@ -225,6 +230,14 @@ class Family(abc.ABC):
             checked[name] = ids
         return replace(prompt, ids=checked, truncated=any(checked[name] != prompt.ids[name] for name in checked))
 
+    def cached_schedule(self, settings: SamplingSettings) -> Schedule:
+        """Each takes a new scheduler of diffusers', and milliseconds."""
+        key = repr(vars(settings) | ANY_SAMPLE)
+        with _SCHEDULES_LOCK:
+            if key not in self._schedules:
+                self._schedules[key] = self.schedule(settings)
+            return self._schedules[key]
+
     def flow_schedule(self, steps: int, sigmas: np.ndarray | None = None, tokens: int | None = None) -> Schedule:
         """The table of diffusers' Euler scheduler, shifted for a latent of `tokens` if the checkpoint asks."""
         scheduler = FlowMatchEulerDiscreteScheduler.from_config(self._scheduler_config)
@@ -263,11 +276,13 @@ class Batch:
     padded: bool
     prompt: Prompt
     """The first row's. The others agree with it on `Family.model_settings`."""
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    """In a trainer, which has outputs and no prompts: the first row's extra fields."""
 
     @classmethod
-    def stack(cls, rows: Sequence[Conditioning], prompt: Prompt) -> "Batch":
+    def stack(cls, rows: Sequence[Conditioning], prompt: Prompt, fields: Mapping[str, Any] | None = None) -> "Batch":
         tensors = {name: nn.utils.rnn.pad_sequence([row[name] for row in rows], batch_first=True) for name in rows[0]}
-        return cls(tensors, len({len(row["prompt_embeds"]) for row in rows}) > 1, prompt)
+        return cls(tensors, len({len(row["prompt_embeds"]) for row in rows}) > 1, prompt, fields or {})
 
     def __getitem__(self, name: str) -> Tensor:
         return self.tensors[name]

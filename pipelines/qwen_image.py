@@ -96,7 +96,7 @@ class QwenImage(Family):
             timestep=timesteps / 1000,
             encoder_hidden_states=batch["prompt_embeds"],
             encoder_hidden_states_mask=batch["prompt_embeds_mask"].bool() if batch.padded else None,
-            img_shapes=[self.grids(batch.prompt, settings)] * rows,
+            img_shapes=[batch.fields.get("img_shapes") or self.grids(batch.prompt, settings)] * rows,
             **lengths,
         )[0]
 

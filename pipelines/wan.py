@@ -111,7 +111,7 @@ class Wan(Family):
     def predict(
         self, transformer: Any, latents: Tensor, timesteps: Tensor, batch: Batch, settings: SamplingSettings
     ) -> Tensor:
-        timesteps = timesteps.trunc() if settings.whole_timesteps else timesteps
+        timesteps = timesteps.long() if settings.whole_timesteps else timesteps
         return transformer(hidden_states=latents, timestep=timesteps, encoder_hidden_states=batch["prompt_embeds"])[0]
 
     @cached_property

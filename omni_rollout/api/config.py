@@ -32,6 +32,7 @@ class Options(Strict):
     pixel_dtype: Literal["float32", "uint8"] = "float32"
     sampling: dict[str, Any] = {}
     branch_points: list[int] = []
+    exact_batch: PositiveInt | None = None
     max_batch_tokens: PositiveInt | None = None
     max_sample_tokens: PositiveInt = 131_072
     prompt_cache_bytes: Annotated[int, Field(ge=0)] = 2**29

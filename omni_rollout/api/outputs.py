@@ -109,7 +109,12 @@ class Replay:
     tolerances: list[float]
     """For each timestep, the gap allowed."""
     cause: str | None
-    """None if the replay agrees. Otherwise it begins with `schedule`, `prompt embeddings` or `prediction`."""
+    """None if the replay agrees. Or it begins with `schedule`, `weights`, `prompt embeddings` or `prediction`."""
+    velocity_errors: list[float] = field(default_factory=list)
+    """For each timestep, the norm of the velocity's error over its own. Empty if the noise is not known."""
+    velocity_tolerances: list[float] = field(default_factory=list)
+    same_weights: bool | None = None
+    """None if the fingerprints could not be compared."""
 
     @property
     def ok(self) -> bool:

@@ -18,12 +18,17 @@ class Verdict:
     """The largest gap at each timestep, or at each token's position."""
     tolerances: dict[float, float] = field(default_factory=dict)
     causes: Counter[str] = field(default_factory=Counter)
+    velocity_errors: dict[float, float] = field(default_factory=dict)
+    with_same_weights: int = 0
 
     def add(self, replay: Replay) -> None:
         self.samples += 1
         self.tolerances.update(zip(replay.timesteps, replay.tolerances, strict=True))
         for timestep, gap in zip(replay.timesteps, replay.gaps, strict=True):
             self.gaps[timestep] = max(gap, self.gaps.get(timestep, 0.0))
+        for timestep, error in zip(replay.timesteps, replay.velocity_errors, strict=False):
+            self.velocity_errors[timestep] = max(error, self.velocity_errors.get(timestep, 0.0))
+        self.with_same_weights += bool(replay.same_weights)
         if replay.cause:
             self.causes[replay.cause] += 1
 
@@ -31,7 +36,13 @@ class Verdict:
     def summary(self) -> str:
         worst = max(self.gaps, key=self.gaps.__getitem__)
         gap, tolerance = self.gaps[worst], self.tolerances[worst]
-        return f"Replayed {self.samples} samples: the largest gap is {gap:.1e}, and the tolerance {tolerance:.2g}"
+        lines = [f"Replayed {self.samples} samples: the largest gap is {gap:.1e}, and the tolerance {tolerance:.2g}"]
+        if self.velocity_errors:
+            error, same = max(self.velocity_errors.values()), self.with_same_weights
+            lines.append(
+                f"The largest error of a velocity is {error:.1e}, and {same} fingerprints of the weights match"
+            )
+        return "\n".join(lines)
 
 
 def can_replay(group: Group) -> bool:
@@ -55,8 +66,13 @@ def load_check(run: Mapping[str, Any], model: str | None = None) -> Callable[...
 
 def replay_group(
     check: Callable[..., Replay], group: Group, verdict: Verdict, tolerance: float | None = None
-) -> list[list[float]]:
+) -> tuple[list[list[float]], list[dict[str, Any]]]:
+    """A group's `gaps` and its `checks`."""
     replays = [check(sample, tolerance=tolerance, **group.request) for sample in group.samples]
     for replay in replays:
         verdict.add(replay)
-    return [replay.gaps for replay in replays]
+    checks = [
+        {"cause": x.cause, "same_weights": x.same_weights, "velocity_error": max(x.velocity_errors, default=None)}
+        for x in replays
+    ]
+    return [replay.gaps for replay in replays], checks

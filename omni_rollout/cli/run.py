@@ -87,7 +87,7 @@ def _replay(plan: RunPlan, writer: FolderWriter, bars: Progress) -> Verdict:
     for group in bars.track(load_rollouts(writer.path), description="Replaying"):
         if can_replay(group):
             check = check or load_check(plan.description)
-            writer.set_gaps(group.index, replay_group(check, group, verdict))
+            writer.set_gaps(group.index, *replay_group(check, group, verdict))
     return verdict
 
 

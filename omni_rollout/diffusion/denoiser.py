@@ -12,8 +12,10 @@ from torch import Tensor
 
 from omni_rollout.api.config import Options
 from omni_rollout.diffusion.batch_limit import BatchLimit, own_fault, ranks_in_step
+from omni_rollout.diffusion.exact import TrainersModel, waiting_for_company
 from omni_rollout.diffusion.job import DiffusionJob
 from omni_rollout.diffusion.passes import pack_passes
+from omni_rollout.diffusion.trainer_pass import filled, predict_as_trainer
 from omni_rollout.pipelines.family import Batch, Conditioning, Family, Prompt
 from omni_rollout.sampling.sample import Sample
 from omni_rollout.sampling.settings import SamplingSettings
@@ -33,6 +35,7 @@ class Run:
     model_settings: Hashable
     inputs_key: Hashable
     """All else that the model's answer depends on, beside the latent and the timestep."""
+    wants_exact: bool = False
     pixels: Tensor | None = None
     extras: dict[str, Tensor] = field(default_factory=dict)
     error: str | None = None
@@ -45,9 +48,14 @@ class Run:
         return self.job.plan.steps[self.sample.position].timestep
 
     @property
+    def is_exact(self) -> bool:
+        """Whether its next step is computed as the trainer will compute it."""
+        return self.wants_exact and self.sample.position in self.job.plan.window
+
+    @property
     def step_key(self) -> Hashable:
         """Runs with equal keys are about to make the same forward pass."""
-        return self.model_settings, self.inputs_key, self.sample.history, self.timestep
+        return self.model_settings, self.inputs_key, self.sample.history, self.timestep, self.is_exact
 
     @property
     def shares_step(self) -> bool:
@@ -64,8 +72,15 @@ class _Row:
 
 
 class Denoiser:
-    def __init__(self, family: Family, options: Options, max_batch_tokens: int, ranks: int = 1) -> None:
-        self.family, self._ranks = family, ranks
+    def __init__(
+        self,
+        family: Family,
+        options: Options,
+        max_batch_tokens: int,
+        ranks: int = 1,
+        exact: TrainersModel | None = None,
+    ) -> None:
+        self.family, self._ranks, self._exact = family, ranks, exact
         self._passes, self._decodes = BatchLimit(max_batch_tokens), BatchLimit(max_batch_tokens // DECODE_COST)
         self.counts: Counter[str] = Counter()
         self._prompts: LRUCache = LRUCache(options.prompt_cache_bytes, lambda named: _bytes(*named.values()))
@@ -74,6 +89,8 @@ class Denoiser:
     def drop_caches(self) -> None:
         self._prompts.clear()
         self._velocities.clear()
+        if self._exact is not None:
+            self._exact.release()
         # A trainer on the same device may have given its memory back by now.
         self._passes.reset()
         self._decodes.reset()
@@ -92,26 +109,24 @@ class Denoiser:
         keys = [(prompt.key, family.encoder_settings(settings)) for prompt in job.prompts]
         encoded = [self._encode(key, prompt, settings) for key, prompt in zip(keys, job.prompts, strict=True)]
         model_settings = family.model_settings(job.prompt, settings)
-        return Run(job, sample, encoded, model_settings, (*keys, family.guidance_scale(settings)))
+        wants_exact = self._exact is not None and settings.takes_noise
+        return Run(job, sample, encoded, model_settings, (*keys, family.guidance_scale(settings)), wants_exact)
 
     def step(self, runs: Sequence[Run]) -> None:
         """Advance each run by a step or more, and decode those that finish. One that fails gets its `error`."""
-        twins: dict[Hashable, list[Run]] = defaultdict(list)
-        rows: dict[Hashable, list[_Row]] = {}
         for run in runs:
             with self.isolating(run.fail):
                 self._catch_up(run)
-                if not run.sample.finished:
-                    key = run.step_key
-                    rows[key] = rows.get(key) or self._rows(run)
-                    twins[key].append(run)
-        for batch in pack_passes((row for pair in rows.values() for row in pair), self._passes.tokens):
-            if self._ranks > 1:
-                with ranks_in_step():
-                    self._predict(batch)
-                continue
-            for row, error in self._passes.run(self._predict, batch, batch[0].length, self.family.device):
-                row.run.error = error
+        going = [run for run in runs if not run.sample.finished and run.error is None]
+        waiting = waiting_for_company(going, self._exact.rows) if self._exact else set()
+        twins: dict[Hashable, list[Run]] = defaultdict(list)
+        rows: dict[Hashable, list[_Row]] = {}
+        for run in (run for run in going if run not in waiting):
+            with self.isolating(run.fail):
+                key = run.step_key
+                rows[key] = rows.get(key) or self._rows(run)
+                twins[key].append(run)
+        self._predict_all([row for pair in rows.values() for row in pair])
         for key, alike in twins.items():
             self._advance(alike, rows[key])
         finished = (run for run in runs if run.sample.finished and run.error is None)
@@ -137,14 +152,37 @@ class Denoiser:
         kind = family.transformer_at(run.timestep), run.model_settings
         return [_Row(run, named, kind, family.sequence_length(named, job.settings)) for named in run.encoded]
 
+    def _predict_all(self, rows: Sequence[_Row]) -> None:
+        failures, device = [], self.family.device
+        for batch in pack_passes((row for row in rows if not row.run.is_exact), self._passes.tokens):
+            if self._ranks > 1:
+                with ranks_in_step():
+                    self._predict(batch)
+            else:
+                failures += self._passes.run(self._predict, batch, batch[0].length, device)
+        if self._exact is not None:
+            alike = defaultdict(list)
+            for row in (row for row in rows if row.run.is_exact):
+                alike[row.kind, row.length, row.conditioning is row.run.encoded[0]].append(row)
+            for batch in alike.values():
+                failures += BatchLimit(self._exact.rows).run(self._predict, batch, 1, device)
+        for row, error in failures:
+            row.run.fail(error)
+
     def _predict(self, rows: Sequence[_Row]) -> None:
         family, first = self.family, rows[0].run
-        latents = torch.stack([row.run.sample.progress.latent for row in rows]).to(family.dtype)
-        timesteps = torch.stack([row.run.sample.timesteps[row.run.sample.position] for row in rows])
-        batch = Batch.stack([row.conditioning for row in rows], first.job.prompt)
-        transformer = family.parts[family.transformer_at(first.timestep)]
-        velocities = family.predict(transformer, latents, timesteps, batch, first.job.settings)
-        for row, velocity in zip(rows, velocities.float(), strict=True):
+        part, exact = family.transformer_at(first.timestep), self._exact if first.is_exact else None
+        computed = filled(rows, exact.rows) if exact else rows
+        latents = torch.stack([row.run.sample.progress.latent for row in computed]).to(family.dtype)
+        timesteps = torch.stack([row.run.sample.timesteps[row.run.sample.position] for row in computed])
+        inputs = latents, timesteps, Batch.stack([row.conditioning for row in computed], first.job.prompt)
+        if exact:
+            # The trainer mixes guidance in the model's dtype.
+            velocities = predict_as_trainer(exact.family, exact.transformer(part), *inputs, first.job.settings)
+            self.counts.update(exact_passes=1, filler_rows=len(computed) - len(rows))
+        else:
+            velocities = family.predict(family.parts[part], *inputs, first.job.settings).float()
+        for row, velocity in zip(rows, velocities[: len(rows)], strict=True):
             row.velocity = velocity
         padding = sum(rows[0].length - row.length for row in rows)
         self.counts.update(forward_passes=1, forward_rows=len(rows), padding_tokens=padding)
@@ -158,6 +196,7 @@ class Denoiser:
                 velocity = answers[0]
                 if len(answers) == 2:
                     velocity = self.family.guide(velocity, answers[1], self.family.guidance_scale(first.job.settings))
+                velocity = velocity.float()
                 if first.shares_step:
                     # A view would keep the whole pass alive.
                     _keep(self._velocities, first.step_key, velocity.clone())

@@ -88,12 +88,12 @@ class DiffusionEngine(Engine):
         if ticket.interrupted.is_set():
             return self.turned_away(job, ticket)
         result = await self._submit(ticket.key, replace(job, key=ticket.key, policy_version=ticket.policy_version))
-        return to_output(job, ticket, result, self.config.options.pixel_dtype)
+        return to_output(job, ticket, result, self.config.options)
 
     def turned_away(self, job: DiffusionJob | Unread, ticket: Ticket) -> DiffusionOutput:
         if isinstance(job, Unread):
             return DiffusionOutput(torch.empty(0), **job.aborted(ticket))
-        return to_output(job, ticket, {}, self.config.options.pixel_dtype)
+        return to_output(job, ticket, {}, self.config.options)
 
     async def interrupt(self, keys: list[str]) -> None:
         await self.rpc("interrupt_jobs", keys)

@@ -3,13 +3,10 @@
 import itertools
 import logging
 import math
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
-
-from cachetools import LRUCache, cachedmethod
 
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.api.request import Request
@@ -28,7 +25,6 @@ logger = logging.getLogger(__name__)
 
 MAX_TRAJECTORY_BYTES = 2**31
 STEPS_IN_A_UNIT_OF_COST = 8
-ANY_SAMPLE = {"seed": 0, "group_seed": 0}
 
 
 @dataclass(frozen=True)
@@ -66,8 +62,6 @@ class DiffusionJobMaker:
         self.family, self.options, self.least_cost = family, config.options, least_cost
         self.defaults = config.sampling_defaults
         self._warned_of_guidance = False
-        self._schedules: LRUCache[str, Schedule] = LRUCache(256)
-        self._lock = threading.Lock()
         # A misspelt key in the config is found at the launch. Values may still be overridden by each request.
         unknown = {key: value for key, value in self.defaults.items() if key not in family.settings_class.model_fields}
         resolve_settings(unknown | {"algorithm": config.model.sampled_as}, {}, family.settings_class)
@@ -105,7 +99,7 @@ class DiffusionJobMaker:
         self, prompt: Prompt, negative: Prompt | None, settings: SamplingSettings, branch: Branch = ()
     ) -> DiffusionJob:
         tokens = checked_tokens(self.family, settings, self.options)
-        schedule = self._schedule(settings)
+        schedule = self.family.cached_schedule(settings)
         window = checked_window(settings, prompt.key, branch)
         size = 4 * math.prod(self.family.latent_shape(settings)) * len(window)
         if size > MAX_TRAJECTORY_BYTES:
@@ -113,13 +107,6 @@ class DiffusionJobMaker:
             raise InputError(message, "sde_window_size")
         cost = max(tokens * max(1, len(window) // STEPS_IN_A_UNIT_OF_COST), self.least_cost)
         return DiffusionJob(prompt, negative, settings, schedule, cost, branch)
-
-    @cachedmethod(
-        lambda self: self._schedules, lambda _, settings: repr(vars(settings) | ANY_SAMPLE), lambda self: self._lock
-    )
-    def _schedule(self, settings: SamplingSettings) -> Schedule:
-        """Each takes a new scheduler of diffusers', and milliseconds."""
-        return self.family.schedule(settings)
 
     def _resumed(self, request: Request) -> DiffusionJob:
         """The partial state carries its settings, since a request without a seed would draw another."""

@@ -7,6 +7,7 @@ from vllm_omni.utils.tracking_parser import TrackingArgumentParser
 
 from omni_rollout.api.command_line import parse_command_line, refuse_changes, to_command_line
 from omni_rollout.api.config import ServerConfig
+from omni_rollout.base.errors import InputError
 from omni_rollout.diffusion.plugin import PIPELINE
 from omni_rollout.diffusion.refusals import FIXED, INEXACT, UNSERVED
 
@@ -44,4 +45,7 @@ def engine_arguments(config: ServerConfig, folder: str, pipeline_arguments: dict
     # `vllm serve` does the same with its positional argument.
     arguments.model = folder
     refuse_changes(INEXACT, vars(arguments))
+    if config.options.exact_batch and (ranks := arguments.tensor_parallel_size or 1) > 1:
+        message = f"cannot be {ranks} with exact_batch, since sharded layers sum in another order; use more replicas"
+        raise InputError(message, "tensor_model_parallel_size")
     return arguments

@@ -13,6 +13,7 @@ from vllm_omni.platforms import current_omni_platform
 from omni_rollout.api.command_line import refuse_changes
 from omni_rollout.api.config import Options
 from omni_rollout.diffusion.denoiser import Denoiser, Run
+from omni_rollout.diffusion.exact import TrainersModel
 from omni_rollout.diffusion.patches import attend_with_masks_in_one_graph, keep_caches_in_instances
 from omni_rollout.diffusion.refusals import INEXACT
 from omni_rollout.diffusion.results import collect
@@ -37,7 +38,8 @@ class LogProbPipeline(nn.Module):
         for name, part in family.parts.items():
             self.add_module(name, part)
         self.policy = TransformerPolicy(family, ["transformer"] if given["weights_arrive_by_sync"] else [])
-        self.denoiser = Denoiser(family, self.options, given["max_batch_tokens"], od_config.num_gpus)
+        exact = TrainersModel(family, self.policy, rows) if (rows := self.options.exact_batch) else None
+        self.denoiser = Denoiser(family, self.options, given["max_batch_tokens"], od_config.num_gpus, exact)
         self.interrupted: set[str] = set()
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -65,7 +67,7 @@ class LogProbPipeline(nn.Module):
         result = {"error": state.extra["error"]} if "error" in state.extra else {}
         if run := state.extra.pop("run", None):
             with self.denoiser.isolating(lambda error: result.update(error=error)):
-                result = collect(run, self.family, self.options.pixel_dtype)
+                result = collect(run, self.family, self.options.pixel_dtype, self.policy.block_fingerprint())
         # Only metadata reaches the caller untouched.
         return DiffusionOutput(output={"payload": {"image": torch.zeros(1)}, "metadata": {"rollout": result}})
 

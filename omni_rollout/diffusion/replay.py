@@ -1,8 +1,12 @@
 """The replay check: recompute a rollout's log-probs as a trainer would, with diffusers' own transformer."""
 
+import logging
+import math
 import operator
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,16 +15,32 @@ from omni_rollout.api.outputs import DiffusionOutput, Replay
 from omni_rollout.api.request import Request
 from omni_rollout.base.devices import default_device
 from omni_rollout.base.errors import InputError
+from omni_rollout.diffusion.trainer_pass import cast_whole, predict_as_trainer
 from omni_rollout.pipelines.family import Batch, Conditioning, Prompt
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.pipelines.requests import read_prompts
+from omni_rollout.sampling.noise import keyed_noise
+from omni_rollout.sampling.plan import noise_key
 from omni_rollout.sampling.settings import SamplingSettings, resolve_settings
-from omni_rollout.sampling.transition import noisy_step
+from omni_rollout.sampling.transition import Transition, noisy_step
+from omni_rollout.weights.fingerprint import Fingerprint
+
+logger = logging.getLogger(__name__)
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 """The default bound on a log-prob's gap at sigma 1. Half-precision kernels round differently in each batch shape."""
 EMBEDDING_TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 """The bound on the norm of a prompt embedding's error, over its own norm."""
+VELOCITY_TOLERANCES = {torch.float32: 1e-3, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+"""The same for a velocity. A deeper model or stronger guidance rounds more, and is held to its own rounding."""
+TIMES_OWN_ROUNDING = 2.5
+
+
+class _Step(NamedTuple):
+    log_prob: float
+    velocity_error: float
+    velocity_tolerance: float
+    has_that_noise: bool
 
 
 class ReplayCheck:
@@ -44,7 +64,7 @@ class ReplayCheck:
         def make_transformer(part: str) -> nn.Module:
             if part == "transformer" and transformer is not None:
                 return transformer
-            return family.checkpoint.load(part, dtype=precision).to(place)
+            return cast_whole(family.checkpoint.load(part, dtype=precision).to(place), precision)
 
         family.load(precision, place, make_transformer)
         self._last_encoded: tuple[Any, list[Conditioning]] | None = None
@@ -67,23 +87,64 @@ class ReplayCheck:
         settings = resolve_settings(output.settings, {}, family.settings_class)
         prompt, negative = read_prompts(family, Request.of(request), settings)
         encoded = self._encode([prompt] if negative is None else [prompt, negative], settings)
-        schedule, timesteps = family.schedule(settings), fields["all_timesteps"].tolist()
+        schedule, timesteps = family.cached_schedule(settings), fields["all_timesteps"].tolist()
         tolerances = [_default_tolerance(family.dtype, at) if tolerance is None else tolerance for at in timesteps]
         if strays := [timestep for timestep in timesteps if timestep not in schedule.timesteps]:
             stray = f"schedule: timestep {strays[0]!r} is not in the scheduler's table for these settings"
             return Replay(timesteps, [float("inf")] * len(timesteps), tolerances, stray)
 
-        latents, gaps = fields["all_latents"].to(family.device), []
+        latents, steps = fields["all_latents"].to(family.device), []
         for index, timestep in enumerate(timesteps):
             step = schedule.timesteps.index(timestep)
             transition = noisy_step(settings.sde_type, settings.noise_level, schedule.sigmas, step)
-            mean = transition.mean(latents[index], self._velocity(latents[index], timestep, prompt, encoded, settings))
-            gap = transition.log_prob(latents[index + 1], mean).cpu() - output.log_probs[index]
-            gaps.append(gap.abs().nan_to_num(nan=float("inf")).item())
-        cause = self._embedding_fault(encoded, fields)
-        if cause is None and any(map(operator.gt, gaps, tolerances)):
-            cause = "prediction: the schedule and the embeddings agree, so the weights or the settings differ"
-        return Replay(timesteps, gaps, tolerances, cause)
+            noise = keyed_noise(noise_key(settings.seed, step, fields.get("branch") or ()), latents.shape[1:])
+            predict = partial(self._velocity, timestep, prompt, encoded, settings, fields.get("exact_batch"))
+            steps.append(self._replay_step(predict, transition, *latents[index : index + 2], noise.to(family.device)))
+        gaps = (torch.tensor([step.log_prob for step in steps]) - output.log_probs).abs().nan_to_num(math.inf).tolist()
+        # The first release did not record a leaf's branch, without which its noise is not known.
+        is_noise_known = "weights_fingerprint" in fields or all(step.has_that_noise for step in steps)
+        errors = [step.velocity_error for step in steps if is_noise_known]
+        bounds = [step.velocity_tolerance if tolerance is None else math.inf for step in steps if is_noise_known]
+
+        same_weights, cause = self._compare_weights(fields.get("weights_fingerprint"))
+        cause = cause or self._embedding_fault(encoded, fields)
+        if cause is None and not all(map(operator.le, gaps + errors, tolerances + bounds)):
+            suspects = "the settings or the arithmetic" if same_weights else "the weights or the settings"
+            cause = f"prediction: the schedule and the embeddings agree, so {suspects} differ"
+        return Replay(timesteps, gaps, tolerances, cause, errors, bounds, same_weights)
+
+    def _replay_step(
+        self, predict: Callable[[Tensor], Tensor], transition: Transition, latent: Tensor, after: Tensor, noise: Tensor
+    ) -> "_Step":
+        velocity, dtype = predict(latent), self._family.dtype
+        mean = transition.mean(latent, velocity)
+        # What the mean and the noise leave unexplained is the velocity's error, but for float32's own rounding.
+        unexplained = (after - mean - transition.std * noise).norm() - 8 * torch.finfo().eps * after.norm()
+        error = (
+            (unexplained.clamp(min=0) / abs(transition.velocity_weight) / velocity.norm()).nan_to_num(math.inf).item()
+        )
+        bound = VELOCITY_TOLERANCES[dtype]
+        if error > bound:
+            # A nudge to the last bit of a few values makes every later layer round another way.
+            nudged = predict(latent * (1 + torch.finfo(dtype).eps / 8 * noise))
+            bound = max(bound, TIMES_OWN_ROUNDING * ((nudged - velocity).norm() / velocity.norm()).item())
+        likeness = torch.cosine_similarity((after - mean).flatten(), noise.flatten(), dim=0).item()
+        return _Step(transition.log_prob(after, mean).item(), error, bound, likeness > 0.5)
+
+    def _compare_weights(self, stored: str | None) -> tuple[bool | None, str | None]:
+        """Whether they are the same, if that can be told, and the cause if they are not."""
+        if stored is None:
+            return None, None
+        rollouts = Fingerprint.parse(stored)
+        try:
+            trainers = Fingerprint.of_modules(self.transformers, getattr(torch, rollouts.dtype))
+        except InputError as error:
+            logger.warning("The weights were not compared, since this module cannot be pushed as it is: %s", error)
+            return None, None
+        if rollouts.may_be_merged_from(trainers):
+            return None, None
+        difference = rollouts.difference(trainers)
+        return difference is None, difference and f"weights: {difference}"
 
     def _encode(self, prompts: list[Prompt], settings: SamplingSettings) -> list[Conditioning]:
         key = [prompt.key for prompt in prompts], self._family.encoder_settings(settings)
@@ -92,15 +153,27 @@ class ReplayCheck:
         return self._last_encoded[1]
 
     def _velocity(
-        self, latent: Tensor, timestep: float, prompt: Prompt, encoded: list[Conditioning], settings: SamplingSettings
+        self,
+        timestep: float,
+        prompt: Prompt,
+        encoded: list[Conditioning],
+        settings: SamplingSettings,
+        exact_batch: int | None,
+        latent: Tensor,
     ) -> Tensor:
-        family = self._family
+        """With the arithmetic of the mode that made the output."""
+        family, rows = self._family, exact_batch or 1
         transformer = family.parts[family.transformer_at(timestep)]
-        inputs = latent[None].to(family.dtype), torch.tensor([timestep], dtype=torch.float32, device=family.device)
-        conditional, *negative = (
-            family.predict(transformer, *inputs, Batch.stack([named], prompt), settings)[0].float() for named in encoded
-        )
-        return family.guide(conditional, negative[0], family.guidance_scale(settings)) if negative else conditional
+        inputs = torch.stack([latent] * rows).to(family.dtype), latent.new_full((rows,), timestep)
+
+        def branch(conditioning: Conditioning) -> Tensor:
+            batch = Batch.stack([conditioning] * rows, prompt)
+            if exact_batch:
+                return predict_as_trainer(family, transformer, *inputs, batch, settings)[0]
+            return family.predict(transformer, *inputs, batch, settings)[0].float()
+
+        velocity, *negative = map(branch, encoded)
+        return (family.guide(velocity, negative[0], family.guidance_scale(settings)) if negative else velocity).float()
 
     def _embedding_fault(self, encoded: list[Conditioning], fields: dict[str, Any]) -> str | None:
         if (fields.get("negative_prompt_embeds") is not None) != (len(encoded) == 2):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from omni_rollout.api.config import Options
 from omni_rollout.api.engine import Ticket
 from omni_rollout.api.outputs import DiffusionOutput
 from omni_rollout.base.errors import EngineError
@@ -19,7 +20,7 @@ from omni_rollout.sampling.sample import Progress
 
 @torch.inference_mode(False)  # Autograd refuses tensors that were made in inference mode.
 @torch.no_grad()
-def collect(run: Run, family: Family, pixel_dtype: str) -> dict[str, Any]:
+def collect(run: Run, family: Family, pixel_dtype: str, fingerprint: str) -> dict[str, Any]:
     """What the worker sends back: an `error`, the `progress` of an interrupted run, or the result."""
     progress, job, settings = run.sample.progress, run.job, run.job.settings
     if run.error is not None:
@@ -47,16 +48,19 @@ def collect(run: Run, family: Family, pixel_dtype: str) -> dict[str, Any]:
         "log_probs": log_probs if settings.logprobs else None,
         "versions": progress.versions,
         "fields": fields,
+        "fingerprint": fingerprint,
     }
 
 
-def to_output(job: DiffusionJob, ticket: Ticket, result: dict[str, Any], pixel_dtype: str) -> DiffusionOutput:
+def to_output(job: DiffusionJob, ticket: Ticket, result: dict[str, Any], options: Options) -> DiffusionOutput:
     """`result` is what `collect` gave, or empty if the job never reached a worker."""
     if "error" in result:
         raise EngineError(result["error"])
     settings, preemptions = job.settings, job.resume.preemptions if job.resume else 0
     output = DiffusionOutput(
-        torch.empty(0, dtype=torch.float32 if settings.output_type == "latent" else getattr(torch, pixel_dtype)),
+        torch.empty(
+            0, dtype=torch.float32 if settings.output_type == "latent" else getattr(torch, options.pixel_dtype)
+        ),
         num_preempted=preemptions,
         extra_fields={
             "global_steps": settings.global_steps if ticket.global_steps is None else ticket.global_steps,
@@ -78,6 +82,13 @@ def to_output(job: DiffusionJob, ticket: Ticket, result: dict[str, Any], pixel_d
     fields, versions, plan = output.extra_fields, result["versions"], job.plan
     fields.update(result["fields"], first_policy_version=versions[0])
     fields["truncated"] = any(prompt.truncated for prompt in job.prompts)
+    # A sample that was resumed under other weights has no one fingerprint.
+    is_of_one_version = {versions[step] for step in plan.window} <= {ticket.policy_version}
+    fields["weights_fingerprint"] = result["fingerprint"] if is_of_one_version else None
+    if options.exact_batch:
+        fields["exact_batch"] = options.exact_batch
+    if job.branch:
+        fields["branch"] = job.branch
     if "all_latents" in fields:
         fields["all_timesteps"] = torch.tensor([plan.steps[step].timestep for step in plan.window], dtype=torch.float32)
         fields["step_policy_versions"] = torch.tensor([versions[step] for step in plan.window])

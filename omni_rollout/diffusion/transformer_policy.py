@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from omni_rollout.base.errors import WeightSyncError
 from omni_rollout.pipelines.family import Family
+from omni_rollout.weights.fingerprint import Fingerprint
 from omni_rollout.weights.lora import Site
 from omni_rollout.weights.policy import Policy
 
@@ -34,7 +35,7 @@ class TransformerPolicy(Policy):
             reference = family.checkpoint.empty(part)
             layout |= reference.state_dict(prefix=f"{part}.")
             self._required |= {name for name, _ in reference.named_parameters(prefix=part)}
-        self._awaited = awaited
+        self._awaited, self._described = awaited, (-1, "")
         super().__init__(layout, family.dtype, self._required)
         self._targets = {
             part: {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
@@ -87,6 +88,26 @@ class TransformerPolicy(Policy):
             if target in self._targets[part]:
                 return Site(self.transformers[part].get_submodule(target.removesuffix(".weight")), index)
         return None
+
+    def tensor(self, name: str) -> Tensor | None:
+        """A view of the engine's memory under the trainer's name. It is whole only without tensor parallelism."""
+        part, inner = self.split(name)
+        for target, index in _spellings(inner):
+            if target in self._targets[part]:
+                path, _, attribute = target.rpartition(".")
+                layer, shape = self.transformers[part].get_submodule(path), self.layout[name].shape
+                held = getattr(layer, attribute).data
+                if held.numel() != shape.numel():
+                    held = held.split(layer.output_partition_sizes)[index]
+                return held.view(shape)
+        return None
+
+    def block_fingerprint(self) -> str:
+        """What each output carries."""
+        if self._described[0] != self.changes:
+            checksums = {name: value for name, value in self._checksums.items() if name in self._required}
+            self._described = self.changes, str(Fingerprint.of(self.dtype, checksums, self._term_checksums))
+        return self._described[1]
 
     def parameters(self) -> Iterator[Tensor]:
         for transformer in self.transformers.values():

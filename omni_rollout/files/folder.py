@@ -108,10 +108,10 @@ class FolderWriter:
             staged.rename(target)
             _sync(target.parent)
 
-    def set_gaps(self, index: int, gaps: list[list[float]]) -> None:
+    def set_gaps(self, index: int, gaps: list[list[float]], checks: list[dict[str, Any]] | None = None) -> None:
         """Record a stored group's replay gaps, whole or not at all."""
         target = group_path(self.path, index)
-        with self._staged(f"the gaps of group {index}", {RECORD: record_with_gaps(target, gaps)}) as staged:
+        with self._staged(f"the gaps of group {index}", {RECORD: record_with_gaps(target, gaps, checks)}) as staged:
             (staged / RECORD).replace(target / RECORD)
 
     @contextlib.contextmanager

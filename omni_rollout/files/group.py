@@ -29,6 +29,8 @@ class Group:
     samples: list[DiffusionOutput] | list[TokenOutput]
     gaps: list[list[float]] | None = None
     """For each sample, the replay gap of each recorded step or token."""
+    checks: list[dict[str, Any]] | None = None
+    """For each sample, the replay's `cause`, `same_weights` and largest `velocity_error`."""
 
 
 def pack_group(group: Group) -> dict[str, bytes]:
@@ -44,6 +46,7 @@ def pack_group(group: Group) -> dict[str, bytes]:
         "request": packer.encode(group.request, "request"),
         "samples": [_pack_sample(packer, group.samples[number], number) for number in range(len(group.samples))],
         "gaps": packer.encode(group.gaps, "gaps"),
+        **({"checks": packer.encode(group.checks, "checks")} if group.checks else {}),
     }
     return packer.files() | {RECORD: json_bytes(record | {"sha256": packer.checksums()})}
 
@@ -95,9 +98,9 @@ def open_group(folder: Path) -> Iterator[tuple[dict[str, Any], Unpacker]]:
         raise InputError(message, str(folder)) from None
 
 
-def record_with_gaps(folder: Path, gaps: list[list[float]]) -> bytes:
+def record_with_gaps(folder: Path, gaps: list[list[float]], checks: list[dict[str, Any]] | None) -> bytes:
     with open_group(folder) as (record, _):
-        return json_bytes(record | {"gaps": Packer().encode(gaps, "gaps")})
+        return json_bytes(record | Packer().encode({"gaps": gaps, "checks": checks}, "gaps"))
 
 
 def load_group(folder: Path) -> Group:
@@ -108,4 +111,4 @@ def load_group(folder: Path) -> Group:
             fields = {name: unpacker.decode(sample[name]) for name in _SAMPLE_FIELDS}
             samples.append(output_type(unpacker.decode(sample["output"]), **fields))
         row, request, gaps = (unpacker.decode(record[name]) for name in ("row", "request", "gaps"))
-        return Group(record["index"], PromptRow(**row), request, samples, gaps)
+        return Group(record["index"], PromptRow(**row), request, samples, gaps, unpacker.decode(record.get("checks")))

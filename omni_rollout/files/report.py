@@ -30,6 +30,8 @@ class _Totals:
     versions: set[int] = field(default_factory=set)
     gap: float | None = None
     gap_index: int | None = None
+    checked: int = 0
+    causes: Counter[str] = field(default_factory=Counter)
 
 
 def write_report(path: str | Path) -> Path:
@@ -70,6 +72,9 @@ def _count(folders: Iterable[Path]) -> _Totals:
             totals.kinds.update(sample["kind"] for sample in record["samples"])
             versions = (sample["extra_fields"].get("policy_version") for sample in record["samples"])
             totals.versions.update(version for version in versions if version is not None)
+            checks = unpacker.decode(record.get("checks")) or []
+            totals.checked += len(checks)
+            totals.causes.update(check["cause"] for check in checks if check["cause"])
             gap = _largest(gap for gaps in unpacker.decode(record["gaps"]) or [] for gap in gaps)
             if gap is not None and (totals.gap is None or gap > totals.gap):
                 totals.gap, totals.gap_index = gap, record["index"]
@@ -89,7 +94,9 @@ def _group_view(folder: Path, side: int, frames: int) -> dict[str, Any]:
         samples = [_sample_view(*pair, unpacker) for pair in zip(record["samples"], gaps, strict=True)]
         first = samples[0]["settings"]
         shared = {key: first[key] for key in first if all(view["settings"].get(key) == first[key] for view in samples)}
-        for view, sample in zip(samples, record["samples"], strict=True):
+        checks = unpacker.decode(record.get("checks")) or [None] * len(samples)
+        for view, sample, check in zip(samples, record["samples"], checks, strict=True):
+            view["check"] = check
             view["picture"] = sample["picture"] and picture(sample["picture"])
             view["settings"] = {key: text for key, text in view["settings"].items() if key not in shared}
         row = record["row"]

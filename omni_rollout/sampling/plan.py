@@ -58,9 +58,8 @@ def make_plan(settings: SamplingSettings, schedule: Schedule, prompt_key: int, b
         timestep = schedule.timesteps[index]
         if index not in window or settings.noise_level == 0:
             return Step(timestep, euler_step(*schedule.sigmas[index : index + 2]))
-        path = tuple(child for step, child in branch if step <= index)
         transition = noisy_step(settings.sde_type, settings.noise_level, schedule.sigmas, index)
-        return Step(timestep, transition, key_of("noise", settings.seed, index, path))
+        return Step(timestep, transition, noise_key(settings.seed, index, branch))
 
     count = len(schedule.timesteps)
     if settings.tail_steps is not None and settings.tail_steps < count - window.stop:
@@ -69,6 +68,11 @@ def make_plan(settings: SamplingSettings, schedule: Schedule, prompt_key: int, b
         steps = [*map(plain_step, range(count))]
     shared_steps = branch[-1][0] + 1 if branch else window.start + 1 if settings.share_start else 0
     return Plan(key_of("first latent", start_key), tuple(steps), window, shared_steps)
+
+
+def noise_key(seed: int, index: int, branch: Branch) -> int:
+    """Leaves of a tree share their noise until they part."""
+    return key_of("noise", seed, index, tuple(child for step, child in branch if step <= index))
 
 
 def choose_window(settings: SamplingSettings, start_key: int) -> range:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from omni_rollout.api.config import is_dummy
+from omni_rollout.api.config import ServerConfig, is_dummy
 from omni_rollout.base.validation import as_dict
+from omni_rollout.verl.exactness import inexact_settings
 
 # The trainer replays with its own copies of these, under `model.pipeline` and `model.algo`.
 COPIED = {
@@ -47,6 +48,11 @@ def dummy_load_doubts(rollout: Mapping[str, Any], model: Any) -> Iterator[str]:
             "verl-omni can send a LoRA's base weights only with strategy=fsdp2 and no layered_summon; "
             "if its first sync fails, set rollout.load_format=safetensors"
         )
+
+
+def inexact_in_a_replica(rollout: Mapping[str, Any], model: Any) -> Iterator[str]:
+    config = ServerConfig.read(rollout, model)
+    return inexact_settings(config, _get(model, "attn_backend"), _get(model, "architecture"), {}, bypass=False)
 
 
 def _get(config: Any, key: str) -> Any:

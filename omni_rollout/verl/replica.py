@@ -12,7 +12,7 @@ from verl.workers.rollout.replica import RolloutReplica
 from omni_rollout.base.errors import InputError
 from omni_rollout.server.actor import MAX_CONCURRENCY, RolloutServer
 from omni_rollout.server.figures import show_figures
-from omni_rollout.verl.agreement import disagreements, dummy_load_doubts
+from omni_rollout.verl.agreement import disagreements, dummy_load_doubts, inexact_in_a_replica
 from omni_rollout.verl.keys import unknown_keys
 from omni_rollout.verl.settings import server_config
 from omni_rollout.verl.versions import misfits
@@ -27,6 +27,8 @@ class OmniRolloutReplica(RolloutReplica):
         config = server_config(self.config, self.rollout_mode)
         for disagreement in disagreements(config, self.model_config):
             logger.warning("The trainer's log-probs will not match the rollout's: %s", disagreement)
+        for setting in inexact_in_a_replica(config, self.model_config):
+            logger.warning("The trainer's log-probs will not be exactly the rollout's: %s", setting)
         for doubt in (*unknown_keys(config), *misfits(), *dummy_load_doubts(config, self.model_config)):
             logger.warning("%s", doubt)
         places = [await worker.__ray_call__.remote(_place) for worker in self.workers]

@@ -16,6 +16,7 @@ TRAINER_KEYS = {
     "sample_source": "algorithm.sample_source",
     "bypass_mode": "algorithm.rollout_correction.bypass_mode",
     "strategy": "actor_rollout_ref.actor.strategy",
+    "actor": "actor_rollout_ref.actor",
 }
 
 
@@ -25,6 +26,7 @@ class Trainer(BaseModel):
     sample_source: str = "online"
     bypass_mode: bool = False
     strategy: str | None = None
+    actor: Any = None
 
     @classmethod
     def read(cls, whole: DictConfig) -> Self:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from omni_rollout.base.errors import WeightSyncError
+from omni_rollout.weights.lora import Term
 
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 ODD = 0x2545F4914F6CDD1D
@@ -40,3 +41,18 @@ def checked_checksums(tensors: Iterable[tuple[str, Tensor]], dtype: torch.dtype)
         if not is_finite:
             raise WeightSyncError(f"{name} holds NaN or infinite values, or ones too large for {dtype}")
     return {name: value for name, (value, _) in found.items()}
+
+
+def cast_checksums(tensors: Iterable[Tensor], dtype: torch.dtype) -> list[int]:
+    return to_host([checksum(x.detach().to(dtype) if x.is_floating_point() else x) for x in tensors])
+
+
+def checksums_of_terms(terms: Iterable[tuple[str, Term]], dtype: torch.dtype) -> list[tuple]:
+    """Each with its layer's name and its scale. One that adds nothing is left out, so a new adapter counts as none."""
+    named, results = [], []
+    for layer, term in terms:
+        bias = term.up.new_zeros(1) if term.bias is None else term.bias
+        tensors = [tensor.detach().to(dtype) for tensor in (term.down, term.up, bias)]
+        named.append((layer, float(term.scale)))
+        results.append(torch.stack([(tensors[1].any() | tensors[2].any()).long(), *map(checksum, tensors)]))
+    return [(*name, *sums) for name, (adds, *sums) in zip(named, to_host(results), strict=True) if adds and name[1]]

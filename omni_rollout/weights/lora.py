@@ -38,12 +38,14 @@ def is_linear(layer: Any) -> bool:
     return isinstance(layer, nn.Linear) or hasattr(layer, "input_size") and hasattr(layer, "quant_method")  # noqa: RUF021
 
 
-def make_term(site: Site, down: Tensor, up: Tensor, scale: float, bias: Tensor | None = None) -> Term:
+def make_term(
+    site: Site, down: Tensor, up: Tensor, scale: float, bias: Tensor | None = None, dtype: torch.dtype | None = None
+) -> Term:
     """This rank's share of an adapter's two matrices."""
     layer = site.layer
     widths = getattr(layer, "output_partition_sizes", [len(up)])
     inputs = getattr(layer, "input_size_per_partition", down.shape[1])
-    like = {"dtype": getattr(layer, "params_dtype", None) or layer.weight.dtype, "device": layer.weight.device}
+    like = {"dtype": dtype or getattr(layer, "params_dtype", None) or layer.weight.dtype, "device": layer.weight.device}
 
     def own_rows(matrix: Tensor) -> Tensor:
         if site.part is not None:

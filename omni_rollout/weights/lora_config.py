@@ -33,6 +33,8 @@ class LoraSettings(BaseModel, allow_inf_nan=False):
     """Ours: the scale under the name of each `lora_A`, as read off a module or a file. It replaces all of the above."""
     components: list[str] | None = None
     """Ours: the transformers whose adapter is replaced, if not all."""
+    float32: bool = False
+    """Ours: the trainer computes the adapter in float32 whatever its base's dtype, and so does exact mode."""
 
     @classmethod
     def read(cls, config: dict[str, Any]) -> "LoraSettings":

@@ -10,7 +10,7 @@ from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
 from torch import Tensor, nn
 from torch._dynamo import OptimizedModule
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.optim.swa_utils import AveragedModel
 
 from omni_rollout.base.errors import InputError
@@ -34,6 +34,9 @@ class ModuleState:
     is_adapted: bool = False
     changed: set[str] = field(default_factory=set)
     """The base tensors that are known to differ from the checkpoint's, or that are being trained."""
+    buffers: set[str] = field(default_factory=set)
+    has_wider_adapter: bool = False
+    """Whether it computes its adapter in float32 on a half-precision base. FSDP casts both to one dtype."""
 
 
 def unwrap(module: Any) -> Any:
@@ -63,6 +66,7 @@ def read_module(module: nn.Module) -> ModuleState:
         for name, tensor in _own_tensors(module).items():
             (state.adapter if is_adapters else state.base)[prefix + name] = tensor
             state.changed |= {prefix + name} if changed or tensor.requires_grad else set()
+        state.buffers |= {prefix + name for name in module._buffers}
         for name, child in module._modules.items():
             if child is not None and name != "parametrizations":
                 read(child, f"{prefix}{name}.", changed, is_adapters)
@@ -70,6 +74,9 @@ def read_module(module: nn.Module) -> ModuleState:
 
     if not any(isinstance(each, FullyShardedDataParallel) for each in module.modules()):
         read(module, "")
+        downs = {name: state.base.get(name.partition("lora_A.")[0] + "weight") for name in state.scales}
+        is_wider = (state.adapter[name].itemsize > base.itemsize for name, base in downs.items() if base is not None)
+        state.has_wider_adapter = any(is_wider) and not any(isinstance(each, FSDPModule) for each in module.modules())
         return state
     # FSDP1 gathers only whole models, and on every rank.
     with FullyShardedDataParallel.summon_full_params(module, writeback=False):

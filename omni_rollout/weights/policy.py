@@ -13,7 +13,7 @@ from torch import Tensor
 
 from omni_rollout.base.errors import WeightSyncError, did_you_mean
 from omni_rollout.weights.adapter import LoraLayer, check_fit, read_adapter
-from omni_rollout.weights.checksums import checked_checksums, checksum, to_host
+from omni_rollout.weights.checksums import cast_checksums, checked_checksums, checksum, checksums_of_terms, to_host
 from omni_rollout.weights.lora import Site, Term, is_linear, make_term, set_terms
 from omni_rollout.weights.lora_config import LORA_NAME, LoraSettings
 from omni_rollout.weights.manifest import HeldWeights
@@ -29,6 +29,8 @@ class Policy(abc.ABC):
 
     architecture = ""
     components: Sequence[str] = ()
+    keeps_adapter_dtype = False
+    """Otherwise an adapter is cast to the base's dtype, in which it is faster."""
 
     def __init__(self, layout: Mapping[str, Tensor], dtype: torch.dtype, untrusted: Iterable[str] = ()) -> None:
         """`layout` is the trainer's state dict, on the meta device."""
@@ -43,6 +45,7 @@ class Policy(abc.ABC):
         self._replaced: dict[str, bool] = {}
         """The tensors that the adapter has its own values for, and whether the checkpoint's were there before."""
         self._adapter: list[tuple[str, Any, Term]] = []
+        self._term_checksums: list[tuple] = []
         self._base_fingerprint: list[int] | None = None
 
     @abc.abstractmethod
@@ -122,8 +125,7 @@ class Policy(abc.ABC):
     def load_stored(self, names: set[str]) -> None:
         """Those of them that the checkpoint has."""
         for bucket in self.stored(names):
-            sums = (checksum(x.to(self.dtype) if x.is_floating_point() else x) for x in bucket.values())
-            checksums = dict(zip(bucket, to_host(list(sums)), strict=True))
+            checksums = dict(zip(bucket, cast_checksums(bucket.values(), self.dtype), strict=True))
             self._checkpoints_checksums |= checksums
             loaded = self.load(bucket, checksums)
             self.untrusted -= loaded
@@ -138,7 +140,10 @@ class Policy(abc.ABC):
         layers = self.check_adapter(tensors, settings) if settings else []
         own_names = self.check_base(own).values()
         checksums = checked_checksums(tensors.items(), self.dtype)
-        terms = [(x.name, x.site.layer, make_term(x.site, x.down, x.up, x.scale, x.bias)) for x in layers]
+        dtype = torch.float32 if settings and settings.float32 and self.keeps_adapter_dtype else None
+        terms = [(x.name, x.site.layer, make_term(x.site, x.down, x.up, x.scale, x.bias, dtype)) for x in layers]
+        wholes = [(x.name, Term(x.down, x.up, x.scale, 0, x.bias)) for x in layers]
+        term_checksums = checksums_of_terms(wholes, self.dtype)
 
         self.changes += 1
         components = settings and settings.components
@@ -155,6 +160,13 @@ class Policy(abc.ABC):
             self.load_stored(set(self._never_loaded))
         kept = [entry for entry in self._adapter if components and self.split(entry[0])[0] not in components]
         self._install(sorted([*kept, *terms], key=lambda entry: entry[0]))
+        kept_layers = {name for name, _, _ in kept}
+        self._term_checksums = [entry for entry in self._term_checksums if entry[0] in kept_layers] + term_checksums
+
+    @property
+    def terms(self) -> list[tuple[str, Term]]:
+        """The adapter, by the trainer's names of its layers."""
+        return [(name, term) for name, _, term in self._adapter]
 
     def move_adapter(self, device: torch.device) -> None:
         """An adapter arrives after the launch, and so lies outside the memory that sleep frees."""

@@ -19,7 +19,7 @@ def follows(weights: Any) -> bool:
     if not (shards := _shards(weights)) or dist.get_rank() == 0:
         return False
     while (index := _announce(shards, DONE)) >= 0:
-        _gather(shards[index])
+        whole(shards[index])
     if index == FAILED:
         raise WeightSyncError("the update failed on rank 0, whose error says why")
     return True
@@ -31,11 +31,11 @@ def gathering(weights: Any) -> Iterator[Callable[[Tensor], Tensor]]:
     shards, ending = _shards(weights), FAILED
     indices = {id(shard): index for index, shard in enumerate(shards)}
 
-    def whole(tensor: Tensor) -> Tensor:
-        return _gather(shards[_announce(shards, indices[id(tensor)])]) if isinstance(tensor, DTensor) else tensor
+    def announced(tensor: Tensor) -> Tensor:
+        return whole(shards[_announce(shards, indices[id(tensor)])]) if isinstance(tensor, DTensor) else tensor
 
     try:
-        yield whole
+        yield announced
         ending = DONE
     finally:
         if shards:
@@ -57,6 +57,9 @@ def _announce(shards: list[DTensor], index: int) -> int:
     return int(message)
 
 
-def _gather(shard: DTensor) -> Tensor:
+def whole(tensor: Tensor) -> Tensor:
+    """Every rank of a sharded tensor must ask for it."""
+    if not isinstance(tensor, DTensor):
+        return tensor
     # An offloaded shard is on the host, where NCCL cannot gather it.
-    return shard.detach().to(shard.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
+    return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]

@@ -108,7 +108,9 @@ def _read_module(module: nn.Module) -> _Found:
     state, config = read_module(module), getattr(unwrap(module), "config", None)
     frozen = {name: name in state.changed for name in state.base} if state.is_adapted else None
     origin = Path(str(getattr(config, "_name_or_path", ""))).name
-    return _Found(state.base | state.adapter, {"scales": state.scales}, origin, frozen)
+    return _Found(
+        state.base | state.adapter, {"scales": state.scales, "float32": state.has_wider_adapter}, origin, frozen
+    )
 
 
 def _put_in_component(found: _Found, component: str | None, held: HeldWeights) -> None:

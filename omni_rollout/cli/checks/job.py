@@ -18,6 +18,7 @@ from omni_rollout.pipelines.registry import family_class, open_family, read_sett
 from omni_rollout.pipelines.weight_files import weight_files
 from omni_rollout.sampling.settings import SamplingSettings
 from omni_rollout.verl.agreement import disagreements
+from omni_rollout.verl.exactness import inexact_settings
 from omni_rollout.verl.keys import unknown_keys
 from omni_rollout.verl.trainer_faults import Trainer
 
@@ -63,9 +64,13 @@ def check_config(recipe: dict[str, Any], whole: DictConfig) -> Iterator[Finding]
         *disagreements(rollout, model, architecture),
         *trainer.faults(rollout, model, family.checkpoint.empty("transformer") if family else None),
         *_trainer_faults(rollout, settings, architecture),
+        *inexact_settings(config, model.get("attn_backend"), architecture, trainer.actor or {}, trainer.bypass_mode),
     ]
     yield from (Finding("FAIL", "config", fault) for fault in faults)
     yield from (Finding("warn", "config", message) for message in unknown_keys(rollout))
+    if trainer.bypass_mode and config.rollout.dtype != "float32" and not config.options.exact_batch:
+        advice = "set engine_kwargs.omni_rollout.exact_batch"
+        yield Finding("warn", "config", f"under bypass_mode, {config.rollout.dtype}'s rounding clips ratios; {advice}")
     if rollout.get("name") not in (None, "omni_rollout"):
         yield Finding("warn", "config", f"rollout.name is {rollout['name']}; set omni_rollout to use this engine")
     if config.trainer_requests and settings.has_window and not rollout.get("calculate_log_probs"):

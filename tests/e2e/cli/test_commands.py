@@ -86,7 +86,7 @@ def test_verify_prints_each_timestep_and_fails_on_other_weights(demo, tmp_path):
     save_file(weights | {"proj_out.weight": weights["proj_out.weight"] * 1.05}, file)
     failed = in_process("verify", demo[0], "--model", other)
     assert isinstance(failed.exception, RolloutError)
-    assert "did not replay. prediction" in str(failed.exception)
+    assert "did not replay. weights: transformer.proj_out has other base weights" in str(failed.exception)
     assert "over" in failed.stdout
 
 
@@ -180,12 +180,12 @@ def test_rehearse_appends_its_overrides_and_lends_a_cluster_to_the_command(tmp_p
     assert not any("custom_reward_function" in argument for argument in arguments)
 
 
-def test_the_example_learns(tmp_path):
-    subprocess.run([sys.executable, EXAMPLE, "--out", tmp_path, "--steps", "10"], check=True)
+def test_the_example_learns_in_bfloat16(tmp_path):
+    subprocess.run([sys.executable, EXAMPLE, "--out", tmp_path, "--steps", "10", "--dtype", "bfloat16"], check=True)
     history = json.loads((tmp_path / "history.json").read_text())
     (_, before, noise), (_, after, _) = history["held_out"]
     assert after > before + 5 * noise
-    assert max(history["first_ratio_error"]) < 1e-4
+    assert max(history["first_ratio_error"]) <= 1e-6
     assert (tmp_path / "reward.png").stat().st_size
 
 

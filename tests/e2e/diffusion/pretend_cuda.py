@@ -60,10 +60,10 @@ def pretend():
     DiffusionModelRunner._initialize_generator = lambda *_: None
 
     from omni_rollout.pipelines.checkpoint import Checkpoint
-    from omni_rollout.weights import policy, worker
+    from omni_rollout.weights import checksums, worker
 
     worker.wait_for = lambda device: None
-    policy.to_host = lambda checksums: [0] * len(checksums)
+    checksums.to_host = lambda values: [0] * len(values)
     Checkpoint.tensors = lambda self, part: self.empty(part).state_dict().items()
 
 
@@ -90,8 +90,15 @@ def describe(worker):
         "compiled_blocks": sum("forward" in vars(module) for module in transformer.modules()),
         "parameters": [sum(p.numel() for p in model.parameters()) for model in (transformer, reference)],
         "no_place_for_a_lora": [name for name in linears if pipeline.policy.locate(name) is None],
+        "exact_tensors_apart": exact_tensors_apart(pipeline),
         "graphs_in_a_padded_block": graphs_in_a_padded_block(worker),
     }
+
+
+def exact_tensors_apart(pipeline):
+    """The parameters of diffusers' module for which the engine has no memory to lend."""
+    names = (f"transformer.{name}" for name, _ in pipeline.family.checkpoint.empty("transformer").named_parameters())
+    return [name for name in names if pipeline.policy.tensor(name) is None]
 
 
 def graphs_in_a_padded_block(worker):

@@ -46,5 +46,5 @@ def test_it_launches_and_every_tensor_has_its_place(found, case):
     ours, diffusers = launch["parameters"]
     assert ours == diffusers
     assert round(ours / 1e9, 1) == PUBLISHED[name][2]
-    assert launch["no_place_for_a_lora"] == []
+    assert launch["no_place_for_a_lora"] == launch["exact_tensors_apart"] == []
     assert launch["modules_left"] == 0

@@ -54,6 +54,11 @@ FLOAT32 = {"dtype": "float32", "enforce_eager": True}
         ({"engine_kwargs": {"vllm_omni": {"quantization": "fp8"}}}, {}, "vllm_omni.quantization: cannot be"),
         ({"engine_kwargs": {"vllm_omni": {"usp": 2}}}, {}, "vllm_omni.ulysses_degree: cannot be 2"),
         ({"engine_kwargs": {"vllm_omni": {"ring_degree": 2}}}, {}, "vllm_omni.ring_degree: cannot be 2"),
+        (
+            {"tensor_model_parallel_size": 2, "engine_kwargs": {"omni_rollout": {"exact_batch": 4}}},
+            {},
+            "with exact_batch",
+        ),
         ({"algo": {"noise_levl": 1}}, {}, "did you mean 'noise_level'"),
     ],
 )
@@ -118,19 +123,6 @@ def test_bfloat16_runs_and_replays(tiny_qwen):
     assert samples[0].diffusion_output.dtype == torch.uint8
     disturb(check.transformer.parameters())
     assert not check(samples[0], **sent).ok
-
-
-def test_bfloat16s_tolerance_allows_for_the_rounding_of_late_steps():
-    with BlockingServer({"dtype": "bfloat16"}, {"path": TOY_MODEL}) as server:
-        settings = {"num_inference_steps": 10, "true_cfg_scale": 4, "sde_type": "dance_sde", "noise_level": 1.2}
-        sent = request(server, "a red circle", **settings)
-        samples = server.generate_group(**sent, n=8).samples()
-    check = ReplayCheck(TOY_MODEL, dtype="bfloat16")
-    assert [check(sample, **sent).cause for sample in samples] == [None] * 8
-    tolerances = check(samples[0], **sent).tolerances
-    assert tolerances[0] == 1e-2
-    assert 0.04 < tolerances[-1] < 0.08
-    assert check(samples[0], tolerance=0.5, **sent).tolerances == [0.5] * 9
 
 
 def test_an_adapter_on_a_dummy_load_takes_the_unsent_base_from_the_checkpoint(tiny_qwen, tmp_path):

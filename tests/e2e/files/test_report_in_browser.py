@@ -111,3 +111,16 @@ def test_ten_thousand_samples(page, tmp_path):
         page.get_by_label("Filter").fill(query)
         expect(page.locator("h2 small")).to_have_text(found)
     assert time.monotonic() - start < 30
+
+
+def test_the_replay_checks_result_is_shown(page, tmp_path):
+    samples = [DiffusionOutput(torch.zeros(3, 8, 8, dtype=torch.uint8), torch.zeros(1))] * 2
+    cause = "weights: <b>transformer.img_in</b> has no adapter in the rollout"
+    with FolderWriter(tmp_path / "run", {}) as writer:
+        writer.write(Group(0, PromptRow("a fox"), {}, samples))
+        checks = [{"cause": each, "same_weights": not each, "velocity_error": 0.012} for each in (None, cause)]
+        writer.set_gaps(0, [[1e-4], [1e-4]], checks)
+    page.goto(write_report(tmp_path / "run").as_uri())
+    expect(page.locator("header")).to_contain_text("1 of 2 pass the replay check")
+    expect(page.locator("header")).to_contain_text(f"1 failed. {cause}")
+    expect(page.locator("figcaption > dl")).to_contain_text(["velocity error1.2e-02weightsmatch", "failed onweights"])

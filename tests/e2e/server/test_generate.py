@@ -83,6 +83,8 @@ def test_the_replay_check_says_what_differs(server, check):
     shifted.extra_fields["all_timesteps"] = output.extra_fields["all_timesteps"].roll(1)
     assert not check(shifted, **sent).ok
     disturb(check.transformer.parameters())
+    assert check(output, **sent).cause.startswith("weights")
+    del output.extra_fields["weights_fingerprint"]
     assert check(output, **sent).cause.startswith("prediction")
 
 

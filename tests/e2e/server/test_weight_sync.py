@@ -16,7 +16,7 @@ def assert_serves(server, new, old):
     sent = request(server)
     output = server.generate(**sent)
     assert new(output, **sent).cause is None
-    assert old(output, **sent).cause.startswith("prediction")
+    assert old(output, **sent).cause.startswith("weights")
     return output
 
 

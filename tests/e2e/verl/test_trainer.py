@@ -25,12 +25,17 @@ NFT = [
     "algorithm.trainer_type=direct_preference",
 ]
 DUMMY = [f"{ROLLOUT}.load_format=dummy"]
+EXACT = ["+configs=qwen_image_flow_grpo_exact"]
+EXACT_IN_TWOS = [*BFLOAT16, f"+{ROLLOUT}.engine_kwargs.omni_rollout.exact_batch=2"]
 # The window that validation inherits ends after its last step.
 SHORT_VALIDATION = [f"{ROLLOUT}.val_kwargs.pipeline.num_inference_steps=3"]
 
 # The options of `rehearse`, the trainer's overrides, and the kind of sync.
 RUNS = {
     "lora-bfloat16": ([], [*QWEN, *SUMMON, *BFLOAT16], "lora"),
+    "exact": ([], [*EXACT, *SUMMON], "lora"),
+    "exact-sd3": (["--family=sd3"], ["+configs=sd35_flow_grpo", *FSDP2, *EXACT_IN_TWOS], "lora"),
+    "exact-wan": (["--family=wan-ti2v"], ["+configs=wan22_dance_grpo", *FSDP2, *EXACT_IN_TWOS], "full"),
     "lora-float32": ([], [*QWEN, *FLOAT32, *FSDP2, *DUMMY, *SHORT_VALIDATION], "lora"),
     "full": ([], [*QWEN, *FLOAT32, *DUMMY, f"{MODEL}.lora_rank=0"], "full"),
     "mix-grpo": ([], [*QWEN, *FLOAT32, *SUMMON, *MIX], "lora"),
@@ -85,7 +90,17 @@ def test_three_steps(rehearse, name):
         gaps = logged(log, "logprob_abs_diff_max")
         print(f"{name}: the largest gap is {max(gaps):.1e}")
         assert len(gaps) == STEPS
-        assert max(gaps) < (1e-5 if FLOAT32[0] in overrides else 1e-3)
+        assert max(gaps) < (1e-6 if "exact" in name else 1e-5 if FLOAT32[0] in overrides else 1e-3)
+
+
+def test_under_bypass_mode_no_ratio_is_clipped_before_an_update(rehearse):
+    """A step has one mini-batch, so each of its ratios comes before its update."""
+    bypass = ["algorithm.rollout_correction.bypass_mode=true", f"{ACTOR}.diffusion_loss.clip_ratio=1e-5"]
+    status, log = rehearse([], [*EXACT, *SUMMON, *bypass])
+    assert status == 0, log[-6000:]
+    assert min(logged(log, "actor/grad_norm")) > 0
+    assert logged(log, "actor/pg_clipfrac") == [0] * STEPS
+    assert "timing_s/old_log_prob" not in log
 
 
 def test_an_adapter_that_the_trainer_sends_in_part_ends_the_run_before_its_first_step(rehearse):

@@ -15,12 +15,15 @@ from omni_rollout.api.request import Request
 from omni_rollout.base.errors import InputError
 from omni_rollout.diffusion.job import DiffusionJobMaker
 from omni_rollout.diffusion.refusals import INEXACT, UNSERVED
+from omni_rollout.files.recipes import load_recipe
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.pipelines.requests import tokenize_prompts
 from omni_rollout.sampling.plan import choose_window
 from omni_rollout.sampling.settings import resolve_settings
 from omni_rollout.tiny.shapes import TOY_MODEL
 from omni_rollout.verl import keys, versions
+from omni_rollout.verl.agreement import inexact_in_a_replica
+from omni_rollout.verl.exactness import inexact_settings
 from omni_rollout.verl.settings import server_config
 from omni_rollout.verl.trainer_faults import Trainer
 
@@ -171,3 +174,32 @@ def test_versions_that_do_not_go_with_verl_omni_are_named(monkeypatch, changed, 
     installed = {"verl-omni": "0.2.0rc1", "verl": "0.9.0.dev0", "peft": "0.20.0"} | changed
     monkeypatch.setattr(importlib.metadata, "version", installed.get)
     assert [re.search(r"needs (\w+)", message)[1] for message in versions.misfits()] == misfits
+
+
+@pytest.mark.parametrize(
+    ("rollout", "model", "actor", "message"),
+    [
+        ({}, {}, {"ppo_micro_batch_size_per_gpu": 16, "fsdp_config": {"model_dtype": "fp32"}}, None),
+        ({}, {}, {"ppo_micro_batch_size_per_gpu": 8}, "actor.ppo_micro_batch_size_per_gpu is 8"),
+        ({"log_prob_micro_batch_size_per_gpu": 32}, {}, {}, "rollout.log_prob_micro_batch_size_per_gpu is 32"),
+        ({"n": 24}, {}, {}, "a micro-batch mixes prompts"),
+        ({}, {}, {"shuffle": True}, "a micro-batch mixes prompts"),
+        ({"n": 24}, {"architecture": "WanPipeline"}, {"shuffle": True}, None),
+        ({}, {"attn_backend": "_flash_3_varlen_hub"}, {}, "set model.attn_backend=native"),
+        ({}, {}, {"fsdp_config": {"mixed_precision": {"param_dtype": "fp16"}}}, "param_dtype=bfloat16"),
+        ({}, {}, {"fsdp_config": {"ulysses_sequence_parallel_size": 2}}, "sequence parallelism"),
+        (
+            {},
+            {"architecture": "WanPipeline"},
+            {"strategy": "fsdp", "fsdp_config": {"model_dtype": "bf16"}},
+            "buffer_dtype",
+        ),
+    ],
+)
+def test_what_breaks_exactness_is_named(rollout, model, actor, message):
+    recipe = load_recipe("qwen_image_flow_grpo_exact")
+    rollout, model = recipe["rollout"] | rollout, recipe["model"] | model
+    config = ServerConfig.read(rollout, model)
+    found = list(inexact_settings(config, model["attn_backend"], model.get("architecture"), actor, bypass=False))
+    assert [message in each for each in found] == ([] if message is None else [True])
+    assert list(inexact_in_a_replica(rollout, model)) == ([] if actor else found)

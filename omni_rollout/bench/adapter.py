@@ -1,0 +1,33 @@
+"""A made-up LoRA in the shape of the recipes'."""
+
+from typing import Any
+
+import torch
+from peft import LoraConfig
+
+RANK, ALPHA = 64, 128
+TARGETS = r".*blocks\..*\.(to_[qkv]|to_out\.0|add_[qkv]_proj|to_add_out|net\.0\.proj|net\.2)"
+"""In Qwen-Image, the recipe's twelve layers of each block."""
+SHARE_OF_THE_BASE = 0.1
+
+
+@torch.no_grad()
+def add_adapter(module: Any) -> None:
+    """The same one each time, on any device. It changes each layer by about a tenth."""
+    module.add_adapter(LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=TARGETS))
+    generator = torch.Generator().manual_seed(0)
+    for layer in (layer for layer in module.modules() if hasattr(layer, "lora_A")):
+        down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+        down.copy_(torch.randn(down.shape, generator=generator) / down.shape[1])
+        up.copy_(torch.randn(up.shape, generator=generator) * SHARE_OF_THE_BASE * (down.shape[1] / RANK) ** 0.5 / 3.5)
+
+
+@torch.no_grad()
+def nudge(module: Any, share: float, of_adapter: bool) -> None:
+    """Change each value by about that share of itself."""
+    generator = torch.Generator().manual_seed(1)
+    for name, weight in module.named_parameters():
+        if ("lora_" in name) == of_adapter:
+            weight.copy_(
+                weight.float() * (1 + share * torch.randn(weight.shape, generator=generator).to(weight.device))
+            )

@@ -1,0 +1,36 @@
+"""A forward pass as verl-omni's trainer makes it. Exact mode, the replay check and `compute_log_probs` all use it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from omni_rollout.pipelines.family import Batch, Family
+from omni_rollout.sampling.settings import SamplingSettings
+
+
+def predict_as_trainer(
+    family: Family, transformer: Any, latents: Tensor, timesteps: Tensor, batch: Batch, settings: SamplingSettings
+) -> Tensor:
+    """On diffusers' module, with the mask whether or not a row is padded. The result is in the model's dtype."""
+
+    def cast(value: Any) -> Any:
+        return value.to(family.dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
+
+    def with_cast_inputs(*args: Any, **kwargs: Any) -> Any:
+        # FSDP's mixed precision does this to every input, the timestep included.
+        return transformer(*map(cast, args), **{name: cast(value) for name, value in kwargs.items()})
+
+    return family.predict(with_cast_inputs, cast(latents), timesteps, replace(batch, padded=True), settings)
+
+
+def filled(rows: Sequence[Any], size: int) -> list[Any]:
+    """A kernel's rounding depends on the shape of a pass, and not on what the other rows hold."""
+    return [*rows, *[rows[0]] * (size - len(rows))]
+
+
+def cast_whole(module: torch.nn.Module, dtype: torch.dtype) -> torch.nn.Module:
+    """As the trainer does, buffers and all. diffusers' own `to` would warn."""
+    return torch.nn.Module.to(module, dtype)

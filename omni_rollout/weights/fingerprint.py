@@ -1,0 +1,94 @@
+"""Which weights a sample was made with, a block at a time, in the trainer's names.
+
+It is made from checksums of whole tensors in the engine's dtype, so fusing and sharding do not show in it.
+"""
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import nn
+
+from omni_rollout.weights.checksums import cast_checksums, checksums_of_terms
+from omni_rollout.weights.lora import Term
+from omni_rollout.weights.lora_config import LORA_NAME
+from omni_rollout.weights.policy import WRAPPERS
+from omni_rollout.weights.sharded import whole
+
+BLOCK = re.compile(r"[^.]+\.[^.]+(\.\d+(?=\.))?")
+"""A transformer's name, then one of its layers or one block of a list."""
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    dtype: str
+    base: dict[str, str]
+    adapter: dict[str, str]
+
+    @classmethod
+    def of(cls, dtype: torch.dtype, checksums: Mapping[str, int], term_checksums: Iterable[tuple]) -> Self:
+        return cls(str(dtype).removeprefix("torch."), _by_block(checksums.items()), _by_block(term_checksums))
+
+    @classmethod
+    def of_modules(cls, modules: Mapping[str, nn.Module], dtype: torch.dtype) -> Self:
+        """Of diffusers' transformers, by their names in the checkpoint. A sharded one needs all of its ranks."""
+        from omni_rollout.weights.modules import read_module
+
+        checksums, terms = {}, []
+        for part, module in modules.items():
+            state = read_module(module)
+            own = {name: x for name, x in (state.base | state.adapter).items() if not LORA_NAME.fullmatch(name)}
+            names = [name for name in own if name not in state.buffers]
+            sums = cast_checksums((whole(own[name]) for name in names), dtype)
+            checksums |= {f"{part}.{WRAPPERS.sub('', name)}": value for name, value in zip(names, sums, strict=True)}
+            for down, scale in state.scales.items():
+                up = down.replace(".lora_A.", ".lora_B.")
+                bias = state.adapter.get(up.removesuffix("weight") + "bias")
+                matrices = whole(state.adapter[down]), whole(state.adapter[up])
+                layer = f"{part}.{down.partition('.lora_A.')[0]}"
+                terms.append((layer, Term(*matrices, scale, 0, None if bias is None else whole(bias))))
+        return cls.of(dtype, checksums, checksums_of_terms(terms, dtype))
+
+    def __str__(self) -> str:
+        """A string passes through any trainer's batch."""
+        blocks = (f"{name}={digest}+{self.adapter.get(name, '')}" for name, digest in self.base.items())
+        return " ".join([self.dtype, *blocks])
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        blocks = re.findall(r" (\S+)=(\w+)\+(\w*)", text)
+        base, adapter = {name: x for name, x, _ in blocks}, {name: x for name, _, x in blocks if x}
+        return cls(text.partition(" ")[0], base, adapter)
+
+    def difference(self, trainers: "Fingerprint") -> str | None:
+        """Where the rollout's weights first differ from the trainer's."""
+        blocks = list(trainers.base | self.base)
+        if bases := [name for name in blocks if self.base.get(name) != trainers.base.get(name)]:
+            return f"{bases[0]} has other base weights in the rollout{_and_more(bases)}"
+        if adapters := [name for name in blocks if self.adapter.get(name) != trainers.adapter.get(name)]:
+            ours, theirs = adapters[0] in self.adapter, adapters[0] in trainers.adapter
+            what = "another adapter" if ours and theirs else "an adapter only" if ours else "no adapter"
+            return f"{adapters[0]} has {what} in the rollout{_and_more(adapters)}"
+        return None
+
+    def may_be_merged_from(self, trainers: "Fingerprint") -> bool:
+        """A merge changes just the blocks that have an adapter, in a way that no checksum can follow."""
+        changed = {name for name in trainers.base if self.base.get(name) != trainers.base[name]}
+        return not self.adapter and bool(changed) and changed == trainers.adapter.keys()
+
+
+def _by_block(entries: Iterable[tuple]) -> dict[str, str]:
+    blocks = defaultdict(list)
+    for entry in entries:
+        blocks[block[0] if (block := BLOCK.match(entry[0])) else entry[0]].append(entry)
+    return {
+        name: hashlib.blake2b(repr(sorted(own)).encode(), digest_size=5).hexdigest() for name, own in blocks.items()
+    }
+
+
+def _and_more(blocks: list[str]) -> str:
+    return f", and {len(blocks) - 1} more differ" if blocks[1:] else ""
