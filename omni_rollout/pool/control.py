@@ -139,8 +139,9 @@ def _retire_failed(answers: dict[Replica, Any], what: str) -> None:
 
 
 def _agreed(reports: dict[Replica, Any]) -> SyncReport:
-    """The report of the majority. The others are retired."""
-    [(common, _)] = Counter(map(fingerprint_of, reports.values())).most_common(1)
+    """The report of the majority, among those that lack no tensor if there are any. The others are retired."""
+    whole = [report for report in reports.values() if not report["missing"]]
+    [(common, _)] = Counter(map(fingerprint_of, whole or reports.values())).most_common(1)
     for replica, report in reports.items():
         if fingerprint_of(report) != common:
             replica.retire(f"an update left it with other weights ({fingerprint_of(report)}) than the rest ({common})")

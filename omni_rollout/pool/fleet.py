@@ -80,7 +80,9 @@ class Fleet:
         """While holding `turn`: if an update has left the replica half written, put the weights back or replace it."""
         try:
             if (await replica.ask("get_status"))["fault"]:
+                await replica.ask("set_restoring", True)
                 await self._restore_weights(replica)
+                await replica.ask("set_restoring", False)
         except RolloutError as error:
             replica.retire(f"its weights could not be put back: {error}")
 

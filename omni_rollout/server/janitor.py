@@ -20,6 +20,7 @@ ON_DEATH = 'exec 3<&0; (read -r _ <&3 || rm -f -- "$@") &'
 class Janitor:
     def __init__(self) -> None:
         self._pipe: int | None = None
+        self._paths: list[str] = []
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -31,13 +32,14 @@ class Janitor:
         with os.scandir(SHARED_MEMORY) as entries:
             paths = [x.path for x in entries if x.name.startswith(("psm_", "sem.mp-")) and x.inode() in opened]
         if paths:
-            reading, self._pipe = os.pipe()
+            self._paths, (reading, self._pipe) = paths, os.pipe()
             command, nowhere = ["sh", "-c", ON_DEATH, "janitor", *paths], subprocess.DEVNULL
             subprocess.run(command, stdin=reading, stdout=nowhere, stderr=nowhere, start_new_session=True, check=True)
             os.close(reading)
 
     def dismiss(self) -> None:
-        if self._pipe is not None:
+        """It stays for what outlives the engine, such as the lock of a library's progress bars."""
+        if self._pipe is not None and not any(map(os.path.exists, self._paths)):
             with contextlib.suppress(BrokenPipeError), os.fdopen(self._pipe, "wb") as pipe:
                 pipe.write(b"\n")
             self._pipe = None

@@ -37,6 +37,8 @@ class Lifecycle:
     draining: bool = False
     """On the way to sleep, while the requests that came first still run."""
     updating: bool = False
+    restoring: bool = False
+    """Between the updates that together put a version back, the weights are no version's."""
     policy_version: int = 0
     global_steps: int | None = None
 
@@ -78,6 +80,9 @@ class Lifecycle:
     def end_update(self) -> Self:
         return replace(self, updating=False)
 
+    def restore(self, restoring: bool) -> Self:
+        return replace(self, restoring=restoring)
+
     def at_step(self, global_steps: int | None) -> Self:
         return replace(self, global_steps=global_steps)
 
@@ -90,7 +95,7 @@ class Lifecycle:
             (State.STOPPED, self.stopped),
             (State.FAILED, self.death),
             (State.STARTING, not self.launched),
-            (State.UPDATING, self.updating),
+            (State.UPDATING, self.updating or self.restoring),
             (State.ASLEEP, self.asleep),
             (State.FAILED, self.weights_fault),
             (State.PAUSED, self.paused),
@@ -99,7 +104,8 @@ class Lifecycle:
 
     @property
     def holds_work(self) -> bool:
-        return not self.launched or self.paused or self.updating or (bool(self.asleep) and not self.draining)
+        is_changing = self.updating or self.restoring
+        return not self.launched or self.paused or is_changing or (bool(self.asleep) and not self.draining)
 
     def check_alive(self) -> None:
         if self.death:

@@ -7,7 +7,7 @@ from typing import Any
 
 from omni_rollout.base.errors import RolloutError, UnavailableError, UpdateRefused
 from omni_rollout.server.supervisor import Supervisor
-from omni_rollout.weights.address import SyncLink, is_listening, machine_id
+from omni_rollout.weights.address import SyncLink, is_listening, machine_id, remove_dead_sockets
 from omni_rollout.weights.lora_config import plain_lora_config
 from omni_rollout.weights.manifest import HeldWeights
 from omni_rollout.weights.report import SyncReport, combine_reports
@@ -84,6 +84,10 @@ class WeightSyncing:
         """For our own senders, as `receive_update` is."""
         return await self._supervisor.describe_weights()
 
+    async def set_restoring(self, restoring: bool) -> None:
+        """For the pool: hold requests back across several updates."""
+        self._supervisor.gate.enter(self._supervisor.life.restore(restoring))
+
     async def receive_update(self, offer: Offer, version: int | None = None) -> SyncReport:
         link, offered, is_checked = await self.get_sync_link(offer.update_id), offer.model_dump(mode="json"), False
 
@@ -100,12 +104,8 @@ class WeightSyncing:
             return await self._supervisor.update(
                 lambda: self._receive("receive_offer", offered, vars(link)), version, check
             )
-        except RolloutError:
-            # A sender that was killed could not remove them.
-            for path in map(link.path, range(link.ranks)):
-                if not is_listening(path):
-                    path.unlink(missing_ok=True)
-            raise
+        finally:
+            await asyncio.to_thread(remove_dead_sockets, link)
 
     async def _receive_from_verl(
         self,

@@ -1,10 +1,12 @@
 """Where a trainer and a worker meet, by verl's convention."""
 
+import contextlib
 import os
 import re
 import socket
 import stat
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from omni_rollout.base.errors import WeightSyncError
@@ -27,6 +29,19 @@ class SyncLink:
             raise WeightSyncError("must be up to 40 letters, digits, dots or dashes", "zmq_update_id")
         update = "" if self.update_id is None else f"-update-{self.update_id}"
         return Path(f"/tmp/rl-colocate-zmq-{self.job_id}-replica-{self.replica_rank}-rank-{rank}{update}.sock")
+
+
+def remove_dead_sockets(link: SyncLink) -> None:
+    """Those that killed senders have left for this replica. Another update's may be too new to listen yet."""
+    own = set(map(link.path, range(link.ranks)))
+    for path in link.path(0).parent.glob(
+        replace(link, update_id="ID").path(0).name.replace("0-update-ID", "*-update-*")
+    ):
+        with contextlib.suppress(FileNotFoundError):
+            found = path.lstat()
+            is_settled = path in own or found.st_mtime < time.time() - PROBE_SECONDS
+            if is_settled and found.st_uid == os.geteuid() and stat.S_ISSOCK(found.st_mode) and not is_listening(path):
+                path.unlink()
 
 
 def is_our_socket(path: Path) -> bool:

@@ -67,6 +67,7 @@ class Chaos:
 
         wait_until(lambda: len(self.pool.servers) == 2)
         wait_until(lambda: not any(self.pool.metrics()[f"samples_{place}"] for place in ("queued", "in_flight")), 60)
+        self.check_samples()
         gone = [
             process
             for server, process in (*self.processes.items(), *workers.items())
@@ -74,7 +75,6 @@ class Chaos:
         ]
         wait_until(lambda: all(map(has_ended, gone)), 60)
         assert not (left := self.without_an_owner(leftovers() - before)), left
-        self.check_samples()
         grown = {name: self.pool.metrics()[name] - started[name] for name in ("replicas_lost", "interrupted")}
         return self.counts | Counter(grown)
 
@@ -211,6 +211,7 @@ class Chaos:
 
         for version, entries in by_version.items():
             self.load(self.check.transformer, self.changes[version])
-            assert not [gap for entry in entries for gap in misfits(version, *entry)], f"under version {version}"
+            gaps = [gap for entry in entries for gap in misfits(version, *entry)]
+            assert not gaps, f"under version {version}: {gaps}"
         self.load(self.check.transformer, (self.changes[version][0], version + 1))
         assert any(misfits(version, *entry) for entry in entries), "the replay cannot tell two versions apart"

@@ -299,6 +299,7 @@ def test_workers_end_mid_batch_and_mid_update(pool, separate_workers, requests, 
     wait_until(lambda: all(map(has_ended, actors)), 60)
 
 
+@pytest.mark.slow
 def test_an_actor_ends_and_another_freezes_mid_batch(pool, requests, undisturbed, threads):
     servers, version, before = pool.servers, pool.policy_version, pool.metrics()
     ended, frozen = map(process_of, servers)

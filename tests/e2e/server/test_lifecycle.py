@@ -147,7 +147,8 @@ def test_verls_abort_sequence(server):
     server.set_global_steps(None)
 
 
-def test_two_hundred_rounds_grow_neither_memory_nor_shared_memory(server, check):
+@pytest.mark.parametrize("rounds", [30, pytest.param(200, marks=pytest.mark.slow)])
+def test_many_rounds_grow_neither_memory_nor_shared_memory(server, check, rounds):
     [pid] = server.collective_rpc("ping")
     base, sent = dict(check.transformer.state_dict()), request(server, num_inference_steps=2)
     add_lora(check.transformer)
@@ -156,7 +157,7 @@ def test_two_hundred_rounds_grow_neither_memory_nor_shared_memory(server, check)
         worker = psutil.Process(pid)
         return worker.memory_full_info().uss, worker.num_fds(), leftovers()
 
-    for round_number in range(220):
+    for round_number in range(20 + rounds):
         if round_number == 20:
             memory, descriptors, segments = usage()
         server.sleep()
@@ -165,7 +166,7 @@ def test_two_hundred_rounds_grow_neither_memory_nor_shared_memory(server, check)
         server.wake_up(["kv_cache"])
         server.generate(**sent)
     later = usage()
-    print(f"growth over 200 rounds: {(later[0] - memory) / 2**20:.1f} MiB, {later[1] - descriptors} descriptors")
+    print(f"growth over {rounds} rounds: {(later[0] - memory) / 2**20:.1f} MiB, {later[1] - descriptors} descriptors")
     assert later[0] - memory < 16 * 2**20
     assert later[1] - descriptors < 5
     assert later[2] <= segments

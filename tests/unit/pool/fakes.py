@@ -33,7 +33,7 @@ class FakeServer:
         self.cluster, self.rank, self.handle = cluster, rank, self
         self.weights, self.adapter, self.version = dict(cluster.checkpoint), {}, 0
         self.running, self.interrupted, self.tasks, self.told = set(), set(), set(), []
-        self.closed = self.frozen = self.killed = self.is_half_written = False
+        self.closed = self.frozen = self.killed = self.is_half_written = self.restoring = False
         self.fault, self.global_steps, self.asleep = None, None, set()
 
     def call(self, method, *args, **kwargs):
@@ -66,6 +66,10 @@ class FakeServer:
         return GroupOutput.gather(request_id, samples)
 
     async def _run(self, prompt_ids, settings, request_id, n, partial, tree=False):
+        while self.restoring:
+            await asyncio.sleep(0.001)
+        if self.is_half_written:
+            raise UnavailableError("the server will not generate until a good weight update")
         if self.asleep and not self.closed:
             raise UnavailableError("the server is asleep")
         if not prompt_ids:
@@ -121,6 +125,9 @@ class FakeServer:
                 raise WeightSyncError(f"{name} could not be written")
             (self.weights if offer.manifest.peft_config is None else self.adapter)[name] = value
         return self._report(version)
+
+    async def set_restoring(self, restoring):
+        self.restoring = restoring
 
     async def remove_lora(self, version):
         self.adapter = {}

@@ -176,13 +176,17 @@ def test_nothing_is_launched_or_taken_while_the_pool_sleeps():
         assert served(pool) == [(1, {"a": 1, "b": 0})] * 2
 
 
-def test_a_replica_that_another_senders_update_has_spoilt_gets_the_pools_weights_back():
+def test_a_replica_that_another_sender_has_spoilt_serves_nothing_until_all_its_weights_are_back():
+    async def slow(server, method, _):
+        await asyncio.sleep(0.2 * (method == "receive_update"))
+
     with fake_pool() as (pool, cluster):
-        pool.update_weights(weights(a=1))
-        spoilt = pool.servers[0]
+        pool.update_weights(weights(a=1, b=1))
+        pool.update_weights(weights(b=2))
+        spoilt, cluster.before = pool.servers[0], slow
         spoilt.weights["a"], spoilt.is_half_written = 9, True
-        wait_until(lambda: not spoilt.is_half_written)
-        assert (served(pool), len(cluster.servers)) == ([(1, {"a": 1, "b": 0})] * 2, 2)
+        wait_until(lambda: spoilt.weights == {"a": 1, "b": 1})
+        assert (served(pool), len(cluster.servers)) == ([(2, {"a": 1, "b": 2})] * 2, 2)
 
 
 def test_the_pools_copy_leaves_no_file_and_a_bad_folder_is_named(tmp_path):

@@ -1,5 +1,7 @@
+import contextlib
 import os
 import pickle
+import socket as sockets
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omni_rollout.base.errors import InputError, WeightSyncError
-from omni_rollout.weights.address import SyncLink, is_our_socket
+from omni_rollout.weights.address import SyncLink, is_our_socket, remove_dead_sockets
 from omni_rollout.weights.lora_config import LoraSettings
 from omni_rollout.weights.transports.bucket_protocol import read_message, receive_buckets, release_sender
 from tests.unit.weights.support import Model, PlainPolicy, Worker, send
@@ -146,3 +148,17 @@ def test_the_address_is_verls():
 def test_a_variant_of_lora_is_refused():
     with pytest.raises(InputError, match="use_dora"):
         LoraSettings.read({"r": 4, "lora_alpha": 8, "use_dora": True})
+
+
+def test_only_the_sockets_of_dead_senders_are_removed():
+    link = SyncLink(uuid.uuid4().hex[:8], 0, "own")
+    paths = {name: replace(link, update_id=name).path(0) for name in ("own", "old", "new", "alive")}
+    with contextlib.ExitStack() as stack:
+        for name, path in paths.items():
+            (bound := stack.enter_context(sockets.socket(sockets.AF_UNIX))).bind(str(path))
+            stack.callback(path.unlink, missing_ok=True)
+            if name in ("old", "alive"):
+                os.utime(path, (0, 0))
+        bound.listen()
+        remove_dead_sockets(link)
+        assert [name for name, path in paths.items() if path.exists()] == ["new", "alive"]
