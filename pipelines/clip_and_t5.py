@@ -5,10 +5,11 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from PIL.Image import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from omni_rollout.pipelines.checkpoint import Checkpoint
-from omni_rollout.pipelines.family import MAIN, Family, Prompt, TextInput
+from omni_rollout.pipelines.family import MAIN, Conditioning, Family, Prompt, TextInput, with_mask
+from omni_rollout.pipelines.upsampling import fuse_upsampling
 from omni_rollout.sampling.settings import SamplingSettings
 
 CLIP_LENGTH = 77
@@ -47,16 +48,26 @@ class ClipAndT5(Family):
         t5 = {"t5": TextInput(self.t5, settings.max_sequence_length)} if self.checkpoint.has(self.t5) else {}
         return {"clip": TextInput("text_encoder", CLIP_LENGTH), **t5}
 
-    def read_clip(self, prompt: Prompt, suffix: str = "") -> Any:
-        unpadded = prompt.ids.get(f"clip{suffix}", prompt.ids["clip"])
-        ids = self.id_tensor(unpadded, CLIP_LENGTH, self.tokenizers[suffix].pad_token_id)
+    def load_frozen(self, part: str) -> nn.Module:
+        module = super().load_frozen(part)
+        if part == "vae":
+            fuse_upsampling(module)
+        return module
+
+    def read_clip(self, prompts: Sequence[Prompt], suffix: str = "") -> Any:
+        unpadded = [prompt.ids.get(f"clip{suffix}", prompt.ids["clip"]) for prompt in prompts]
+        ids = self.id_rows(unpadded, CLIP_LENGTH, self.tokenizers[suffix].pad_token_id)
         return self.parts[f"text_encoder{suffix}"](ids, output_hidden_states=True)
 
-    def read_t5(self, prompt: Prompt, settings: SamplingSettings) -> Tensor:
+    def read_t5(self, prompts: Sequence[Prompt], settings: SamplingSettings) -> Tensor:
         # No mask: the models were trained attending to the padding.
-        pad_id = self.tokenizers[self.t5_suffix].pad_token_id
-        return self.parts[self.t5](self.id_tensor(prompt.ids["t5"], settings.max_sequence_length, pad_id))[0][0]
+        ids, pad_id = [prompt.ids["t5"] for prompt in prompts], self.tokenizers[self.t5_suffix].pad_token_id
+        return self.parts[self.t5](self.id_rows(ids, settings.max_sequence_length, pad_id))[0]
 
     def decode(self, latents: Tensor, settings: SamplingSettings) -> Tensor:
         vae = self.parts["vae"]
         return vae.decode((latents / vae.config.scaling_factor + vae.config.shift_factor).to(self.dtype))[0]
+
+
+def with_pooled(embeds: Tensor, pooled: Tensor) -> list[Conditioning]:
+    return [with_mask(row.clone(), pooled_prompt_embeds=own.clone()) for row, own in zip(embeds, pooled, strict=True)]

@@ -16,6 +16,7 @@ from diffusers import FlowMatchEulerDiscreteScheduler
 from PIL.Image import Image
 from torch import Tensor, nn
 
+from omni_rollout.base.devices import to_device
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.token_ids import check_vocabulary
 from omni_rollout.pipelines.checkpoint import Checkpoint
@@ -77,6 +78,11 @@ class Family(abc.ABC):
     in_engine = False
     """True when the transformers are vllm-omni's, and false when they are diffusers'."""
 
+    def __init_subclass__(cls) -> None:
+        # A family with its own `encode` must not get its parent's way of encoding many.
+        if "encode" in vars(cls) and "encode_batch" not in vars(cls):
+            cls.encode_batch = Family.encode_batch  # type: ignore[method-assign]
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         self.config = checkpoint.config("transformer")
@@ -103,6 +109,9 @@ class Family(abc.ABC):
     def load_frozen(self, part: str) -> nn.Module:
         return self.checkpoint.load(part, dtype=self.dtype)
 
+    def speed_up(self, transformer: Any) -> None:  # noqa: B027
+        """Changes to one of the engine's transformers that change no output."""
+
     @abc.abstractmethod
     def tokenize(self, text: str, images: Sequence[Image] = ()) -> dict[str, Any]:
         """`prompt_ids`, and `extra_prompt_ids` if the family reads them, as a trainer would send them."""
@@ -120,6 +129,10 @@ class Family(abc.ABC):
     @abc.abstractmethod
     def encode(self, prompt: Prompt, settings: SamplingSettings) -> Conditioning:
         """No batch axis."""
+
+    def encode_batch(self, prompts: Sequence[Prompt], settings: SamplingSettings) -> list[Conditioning]:
+        """As `encode` of each, in tensors that own their memory."""
+        return [self.encode(prompt, settings) for prompt in prompts]
 
     @abc.abstractmethod
     def predict(
@@ -255,7 +268,12 @@ class Family(abc.ABC):
 
     def id_tensor(self, ids: Sequence[int], pad_to: int = 0, pad_id: int = 0) -> Tensor:
         """A batch of one, on the device."""
-        return torch.tensor([[*ids, *[pad_id] * (pad_to - len(ids))]], device=self.device)
+        return self.id_rows([ids], pad_to, pad_id)
+
+    def id_rows(self, rows: Sequence[Sequence[int]], pad_to: int = 0, pad_id: int = 0) -> Tensor:
+        """Padded on the right, at least to the longest."""
+        length = max(pad_to, *map(len, rows))
+        return to_device([[*ids, *[pad_id] * (length - len(ids))] for ids in rows], self.device)
 
     @cached_property
     def _scheduler_config(self) -> dict[str, Any]:
@@ -278,14 +296,22 @@ class Batch:
     """The first row's. The others agree with it on `Family.model_settings`."""
     fields: Mapping[str, Any] = field(default_factory=dict)
     """In a trainer, which has outputs and no prompts: the first row's extra fields."""
+    prompts: Sequence[Prompt] = ()
+    """In the engine: each row's."""
 
     @classmethod
     def stack(cls, rows: Sequence[Conditioning], prompt: Prompt, fields: Mapping[str, Any] | None = None) -> "Batch":
-        tensors = {name: nn.utils.rnn.pad_sequence([row[name] for row in rows], batch_first=True) for name in rows[0]}
-        return cls(tensors, len({len(row["prompt_embeds"]) for row in rows}) > 1, prompt, fields or {})
+        tensors = {name: _stacked([row[name] for row in rows]) for name in rows[0]}
+        return cls(tensors, len({row["prompt_embeds"].shape for row in rows}) > 1, prompt, fields or {})
 
     def __getitem__(self, name: str) -> Tensor:
         return self.tensors[name]
+
+
+def _stacked(rows: list[Tensor]) -> Tensor:
+    """Padding copies a row at a time."""
+    is_even = len({row.shape for row in rows}) == 1
+    return torch.stack(rows) if is_even else nn.utils.rnn.pad_sequence(rows, batch_first=True)
 
 
 def with_mask(embeds: Tensor, **others: Tensor) -> Conditioning:

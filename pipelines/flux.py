@@ -1,13 +1,13 @@
 """FLUX.1."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from omni_rollout.pipelines.clip_and_t5 import ClipAndT5
-from omni_rollout.pipelines.family import Batch, Conditioning, Prompt, with_mask
+from omni_rollout.pipelines.clip_and_t5 import ClipAndT5, with_pooled
+from omni_rollout.pipelines.family import Batch, Conditioning, Prompt
 from omni_rollout.pipelines.packing import unpack
 from omni_rollout.sampling.plan import Schedule
 from omni_rollout.sampling.settings import SamplingSettings
@@ -28,7 +28,10 @@ class Flux(ClipAndT5):
         return self.even_schedule(settings)
 
     def encode(self, prompt: Prompt, settings: SamplingSettings) -> Conditioning:
-        return with_mask(self.read_t5(prompt, settings), pooled_prompt_embeds=self.read_clip(prompt).pooler_output[0])
+        return Flux.encode_batch(self, [prompt], settings)[0]
+
+    def encode_batch(self, prompts: Sequence[Prompt], settings: SamplingSettings) -> list[Conditioning]:
+        return with_pooled(self.read_t5(prompts, settings), self.read_clip(prompts).pooler_output)
 
     def predict(
         self, transformer: Any, latents: Tensor, timesteps: Tensor, batch: Batch, settings: SamplingSettings

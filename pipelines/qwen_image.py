@@ -14,6 +14,7 @@ from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Pro
 from omni_rollout.pipelines.packing import unpack
 from omni_rollout.pipelines.qwen_templates import GENERATE_INSTRUCTION, chat
 from omni_rollout.pipelines.single_frame import flatten_convolutions
+from omni_rollout.pipelines.upsampling import fuse_upsampling
 from omni_rollout.sampling.plan import Schedule
 from omni_rollout.sampling.settings import SamplingSettings
 
@@ -41,6 +42,7 @@ class QwenImage(Family):
         module: Any = super().load_frozen(part)
         if part == "vae":
             flatten_convolutions(module)
+            fuse_upsampling(module)
             return module
         # Only hidden states are read, so the head that makes logits is dropped.
         if max(self.image_counts) == 0:
@@ -76,6 +78,12 @@ class QwenImage(Family):
 
     def encode(self, prompt: Prompt, settings: SamplingSettings) -> Conditioning:
         return with_mask(self.read(prompt.ids[MAIN]))
+
+    def encode_batch(self, prompts: Sequence[Prompt], settings: SamplingSettings) -> list[Conditioning]:
+        # The encoder is causal, so padding on the right needs no mask.
+        ids = [prompt.ids[MAIN] for prompt in prompts]
+        states = self.parts["text_encoder"](input_ids=self.id_rows(ids), use_cache=False).last_hidden_state
+        return [with_mask(row[self.template_length : len(own)].clone()) for row, own in zip(states, ids, strict=True)]
 
     def read(self, ids: Sequence[int], **vision: Tensor) -> Tensor:
         states = self.parts["text_encoder"](input_ids=self.id_tensor(ids), use_cache=False, **vision)
@@ -117,5 +125,5 @@ class QwenImage(Family):
         mean, std = self.latent_statistics
         grid = unpack(latents, *self.grid(settings))
         frames, vae = (grid * std + mean).to(self.dtype).unsqueeze(2), self.parts["vae"]
-        # `decode` would copy every layer's input for a next frame that never comes.
+        # `decode` would clamp an infinity out of sight.
         return (vae.decode(frames)[0] if vae.use_tiling else vae.decoder(vae.post_quant_conv(frames))).squeeze(2)

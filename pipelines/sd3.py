@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from omni_rollout.pipelines.checkpoint import Checkpoint
-from omni_rollout.pipelines.clip_and_t5 import CLIP_LENGTH, ClipAndT5
-from omni_rollout.pipelines.family import Batch, Conditioning, Prompt, TextInput, with_mask
+from omni_rollout.pipelines.clip_and_t5 import CLIP_LENGTH, ClipAndT5, with_pooled
+from omni_rollout.pipelines.family import Batch, Conditioning, Prompt, TextInput
+from omni_rollout.pipelines.repeated_rows import RepeatedRows
 from omni_rollout.sampling.plan import Schedule
 from omni_rollout.sampling.settings import SamplingSettings
 
@@ -24,6 +25,7 @@ class StableDiffusion3(ClipAndT5):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self.longest_side = self.config["pos_embed_max_size"] * self.size_multiple
+        self.zeros_for_t5 = RepeatedRows()
 
     def tokenize(self, text: str, images: Sequence[Image] = ()) -> dict[str, Any]:
         arguments = super().tokenize(text, images)
@@ -47,24 +49,31 @@ class StableDiffusion3(ClipAndT5):
         return self.flow_schedule(settings.num_inference_steps, tokens=self.tokens(settings))
 
     def encode(self, prompt: Prompt, settings: SamplingSettings) -> Conditioning:
-        clips = [self.read_clip(prompt, suffix) for suffix in ("", "_2")]
-        states = torch.cat([clip.hidden_states[-2][0] for clip in clips], dim=-1)
-        width = self.config["joint_attention_dim"]
+        return StableDiffusion3.encode_batch(self, [prompt], settings)[0]
+
+    def encode_batch(self, prompts: Sequence[Prompt], settings: SamplingSettings) -> list[Conditioning]:
+        clips = [self.read_clip(prompts, suffix) for suffix in ("", "_2")]
+        states = torch.cat([clip.hidden_states[-2] for clip in clips], dim=-1)
+        states = F.pad(states, (0, self.config["joint_attention_dim"] - states.shape[-1]))
         if self.t5 in self.parts:
-            t5 = self.read_t5(prompt, settings)
+            states = torch.cat([states, self.read_t5(prompts, settings)], dim=1)
         else:
-            t5 = states.new_zeros(settings.max_sequence_length, width)
-        return with_mask(
-            torch.cat([F.pad(states, (0, width - states.shape[-1])), t5]),
-            pooled_prompt_embeds=torch.cat([clip.text_embeds[0] for clip in clips]),
-        )
+            states = F.pad(states, (0, 0, 0, settings.max_sequence_length))
+        return with_pooled(states, torch.cat([clip.text_embeds for clip in clips], dim=-1))
+
+    def speed_up(self, transformer: Any) -> None:
+        if not self.checkpoint.has(self.t5):
+            self.zeros_for_t5.install(block.attn for block in transformer.transformer_blocks)
 
     def predict(
         self, transformer: Any, latents: Tensor, timesteps: Tensor, batch: Batch, settings: SamplingSettings
     ) -> Tensor:
+        text = batch["prompt_embeds"]
+        if self.in_engine and self.t5 not in self.parts:
+            text = self.zeros_for_t5.shorten(text, CLIP_LENGTH)
         return transformer(
             hidden_states=latents,
             timestep=timesteps,
-            encoder_hidden_states=batch["prompt_embeds"],
+            encoder_hidden_states=text,
             pooled_projections=batch["pooled_prompt_embeds"],
         )[0]

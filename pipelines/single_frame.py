@@ -3,6 +3,8 @@
 A causal kernel sees only zero padding before the first frame, so all but its last time slice multiply zeros.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -22,8 +24,11 @@ class FrameConv(nn.Conv2d):
         return super().forward(frame.squeeze(2)).unsqueeze(2)
 
 
-def flatten_convolutions(vae: nn.Module) -> None:
+def flatten_convolutions(vae: Any) -> None:
     """Make `vae` a single-frame model, in place."""
+    # Its caches of earlier frames are sized by counting the convolutions that are replaced here.
+    for coder in (vae.encoder, vae.decoder):
+        coder.register_forward_pre_hook(lambda _, inputs, caches: (inputs, {}), with_kwargs=True)
     for parent in list(vae.modules()):
         for name, child in parent.named_children():
             if isinstance(child, nn.Conv3d):

@@ -11,8 +11,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from omni_rollout.base.errors import InputError
+from omni_rollout.pipelines.causal_video import skip_zero_padding
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Prompt, TextInput, with_mask
+from omni_rollout.pipelines.repeated_rows import RepeatedRows
+from omni_rollout.pipelines.upsampling import fuse_upsampling
 from omni_rollout.sampling.plan import Schedule
 from omni_rollout.sampling.settings import SamplingSettings
 
@@ -44,6 +47,7 @@ class Wan(Family):
         self.frame_stride = vae.get("scale_factor_temporal") or 4
         self.pixel_stride = vae.get("scale_factor_spatial") or 8
         self.size_multiple = self.pixel_stride * self.config["patch_size"][1]
+        self.padding = RepeatedRows()
         self.positions = self.config.get("rope_max_seq_len") or 1024
         self.longest_side = min(self.longest_side, self.positions * self.size_multiple)
         if (head_width := self.config["attention_head_dim"]) // 3 % 2:
@@ -56,6 +60,8 @@ class Wan(Family):
 
     def load_frozen(self, part: str) -> nn.Module:
         module = super().load_frozen(part)
+        fuse_upsampling(module)
+        skip_zero_padding(module)
         # The VAE's convolutions run faster with channels last.
         for layer in module.modules():
             if isinstance(layer, nn.Conv2d | nn.Conv3d):
@@ -100,8 +106,16 @@ class Wan(Family):
         return self.flow_schedule(steps, SHIFT * sigmas / (1 + (SHIFT - 1) * sigmas))
 
     def encode(self, prompt: Prompt, settings: SamplingSettings) -> Conditioning:
-        states = self.parts["text_encoder"](self.id_tensor(prompt.ids[MAIN])).last_hidden_state[0]
-        return with_mask(F.pad(states, (0, 0, 0, settings.max_sequence_length - len(states))))
+        return Wan.encode_batch(self, [prompt], settings)[0]
+
+    def encode_batch(self, prompts: Sequence[Prompt], settings: SamplingSettings) -> list[Conditioning]:
+        ids = [prompt.ids[MAIN] for prompt in prompts]
+        states = self.parts["text_encoder"](self.id_rows(ids), self.id_rows([[1] * len(own) for own in ids]))[0]
+        rows = (row[: len(own)] for row, own in zip(states, ids, strict=True))
+        return [with_mask(F.pad(row, (0, 0, 0, settings.max_sequence_length - len(row)))) for row in rows]
+
+    def speed_up(self, transformer: Any) -> None:
+        self.padding.install(block.attn2 for block in transformer.blocks)
 
     def transformer_at(self, timestep: float) -> str:
         boundary = self.checkpoint.index.get("boundary_ratio")
@@ -112,7 +126,10 @@ class Wan(Family):
         self, transformer: Any, latents: Tensor, timesteps: Tensor, batch: Batch, settings: SamplingSettings
     ) -> Tensor:
         timesteps = timesteps.long() if settings.whole_timesteps else timesteps
-        return transformer(hidden_states=latents, timestep=timesteps, encoder_hidden_states=batch["prompt_embeds"])[0]
+        text = batch["prompt_embeds"]
+        if self.in_engine:
+            text = self.padding.shorten(text, max((len(x.ids[MAIN]) for x in batch.prompts), default=text.shape[1]))
+        return transformer(hidden_states=latents, timestep=timesteps, encoder_hidden_states=text)[0]
 
     @cached_property
     def latent_statistics(self) -> Tensor:

@@ -21,4 +21,11 @@ def platform_setting(platform: Any, name: str, default: Any) -> Any:
 
 def wait_for(device: torch.device) -> None:
     """Until its work is done. After an error that poisons a GPU's context, this raises every time."""
-    torch.get_device_module(device).synchronize(device)
+    if device.type != "meta":
+        torch.get_device_module(device).synchronize(device)
+
+
+def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Numbers, or a tensor of the host's. A plain copy would wait for all of the device's work."""
+    host = values if isinstance(values, torch.Tensor) else torch.tensor(values, dtype=dtype, device="cpu")
+    return host.to(device, non_blocking=True)

@@ -31,7 +31,7 @@ from omni_rollout.pipelines.requests import tokenize_prompts
 
 MAX_BATCH_TOKENS = 32_768
 """The default size of a forward pass, unless the platform names its own."""
-PASSES_IN_A_STEP = 16
+PASSES_UNDER_WAY = 4
 """How many full passes' worth of samples may be under way. The rest wait at the gate, holding only their prompts."""
 
 
@@ -51,7 +51,7 @@ class DiffusionEngine(Engine):
         }
         self.arguments = engine_arguments(config, str(self.family.checkpoint.folder), for_the_pipeline)
         # Rounded so that max_num_seqs of the cheapest jobs fill it exactly.
-        least_cost = -(-PASSES_IN_A_STEP * tokens // (self.arguments.max_num_seqs or 1))
+        least_cost = -(-PASSES_UNDER_WAY * tokens // (self.arguments.max_num_seqs or 1))
         self.capacity = least_cost * (self.arguments.max_num_seqs or 1)
         self.jobs = DiffusionJobMaker(self.family, config, least_cost)
         self.omni: Any = None

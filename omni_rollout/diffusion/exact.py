@@ -1,9 +1,9 @@
-"""Exact mode: diffusers' transformers on the engine's own weights, and which runs wait to fill a pass."""
+"""Exact mode: diffusers' transformers on the engine's own weights."""
 
 import copy
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from accelerate import init_empty_weights
@@ -13,9 +13,6 @@ from torch.nn import functional as F
 from omni_rollout.diffusion.trainer_pass import cast_whole
 from omni_rollout.diffusion.transformer_policy import TransformerPolicy
 from omni_rollout.pipelines.family import Family
-
-if TYPE_CHECKING:
-    from omni_rollout.diffusion.denoiser import Run
 
 
 class TrainersModel:
@@ -61,19 +58,6 @@ class TrainersModel:
             part, inner = self._policy.split(layer)
             self._hooks.append(self._modules[part].get_submodule(inner).register_forward_hook(_as_peft_does(own)))
         self._is_bound = True
-
-
-def waiting_for_company(runs: Sequence["Run"], rows: int) -> set["Run"]:
-    """Those in their window that would leave a pass part empty, while others like them have yet to reach theirs."""
-    inside: dict[Hashable, list[Run]] = defaultdict(list)
-    coming = set()
-    for run in runs:
-        kind, window = (run.model_settings, len(run.encoded[0]["prompt_embeds"])), run.job.plan.window
-        if run.is_exact:
-            inside[kind].append(run)
-        elif run.job.settings.takes_noise and run.sample.position < window.start:
-            coming.add(kind)
-    return {run for kind in coming for run in inside[kind][len(inside[kind]) // rows * rows :]}
 
 
 def _as_peft_does(terms: Sequence[Any]) -> Any:

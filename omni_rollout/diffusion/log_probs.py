@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from omni_rollout.api.outputs import SAMPLE_FIELDS, DiffusionOutput
 from omni_rollout.base.errors import InputError
-from omni_rollout.diffusion.trainer_pass import predict_as_trainer
+from omni_rollout.diffusion.trainer_pass import guide_rows, predict_as_trainer
 from omni_rollout.pipelines.family import Batch, Conditioning, Family, Prompt
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.sampling.plan import Schedule
@@ -99,7 +99,7 @@ def _guided(
 
     if fields[0].get("negative_prompt_embeds") is None:
         return branch("")
-    return family.guide(branch(""), branch("negative_"), family.guidance_scale(settings))
+    return guide_rows(family, branch(""), branch("negative_"), family.guidance_scale(settings))
 
 
 def _conditioning(fields: Mapping[str, Any], prefix: str, device: torch.device) -> Conditioning:

@@ -93,13 +93,20 @@ class ReplayCheck:
             stray = f"schedule: timestep {strays[0]!r} is not in the scheduler's table for these settings"
             return Replay(timesteps, [float("inf")] * len(timesteps), tolerances, stray)
 
+        # A trainer takes the stored embeddings, which a batch has rounded in its own way.
+        if (embedding_fault := self._embedding_fault(encoded, fields)) is None:
+            encoded = [
+                _as_stored(named, fields, prefix) for named, prefix in zip(encoded, ("", "negative_"), strict=False)
+            ]
         latents, steps = fields["all_latents"].to(family.device), []
         for index, timestep in enumerate(timesteps):
             step = schedule.timesteps.index(timestep)
             transition = noisy_step(settings.sde_type, settings.noise_level, schedule.sigmas, step)
             noise = keyed_noise(noise_key(settings.seed, step, fields.get("branch") or ()), latents.shape[1:])
             predict = partial(self._velocity, timestep, prompt, encoded, settings, fields.get("exact_batch"))
-            steps.append(self._replay_step(predict, transition, *latents[index : index + 2], noise.to(family.device)))
+            steps.append(
+                self._replay_step(predict, transition, latents[index], latents[index + 1], noise.to(family.device))
+            )
         gaps = (torch.tensor([step.log_prob for step in steps]) - output.log_probs).abs().nan_to_num(math.inf).tolist()
         # The first release did not record a leaf's branch, without which its noise is not known.
         is_noise_known = "weights_fingerprint" in fields or all(step.has_that_noise for step in steps)
@@ -107,7 +114,7 @@ class ReplayCheck:
         bounds = [step.velocity_tolerance if tolerance is None else math.inf for step in steps if is_noise_known]
 
         same_weights, cause = self._compare_weights(fields.get("weights_fingerprint"))
-        cause = cause or self._embedding_fault(encoded, fields)
+        cause = cause or embedding_fault
         if cause is None and not all(map(operator.le, gaps + errors, tolerances + bounds)):
             suspects = "the settings or the arithmetic" if same_weights else "the weights or the settings"
             cause = f"prediction: the schedule and the embeddings agree, so {suspects} differ"
@@ -187,6 +194,11 @@ class ReplayCheck:
             if not error <= EMBEDDING_TOLERANCES[self._family.dtype]:
                 return f"prompt embeddings: {name} differs by {error:.1%} from what the token ids give"
         return None
+
+
+def _as_stored(encoded: Conditioning, fields: dict[str, Any], prefix: str) -> Conditioning:
+    stored: dict[str, Any] = {name: fields.get(prefix + name, fields.get(name)) for name in encoded}
+    return {name: own if stored[name] is None else stored[name].to(own) for name, own in encoded.items()}
 
 
 def _default_tolerance(dtype: torch.dtype, timestep: float) -> float:

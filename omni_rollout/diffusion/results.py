@@ -1,5 +1,6 @@
 """A run's end: as plain values on the worker, and then as the output that the caller gets."""
 
+import math
 from typing import Any
 
 import torch
@@ -10,9 +11,8 @@ from omni_rollout.api.config import Options
 from omni_rollout.api.engine import Ticket
 from omni_rollout.api.outputs import DiffusionOutput
 from omni_rollout.base.errors import EngineError
-from omni_rollout.base.media import to_uint8
-from omni_rollout.diffusion.denoiser import Run
 from omni_rollout.diffusion.job import DiffusionJob
+from omni_rollout.diffusion.run import Run
 from omni_rollout.pipelines.family import Family
 from omni_rollout.sampling.partial import PartialState
 from omni_rollout.sampling.sample import Progress
@@ -20,40 +20,49 @@ from omni_rollout.sampling.sample import Progress
 
 @torch.inference_mode(False)  # Autograd refuses tensors that were made in inference mode.
 @torch.no_grad()
-def collect(run: Run, family: Family, pixel_dtype: str, fingerprint: str) -> dict[str, Any]:
-    """What the worker sends back: an `error`, the `progress` of an interrupted run, or the result."""
+def collect(run: Run, family: Family) -> dict[str, Any]:
+    """An `error`, the `progress` of an interrupted run, or the result. Its copies to the host are only begun."""
     progress, job, settings = run.sample.progress, run.job, run.job.settings
     if run.error is not None:
         return {"error": run.error}
-    if not run.sample.finished and all(x.isfinite().all() for x in (progress.latent, *progress.log_probs)):
+    if not run.sample.finished:
         return {"progress": _own_copies(vars(progress))}
-    log_probs = torch.stack(progress.log_probs).cpu() if progress.log_probs else None
-    # NaN anywhere in a trajectory reaches its last latent.
-    checked = {"latents": progress.latent, "log-probs": log_probs, "decoded pixels": run.pixels, **run.extras}
-    for what, tensor in checked.items():
-        if tensor is not None and not tensor.isfinite().all():
-            return {"error": f"the {what} hold NaN or infinite values: check the weights, the dtype and noise_level"}
-
     fields = family.conditioning_fields(run.encoded[0], run.encoded[1] if job.negative else None)
     if settings.output_type != "image" or not settings.has_window:
         fields["latents_clean"] = progress.latent
     fields = _own_copies(fields | run.extras | family.extra_fields(job.prompt, settings))
-    for name, tensor in fields.items():
-        if isinstance(tensor, Tensor) and not tensor.isfinite().all():
-            return {"error": f"{name} holds NaN or infinite values: check the encoders' weights and the dtype"}
     if progress.window_latents:
-        fields["all_latents"] = torch.stack(progress.window_latents).cpu()
+        fields["all_latents"] = torch.stack(progress.window_latents).to("cpu", non_blocking=True)
     return {
-        "output": _own_copies(progress.latent if run.pixels is None else _as_pixels(run.pixels, pixel_dtype)),
-        "log_probs": log_probs if settings.logprobs else None,
+        "output": _own_copy(progress.latent if run.pixels is None else run.pixels),
+        "log_probs": torch.stack(progress.log_probs).to("cpu", non_blocking=True) if progress.log_probs else None,
         "versions": progress.versions,
         "fields": fields,
-        "fingerprint": fingerprint,
+        "last_latent": progress.latent.to("cpu", non_blocking=True),
+        "are_pixels_finite": _own_copies(run.are_pixels_finite),
     }
 
 
+def checked(result: dict[str, Any], fingerprint: str) -> dict[str, Any]:
+    """What the worker sends back, once the copies that `collect` began have arrived."""
+    if "error" in result:
+        return result
+    # NaN anywhere in a trajectory reaches its last latent.
+    progress = result.get("progress")
+    latent = progress["latent"] if progress else result.pop("last_latent")
+    for what, values in {"latents": latent, "log-probs": (progress or result)["log_probs"]}.items():
+        if not _is_finite(values):
+            return {"error": f"the {what} hold NaN or infinite values: check the weights, the dtype and noise_level"}
+    if (are_pixels_finite := result.pop("are_pixels_finite", None)) is not None and not are_pixels_finite:
+        return {"error": "the decoded pixels hold NaN or infinite values: check the VAE's weights and the dtype"}
+    for name, value in result.get("fields", {}).items():
+        if name != "all_latents" and not _is_finite(value):
+            return {"error": f"{name} holds NaN or infinite values: check the encoders' weights and the dtype"}
+    return result | {"fingerprint": fingerprint}
+
+
 def to_output(job: DiffusionJob, ticket: Ticket, result: dict[str, Any], options: Options) -> DiffusionOutput:
-    """`result` is what `collect` gave, or empty if the job never reached a worker."""
+    """`result` is what `checked` gave, or empty if the job never reached a worker."""
     if "error" in result:
         raise EngineError(result["error"])
     settings, preemptions = job.settings, job.resume.preemptions if job.resume else 0
@@ -78,7 +87,7 @@ def to_output(job: DiffusionJob, ticket: Ticket, result: dict[str, Any], options
             output.partial = PartialState(dict(output.settings), job.branch, job.prompt_key, progress, *counts)
         return output
 
-    output.diffusion_output, output.log_probs = result["output"], result["log_probs"]
+    output.diffusion_output, output.log_probs = result["output"], result["log_probs"] if settings.logprobs else None
     fields, versions, plan = output.extra_fields, result["versions"], job.plan
     fields.update(result["fields"], first_policy_version=versions[0])
     fields["truncated"] = any(prompt.truncated for prompt in job.prompts)
@@ -97,11 +106,18 @@ def to_output(job: DiffusionJob, ticket: Ticket, result: dict[str, Any], options
     return output
 
 
-def _own_copies(values: Any) -> Any:
+def _is_finite(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(map(_is_finite, value))
+    if not isinstance(value, Tensor) or not value.is_floating_point() or not value.numel():
+        return True
+    return all(map(math.isfinite, value.aminmax()))
+
+
+def _own_copy(tensor: Tensor) -> Tensor:
     """On the host. The worker's tensors are views of whole batches, or belong to its caches."""
-    return tree_map_only(Tensor, lambda x: x.to("cpu", copy=True, memory_format=torch.contiguous_format), values)
+    return tensor.to("cpu", non_blocking=True, copy=True, memory_format=torch.contiguous_format)
 
 
-def _as_pixels(decoded: Tensor, dtype: str) -> Tensor:
-    unit = decoded.float() / 2 + 0.5
-    return to_uint8(unit) if dtype == "uint8" else unit.clamp(0, 1)
+def _own_copies(values: Any) -> Any:
+    return tree_map_only(Tensor, _own_copy, values)

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from omni_rollout.base.errors import InputError
 from omni_rollout.sampling.noise import key_of
@@ -28,6 +28,7 @@ class Step:
     noise_key: int | None = None
     step_ratio: float | None = None
     """Set on a second-order step: its length over the previous one's."""
+    may_guide: bool = True
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,8 @@ def make_plan(settings: SamplingSettings, schedule: Schedule, prompt_key: int, b
         steps = [*map(plain_step, range(window.stop)), *_short_tail(schedule, window.stop, settings.tail_steps)]
     else:
         steps = [*map(plain_step, range(count))]
+    if window and not settings.guide_tail:
+        steps[window.stop :] = [replace(step, may_guide=False) for step in steps[window.stop :]]
     shared_steps = branch[-1][0] + 1 if branch else window.start + 1 if settings.share_start else 0
     return Plan(key_of("first latent", start_key), tuple(steps), window, shared_steps)
 

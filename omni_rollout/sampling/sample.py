@@ -1,13 +1,16 @@
 """One sample on its way from noise to data."""
 
 import secrets
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from omni_rollout.sampling.noise import key_of, keyed_noise
-from omni_rollout.sampling.plan import Plan
+from omni_rollout.base.devices import to_device
+from omni_rollout.sampling.noise import keyed_noise
+from omni_rollout.sampling.plan import Plan, Step
 from omni_rollout.sampling.transition import extrapolate
 
 
@@ -22,32 +25,23 @@ class Progress:
     versions: list[int] = field(default_factory=list)
     """The policy version of each step taken."""
 
-    def to(self, device: torch.device | str) -> "Progress":
+    def to(self, device: torch.device) -> "Progress":
         return replace(
             self,
-            latent=self.latent.to(device),
-            velocity=None if self.velocity is None else self.velocity.to(device),
-            window_latents=[latent.to(device) for latent in self.window_latents],
-            log_probs=[log_prob.to(device) for log_prob in self.log_probs],
+            latent=to_device(self.latent, device),
+            velocity=None if self.velocity is None else to_device(self.velocity, device),
+            window_latents=[to_device(latent, device) for latent in self.window_latents],
+            log_probs=[to_device(log_prob, device) for log_prob in self.log_probs],
             versions=list(self.versions),
         )
 
 
 class Sample:
-    """Everything that a step needs is put on the device here, so that `advance` never copies or waits."""
-
     def __init__(
         self, plan: Plan, shape: tuple[int, ...], device: torch.device, record: bool, resume: Progress | None = None
     ) -> None:
-        self.plan = plan
-        self.record = record
+        self.plan, self.shape, self.record = plan, shape, record
         self.progress = (resume or Progress(keyed_noise(plan.first_latent_key, shape))).to(device)
-        self.timesteps = torch.tensor([step.timestep for step in plan.steps], dtype=torch.float32, device=device)
-        self.noises = {
-            index: keyed_noise(step.noise_key, shape).to(device)
-            for index, step in enumerate(plan.steps)
-            if step.noise_key is not None and index >= self.position
-        }
         # Samples with one history, under one model and prompt, hold one latent. A resumed past is unknown.
         self.history = plan.first_latent_key if resume is None else secrets.randbits(64)
 
@@ -59,21 +53,41 @@ class Sample:
     def finished(self) -> bool:
         return self.position == len(self.plan.steps)
 
-    def advance(self, velocity: Tensor, policy_version: int) -> None:
-        """Take the next step, given the model's float32 velocity at the current latent."""
-        progress, index = self.progress, self.position
-        step = self.plan.steps[index]
-        slope = velocity
-        if step.step_ratio is not None and progress.velocity is not None:
-            slope = extrapolate(velocity, progress.velocity, step.step_ratio)
-        next_latent = mean = step.transition.mean(progress.latent, slope)
-        if step.noise_key is not None:
-            next_latent = mean.add(self.noises.pop(index), alpha=step.transition.std)
-            progress.log_probs.append(step.transition.log_prob(next_latent, mean))
-        if self.record and index in self.plan.window:
+    @property
+    def step(self) -> Step:
+        return self.plan.steps[self.position]
+
+    @property
+    def step_kind(self) -> Hashable:
+        """Samples that agree on it can take their next step together."""
+        return self.step.transition, self.step.step_ratio, self.step.noise_key is None, self.shape
+
+    def _commit(self, next_latent: Tensor, velocity: Tensor, log_prob: Tensor | None, policy_version: int) -> None:
+        progress, step = self.progress, self.step
+        if log_prob is not None:
+            progress.log_probs.append(log_prob)
+        if self.record and self.position in self.plan.window:
             progress.window_latents += [next_latent] if progress.window_latents else [progress.latent, next_latent]
         progress.latent = next_latent
         progress.versions.append(policy_version)
-        extrapolates_next = not self.finished and self.plan.steps[index + 1].step_ratio is not None
-        progress.velocity = velocity.clone() if extrapolates_next else None
-        self.history = key_of(self.history, step, policy_version)
+        progress.velocity = velocity if not self.finished and self.step.step_ratio is not None else None
+        self.history = hash((self.history, step))
+
+
+def advance(samples: Sequence[Sample], velocities: Tensor, policy_version: int) -> None:
+    """The next step of samples of one `step_kind`, given the model's float32 velocities. It never waits for the device.
+
+    If it raises, no sample has changed.
+    """
+    step, slopes = samples[0].step, velocities
+    log_probs: Iterable[Tensor | None] = [None] * len(samples)
+    if step.step_ratio is not None:
+        earlier = torch.stack([cast(Tensor, sample.progress.velocity) for sample in samples])
+        slopes = extrapolate(velocities, earlier, step.step_ratio)
+    latents = means = step.transition.mean(torch.stack([sample.progress.latent for sample in samples]), slopes)
+    if step.noise_key is not None:
+        noise = torch.stack([keyed_noise(cast(int, sample.step.noise_key), sample.shape) for sample in samples])
+        latents = means.add(to_device(noise, means.device), alpha=step.transition.std)
+        log_probs = step.transition.log_prob(latents, means, batch_axes=1)
+    for sample, latent, velocity, log_prob in zip(samples, latents, velocities, log_probs, strict=True):
+        sample._commit(latent, velocity, log_prob, policy_version)

@@ -50,6 +50,7 @@ class LoopSettings(BaseModel):
     share_start: bool = False
     group_seed: Seed | None = None
     tail_steps: Positive | None = None
+    guide_tail: bool = True
 
     @property
     def has_window(self) -> bool:

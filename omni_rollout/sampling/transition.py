@@ -26,9 +26,9 @@ class Transition:
     def mean(self, latent: Tensor, velocity: Tensor) -> Tensor:
         return (latent * self.latent_weight).add(velocity, alpha=self.velocity_weight)
 
-    def log_prob(self, next_latent: Tensor, mean: Tensor) -> Tensor:
-        """The mean over one latent's elements."""
-        squared_error = (next_latent - mean).square().mean()
+    def log_prob(self, next_latent: Tensor, mean: Tensor, batch_axes: int = 0) -> Tensor:
+        """The mean over each latent's elements."""
+        squared_error = (next_latent - mean).square().flatten(batch_axes).mean(-1)
         if not self.gaussian:
             return -squared_error
         return squared_error / (-2 * self.std**2) - math.log(self.std * math.sqrt(2 * math.pi))

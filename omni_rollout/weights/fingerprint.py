@@ -38,7 +38,8 @@ class Fingerprint:
         """Of diffusers' transformers, by their names in the checkpoint. A sharded one needs all of its ranks."""
         from omni_rollout.weights.modules import read_module
 
-        checksums, terms = {}, []
+        checksums: dict[str, int] = {}
+        terms = []
         for part, module in modules.items():
             state = read_module(module)
             own = {name: x for name, x in (state.base | state.adapter).items() if not LORA_NAME.fullmatch(name)}

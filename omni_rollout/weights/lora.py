@@ -70,6 +70,8 @@ def set_terms(layer: Any, terms: list[Term]) -> None:
             # Wrapped inside the layer's own collectives, so that a sharded adapter needs none.
             layer.quant_method = _WithLora(layer.quant_method)
     layer.lora_terms = terms
+    # A fused layer has a term for each of its outputs, and all read the same input.
+    layer.lora_down = torch.cat([term.down for term in terms]) if terms[1:] else terms[0].down if terms else None
 
 
 @functools.cache
@@ -92,9 +94,17 @@ class _WithLora:
 
 
 def _add_terms(layer: Any, x: Tensor, output: Tensor) -> Tensor:
-    for term in layer.lora_terms:
-        change = F.linear(F.linear(x.to(term.down.dtype), term.down), term.up, term.bias)
-        output.narrow(-1, term.first_column, len(term.up)).add_(change, alpha=term.scale)
+    if not layer.lora_terms:
+        return output
+    low_rank = F.linear(x.to(layer.lora_down.dtype), layer.lora_down).reshape(-1, len(layer.lora_down))
+    output = output.contiguous()
+    for term, own in zip(layer.lora_terms, low_rank.split([len(t.down) for t in layer.lora_terms], 1), strict=True):
+        columns = output.view(-1, output.shape[-1]).narrow(1, term.first_column, len(term.up))
+        if term.bias is None and own.dtype == output.dtype:
+            # The product is added as it is made, and never stored.
+            columns.addmm_(own, term.up.T, alpha=term.scale)
+        else:
+            columns.add_(F.linear(own, term.up, term.bias), alpha=term.scale)
     return output
 
 

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from omni_rollout import load_rollouts
+from omni_rollout.tiny.published import QWEN
 from omni_rollout.tiny.qwen import qwen_image
 from omni_rollout.tiny.size import Size
-from tests.published import QWEN
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 

@@ -60,9 +60,8 @@ def pretend():
     DiffusionModelRunner._initialize_generator = lambda *_: None
 
     from omni_rollout.pipelines.checkpoint import Checkpoint
-    from omni_rollout.weights import checksums, worker
+    from omni_rollout.weights import checksums
 
-    worker.wait_for = lambda device: None
     checksums.to_host = lambda values: [0] * len(values)
     Checkpoint.tensors = lambda self, part: self.empty(part).state_dict().items()
 
@@ -126,7 +125,7 @@ def graphs_in_a_padded_block(worker):
 
 def launch(name, model, rollout, folder):
     from omni_rollout.server.blocking import BlockingServer
-    from tests.published import without_weights
+    from omni_rollout.tiny.published import without_weights
 
     if not folder.exists():
         without_weights(name, folder)

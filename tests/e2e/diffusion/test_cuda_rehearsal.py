@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from omni_rollout.files.recipes import load_recipe, shipped_recipes
-from tests.published import PUBLISHED
+from omni_rollout.tiny.published import PUBLISHED
 
 pytestmark = pytest.mark.skipif(torch.accelerator.is_available(), reason="there is a real accelerator")
 

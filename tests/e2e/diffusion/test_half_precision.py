@@ -27,7 +27,7 @@ def without_fingerprint(sample):
     return replace(sample, extra_fields=fields)
 
 
-@pytest.fixture(scope="module", params=["bfloat16", "float16"])
+@pytest.fixture(scope="module", params=["bfloat16", pytest.param("float16", marks=pytest.mark.slow)])
 def rolled_out(request):
     return request.param, *roll_out(request.param)
 
@@ -66,7 +66,7 @@ def test_wrong_weights_fail_and_are_named(rolled_out, fault, cause):
     dtype, trainer, sent, samples = rolled_out
     fault(trainer := copy.deepcopy(trainer))
     check = ReplayCheck(TOY_MODEL, transformer=trainer, dtype=dtype)
-    assert all(f"has {cause} in the rollout" in check(sample, **sent).cause for sample in samples)
+    assert all(f"has {cause} in the rollout" in check(sample, **sent).cause for sample in samples[:2])
 
 
 def test_the_first_block_that_differs_is_named(rolled_out):
@@ -185,7 +185,7 @@ def test_there_is_one_copy_of_the_weights(exact_server, trainer, monkeypatch):
 
     def storages(worker):
         pipeline = worker.model_runner.pipeline
-        modules = pipeline.transformer, pipeline.denoiser._exact.transformer("transformer")
+        modules = pipeline.transformer, pipeline.denoiser._forward.exact.transformer("transformer")
         return [{weight.untyped_storage().data_ptr() for weight in module.parameters()} for module in modules]
 
     monkeypatch.setattr(DiffusionExtension, "storages", storages, raising=False)

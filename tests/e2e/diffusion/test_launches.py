@@ -22,7 +22,6 @@ from safetensors.torch import load_file, save_file
 from omni_rollout import EngineError, InputError, ReplayCheck, RolloutServer, UnavailableError, push_weights
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.pipelines.qwen_image import QwenImage
-from omni_rollout.sampling.sample import Sample
 from omni_rollout.server.blocking import BlockingServer
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tiny.shapes import TOY_MODEL
@@ -179,12 +178,16 @@ def test_a_pass_that_fails_is_halved_until_the_request_at_fault_stands_alone(tin
 
 
 def test_a_fault_anywhere_in_a_request_is_its_own(tiny_qwen, monkeypatch):
-    from omni_rollout.diffusion import pipeline
+    from omni_rollout.diffusion import denoiser, pipeline
 
     faults = [
-        (QwenImage, "encode", lambda family, prompt, settings: settings.seed == 7),
+        (
+            QwenImage,
+            "encode_batch",
+            lambda family, prompts, _: any([*x.ids["prompt_ids"]] == bad["prompt_ids"] for x in prompts),
+        ),
         (QwenImage, "guide", lambda family, conditional, negative, scale: scale == 7),
-        (Sample, "advance", lambda sample, *_: len(sample.plan.steps) == 7),
+        (denoiser, "advance", lambda samples, *_: any(len(sample.plan.steps) == 7 for sample in samples)),
         (QwenImage, "decode", lambda family, latents, settings: settings.height == 112),
         (pipeline, "collect", lambda run, *_: run.job.settings.seed == 7),
     ]
@@ -204,6 +207,21 @@ def test_a_fault_anywhere_in_a_request_is_its_own(tiny_qwen, monkeypatch):
                     failing.result()
                 for future, sample in zip(futures, expected, strict=True):
                     assert_same_sample(future.result(), sample)
+
+
+@pytest.mark.parametrize("copies_take_time", [False, True])
+def test_the_oldest_requests_finish_first(tiny_qwen, monkeypatch, copies_take_time):
+    """Where copies to the host take time, a result is handed over one step later."""
+    monkeypatch.setattr(torch.cpu.Event, "query", lambda _: not copies_take_time)
+    config = FLOAT32 | {"engine_kwargs": {"omni_rollout": {"max_batch_tokens": 128}}}
+    with BlockingServer(config, {"path": tiny_qwen}) as server:
+        requests = [request(server, "a", None, seed=seed, num_inference_steps=20) for seed in range(48)]
+        futures, order = submit_together(server, requests), []
+        for index, future in enumerate(futures):
+            future.add_done_callback(lambda _, index=index: order.append(index))
+        outputs = [future.result() for future in futures]
+        assert max(order[:8]) < 16 and min(order[-8:]) > 31
+        assert_same_sample(outputs[20], server.generate(**requests[20]))
 
 
 def test_a_step_that_never_ends_is_a_dead_engine(tiny_qwen, monkeypatch):

@@ -101,7 +101,7 @@ class TestWan21(TestWan):
     family = "wan-2.1"
 
 
-class TestQwenImageEdit(BuiltIn):
+class EditTests(BuiltIn):
     family, guidance_key, image_count = "qwen-image-edit", "true_cfg_scale", 1
     shapes = {"all_latents": (5, 24, 64), "condition_image_latents": (16, 64)}
 
@@ -122,6 +122,11 @@ class TestQwenImageEdit(BuiltIn):
             server.generate(**self.request(server) | server.tokenize(PROMPT))
 
 
-class TestQwenImageEditPlus(TestQwenImageEdit):
+@pytest.mark.slow
+class TestQwenImageEdit(EditTests):
+    """Edit-Plus runs the same code, with more images."""
+
+
+class TestQwenImageEditPlus(EditTests):
     family, image_count = "qwen-image-edit-plus", 2
     shapes = {"all_latents": (5, 24, 64), "condition_image_latents": (32, 64)}

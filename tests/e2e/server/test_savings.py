@@ -96,3 +96,19 @@ def test_a_group_carries_its_embeddings_and_its_shared_start_once(server):
     common = fields["all_latents"][0].nbytes + sum(x.nbytes for name, x in fields.items() if "prompt_embeds" in name)
     group = server.generate_group(**requests[0], n=16)
     assert len(pickle.dumps(group)) <= len(pickle.dumps(separate)) - 15 * common
+
+
+def test_an_unguided_tail_keeps_the_window_and_saves_rows(server):
+    counts = Counts(server)
+    cheap = server.generate(**request(server, guide_tail=False, **SHARED))
+    assert counts["forward_rows"] == 2 * 4 + 2
+    whole = server.generate(**request(server, **SHARED))
+    assert cheap.extra_fields["all_latents"].equal(whole.extra_fields["all_latents"])
+    assert cheap.log_probs.equal(whole.log_probs)
+    assert not cheap.diffusion_output.equal(whole.diffusion_output)
+
+
+def test_prompts_that_come_together_are_encoded_together(server):
+    counts = Counts(server)
+    server.generate_group(**request(server), n=2)
+    assert (counts["encoder_calls"], counts["encoder_batches"]) == (2, 1)

@@ -31,6 +31,7 @@ from omni_rollout.verl.agreement import disagreements
 RECIPES = {
     "demo": ("qwen-image", 8, 10, 2, False),
     "qwen_image_flow_grpo": ("qwen-image", 16, 10, 2, False),
+    "qwen_image_flow_grpo_exact": ("qwen-image", 16, 10, 2, False),
     "sd35_flow_grpo": ("sd3", 8, 10, 3, False),
     "wan22_dance_grpo": ("wan-ti2v", 8, 10, 2, True),
     "flux_dance_grpo": ("flux", 12, 16, 15, True),

@@ -12,6 +12,7 @@ from omni_rollout.sampling.noise import key_of, keyed_noise
 from omni_rollout.sampling.partial import PartialState, restore
 from omni_rollout.sampling.plan import Schedule, choose_window, make_plan
 from omni_rollout.sampling.sample import Sample
+from omni_rollout.sampling.sample import advance as take_step
 from omni_rollout.sampling.settings import resolve_settings
 
 STORED_PARTIAL = Path(__file__).parents[2] / "fixtures" / "partial_v1.pickle"
@@ -31,7 +32,7 @@ def start(resume=None, **given):
 
 def advance(sample, steps=None):
     for _ in range(len(sample.plan.steps) - sample.position if steps is None else steps):
-        sample.advance(sample.progress.latent.sin() * sample.timesteps[sample.position] / 1000, 0)
+        take_step([sample], sample.progress.latent.sin()[None] * sample.step.timestep / 1000, 0)
     return sample.progress
 
 
@@ -57,7 +58,7 @@ def test_mix_grpo_fixes_one_window_for_each_training_step():
 
 def test_noise_is_drawn_only_inside_the_window():
     sample = start(sde_window_size=2, sde_window_range=(3, 5))
-    assert sorted(sample.noises) == [3, 4]
+    assert [index for index, step in enumerate(sample.plan.steps) if step.noise_key is not None] == [3, 4]
     progress = advance(sample)
     assert (len(progress.log_probs), len(progress.window_latents)) == (2, 3)
 

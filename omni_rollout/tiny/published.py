@@ -1,6 +1,8 @@
 """The published models' transformers, with the keys and sizes of their public config.json files."""
 
 import json
+from pathlib import Path
+from typing import Any
 
 from omni_rollout.tiny.build import build_tiny_model
 
@@ -36,7 +38,7 @@ WAN_5B = WAN_14B | {
 }
 
 # The tiny family that has the same parts, the transformer's config, and its billions of parameters.
-PUBLISHED = {
+PUBLISHED: dict[str, tuple[str, dict[str, Any], float]] = {
     "Qwen/Qwen-Image": ("qwen-image", QWEN, 20.4),
     "Qwen/Qwen-Image-Edit": ("qwen-image-edit", QWEN, 20.4),
     "Qwen/Qwen-Image-Edit-2511": ("qwen-image-edit-plus", QWEN | {"zero_cond_t": True}, 20.4),
@@ -47,9 +49,15 @@ PUBLISHED = {
     "Wan-AI/Wan2.2-T2V-A14B-Diffusers": ("wan", WAN_14B, 14.3),
     "Wan-AI/Wan2.2-TI2V-5B-Diffusers": ("wan-ti2v", WAN_5B, 5.0),
 }
+VAE_WIDTHS: dict[str, dict[str, Any]] = {
+    "qwen-image": {"base_dim": 96, "dim_mult": [1, 2, 4, 4], "num_res_blocks": 2},
+    "sd3": {"block_out_channels": [128, 256, 512, 512], "layers_per_block": 2, "norm_num_groups": 32},
+    "wan-ti2v": {"base_dim": 160, "decoder_base_dim": 256, "dim_mult": [1, 2, 4, 4], "num_res_blocks": 2},
+}
+VAE_WIDTHS["flux"] = VAE_WIDTHS["sd3"]
 
 
-def without_weights(name, folder):
+def without_weights(name: str, folder: Path) -> Path:
     """A checkpoint whose transformers have the published config and no weights. Its other parts are tiny."""
     family, config, _ = PUBLISHED[name]
     for part in build_tiny_model(family, folder).glob("transformer*"):

@@ -1,0 +1,78 @@
+"""The transformer's answers for a step's runs, in as few forward passes as will do."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from omni_rollout.base.devices import to_device
+from omni_rollout.diffusion.batch_limit import BatchLimit, ranks_in_step
+from omni_rollout.diffusion.exact import TrainersModel
+from omni_rollout.diffusion.passes import pack_passes
+from omni_rollout.diffusion.run import Run
+from omni_rollout.diffusion.trainer_pass import filled, predict_as_trainer
+from omni_rollout.pipelines.family import Batch, Family
+
+
+@dataclass(eq=False)
+class _Row:
+    run: Run
+    branch: int
+    kind: Hashable
+    length: int
+
+
+class ForwardPasses:
+    def __init__(
+        self, family: Family, tokens: int, ranks: int, exact: TrainersModel | None, counts: Counter[str]
+    ) -> None:
+        self.limit, self.exact = BatchLimit(tokens), exact
+        self._family, self._ranks, self._counts = family, ranks, counts
+
+    def answer(self, runs: Sequence[Run]) -> dict[tuple[Run, int], Tensor]:
+        """The velocity of each run's each branch. A run that fails gets its `error`."""
+        family, answers = self._family, dict[tuple[Run, int], Tensor]()
+        usual: list[_Row] = []
+        exact: dict[Hashable, list[_Row]] = defaultdict(list)
+        for run in runs:
+            kind = family.transformer_at(run.sample.step.timestep), run.model_settings
+            for branch, length in enumerate(run.lengths[: run.branches]):
+                (exact[kind, length, branch] if run.is_exact else usual).append(_Row(run, branch, kind, length))
+
+        def predict(rows: Sequence[_Row]) -> None:
+            answers.update(zip([(row.run, row.branch) for row in rows], self._predict(rows), strict=True))
+
+        failures: list[tuple[_Row, str]] = []
+        for rows in pack_passes(usual, self.limit.tokens):
+            if self._ranks > 1:
+                with ranks_in_step():
+                    predict(rows)
+            else:
+                failures += self.limit.run(predict, rows, rows[0].length, family.device)
+        for rows in exact.values():
+            failures += BatchLimit(self.exact.rows if self.exact else 1).run(predict, rows, 1, family.device)
+        for row, error in failures:
+            row.run.fail(error)
+        return answers
+
+    def _predict(self, rows: Sequence[_Row]) -> Tensor:
+        family, first = self._family, rows[0].run
+        part, exact = family.transformer_at(first.sample.step.timestep), self.exact if first.is_exact else None
+        computed = filled(rows, exact.rows) if exact else rows
+        latents = torch.stack([row.run.sample.progress.latent for row in computed]).to(family.dtype)
+        timesteps = to_device([row.run.sample.step.timestep for row in computed], family.device, torch.float32)
+        batch = Batch.stack([row.run.encoded[row.branch] for row in computed], first.job.prompt)
+        batch = replace(batch, prompts=[row.run.job.prompts[row.branch] for row in computed])
+        inputs = latents, timesteps, batch, first.job.settings
+        if exact:
+            # It stays in the model's dtype, in which the trainer mixes guidance.
+            velocities = predict_as_trainer(exact.family, exact.transformer(part), *inputs)[: len(rows)]
+            self._counts.update(exact_passes=1, filler_rows=len(computed) - len(rows))
+        else:
+            velocities = family.predict(family.parts[part], *inputs).float()
+        padding = sum(rows[0].length - row.length for row in rows)
+        self._counts.update(forward_passes=1, forward_rows=len(rows), padding_tokens=padding)
+        self._counts["largest_batch"] = max(self._counts["largest_batch"], len(rows))
+        return velocities

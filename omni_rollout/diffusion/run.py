@@ -1,0 +1,55 @@
+"""A job on a worker."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from omni_rollout.diffusion.job import DiffusionJob
+from omni_rollout.pipelines.family import Conditioning
+from omni_rollout.sampling.sample import Sample
+
+
+@dataclass(eq=False)
+class Run:
+    job: DiffusionJob
+    sample: Sample
+    model_settings: Hashable
+    prompt_keys: tuple[tuple[int, Hashable], ...]
+    """What each encoding is cached under: the prompt's, then the negative prompt's."""
+    guidance_scale: float
+    wants_exact: bool
+    encoded: list[Conditioning] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    """The tokens of each branch's row in a forward pass."""
+    pixels: Tensor | None = None
+    are_pixels_finite: Tensor | None = None
+    extras: dict[str, Tensor] = field(default_factory=dict)
+    error: str | None = None
+
+    def fail(self, error: str) -> None:
+        self.error = error
+
+    @property
+    def is_going(self) -> bool:
+        return self.error is None and not self.sample.finished
+
+    @property
+    def branches(self) -> int:
+        """The rows of its next step: two with guidance."""
+        return len(self.prompt_keys) if self.sample.step.may_guide else 1
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether its next step is computed as the trainer will compute it."""
+        return self.wants_exact and self.sample.position in self.job.plan.window
+
+    @property
+    def step_key(self) -> Hashable:
+        """Runs with equal keys are about to make the same forward pass."""
+        inputs = self.model_settings, self.prompt_keys, self.guidance_scale, self.job.policy_version
+        return inputs, self.sample.history, self.sample.step.timestep, self.branches, self.is_exact
+
+    @property
+    def shares_step(self) -> bool:
+        return self.sample.position < self.job.plan.shared_steps and self.job.resume is None
