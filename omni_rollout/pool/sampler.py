@@ -5,7 +5,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from prometheus_client import generate_latest
@@ -13,11 +13,12 @@ from prometheus_client import generate_latest
 from omni_rollout.api.failure import SamplingError
 from omni_rollout.base.errors import InputError, RolloutError
 from omni_rollout.base.loop import LoopOwner, LoopThread, twins
-from omni_rollout.base.validation import read_integer
+from omni_rollout.base.validation import as_dict, read_integer
 from omni_rollout.pool.metrics import Metrics
 from omni_rollout.pool.options import RetryPolicy, SamplerOptions
 from omni_rollout.pool.request import PoolRequest, RequestDefaults
 from omni_rollout.pool.retries import Transport
+from omni_rollout.pool.selection import FEW_STEPS, Choose, Score, Selection, best_and_worst
 from omni_rollout.pool.tracker import Outcome, RequestTracker
 from omni_rollout.weights.report import SyncReport
 
@@ -62,6 +63,24 @@ class Sampler(LoopOwner, abc.ABC):
     async def _generate_groups(self, requests: Requests, return_exceptions: bool = False) -> list[Any]:
         """A list of `n` samples for each request, in order. A group's seeds count up from its seed."""
         return await self._gather(requests, True, return_exceptions)
+
+    async def _generate_selected(
+        self,
+        requests: Requests,
+        score: Score,
+        choose: Choose = best_and_worst,
+        preview: Mapping[str, Any] = FEW_STEPS,
+        return_exceptions: bool = False,
+    ) -> list[Any]:
+        """For each request, preview `n` seeds, and sample in full those that `choose(score(index, previews))` lists."""
+        selection = Selection(score, choose, as_dict(preview, "preview"), self._run)
+
+        async def run(index: int, request: PoolRequest | InputError) -> Outcome:
+            return await (
+                self._run(index, request) if isinstance(request, InputError) else selection.finish(index, request)
+            )
+
+        return await self._gather(requests, True, return_exceptions, run)
 
     async def _update_weights(
         self, weights: Any, peft_config: Any = None, version: int | None = None, component: str | None = None
@@ -111,6 +130,7 @@ class Sampler(LoopOwner, abc.ABC):
 
     generate, generate_async = twins(_generate)
     generate_groups, generate_groups_async = twins(_generate_groups)
+    generate_selected, generate_selected_async = twins(_generate_selected)
     update_weights, update_weights_async = twins(_update_weights)
     remove_lora, remove_lora_async = twins(_remove_lora)
     cancel, cancel_async = twins(_cancel)
@@ -141,7 +161,13 @@ class Sampler(LoopOwner, abc.ABC):
                 yield self._streamed(*window.take(done))
         await asyncio.wrap_future(self._thread.submit(self._report()))
 
-    async def _gather(self, requests: Requests, grouped: bool, return_exceptions: bool) -> list[Any]:
+    async def _gather(
+        self,
+        requests: Requests,
+        grouped: bool,
+        return_exceptions: bool,
+        run: Callable[..., Awaitable[Outcome]] | None = None,
+    ) -> list[Any]:
         if isinstance(requests, Mapping | str) or not isinstance(requests, Iterable):
             raise InputError(f"must be a list of requests, not a {type(requests).__name__}", "requests")
         await self._admit()
@@ -149,7 +175,7 @@ class Sampler(LoopOwner, abc.ABC):
             # Off this loop, since a generator may itself call `tokenize`.
             requests = await asyncio.to_thread(list, requests)
         read = [self._read(request, grouped) for request in requests]
-        outcomes = await asyncio.gather(*(self._run(index, request) for index, request in enumerate(read)))
+        outcomes = await asyncio.gather(*((run or self._run)(index, request) for index, request in enumerate(read)))
         await self._report()
         results = [outcome.samples if grouped else outcome.samples[0] for outcome in outcomes]
         if return_exceptions:
