@@ -10,6 +10,7 @@ import torch
 from omni_rollout.base.devices import default_device
 from omni_rollout.base.errors import EngineError
 from omni_rollout.base.media import to_uint8
+from omni_rollout.bench.adapter import add_adapter
 from omni_rollout.bench.meter import PeakMemory, bytes_in
 from omni_rollout.bench.work import NEGATIVE_PROMPT, Work
 from omni_rollout.pipelines.reference import PASSED_ON, load_diffusers, run_diffusers
@@ -24,6 +25,9 @@ class DiffusersLoop(PeakMemory):
         self.work = work
         self.device = default_device()
         self.pipeline = load_diffusers(open_family(work.model), getattr(torch, work.dtype), self.device)
+        for name, module in self.pipeline.components.items():
+            if work.lora and name.startswith("transformer") and module is not None:
+                add_adapter(module)
 
     def run(self) -> tuple[float, int]:
         work, started = self.work, time.perf_counter()
@@ -44,7 +48,7 @@ class DiffusersLoop(PeakMemory):
 
 
 class StockPipeline(PeakMemory):
-    """vllm-omni's own pipeline, which returns pictures only."""
+    """vllm-omni's own pipeline, which returns pictures only. It is spared the LoRA."""
 
     async def start(self, work: Work, step_execution: bool) -> None:
         from vllm_omni.entrypoints.async_omni import AsyncOmni

@@ -11,16 +11,17 @@ from typing import Any
 
 import psutil
 import ray
+import torch
 
+from omni_rollout.bench.adapter import add_adapter
 from omni_rollout.bench.meter import bytes_in
 from omni_rollout.bench.work import NEGATIVE_PROMPT, Work
+from omni_rollout.pipelines.registry import open_family
 from omni_rollout.server.actor import MAX_CONCURRENCY, RolloutServer
+from omni_rollout.weights.push import push_weights
 
 TimedRun = Callable[[], tuple[float, int]]
 """Does the work once, and gives the seconds that it took and the bytes that it returned."""
-
-TAIL_STEPS = 2
-SHARED_WINDOW_START = 2
 
 
 @dataclass(frozen=True)
@@ -68,68 +69,58 @@ def baseline(name: str, kind: type, *arguments: Any) -> Contender:
     return Contender(name, actor, lambda: ray.get(actor.run.remote()))
 
 
-def launch_ours(work: Work) -> Any:
+def launch_ours(work: Work, **options: Any) -> Any:
     kwargs = {
-        "omni_rollout": {"pixel_dtype": "uint8", "threads": work.threads},
+        "omni_rollout": {"pixel_dtype": "uint8", "threads": work.threads, **options},
         "vllm_omni": {"worker_extension_cls": "omni_rollout.bench.limit.BenchExtension"},
     }
     config = {"dtype": work.dtype, "enforce_eager": work.enforce_eager, "engine_kwargs": kwargs}
     actor = _actor(RolloutServer, max_concurrency=MAX_CONCURRENCY).remote(config, {"path": work.model})
     ray.get(actor.launch_server.remote())
+    family = open_family(work.model)
+    for part in filter(family.checkpoint.has, family.transformer_parts if work.lora else ()):
+        add_adapter(module := family.checkpoint.load(part, dtype=getattr(torch, work.dtype)))
+        push_weights(actor, module, component=part)
     return actor
 
 
 class Ours:
-    def __init__(self, work: Work) -> None:
-        self.work, self.actor = work, launch_ours(work)
+    def __init__(self, work: Work, **options: Any) -> None:
+        self.work, self.actor = work, launch_ours(work, **options)
         self.prompts = ray.get(
             [self.actor.tokenize.remote(text, NEGATIVE_PROMPT, work.images) for text in work.prompts]
         )
-        self.batch_size = self._best_batch_size()
         ray.get(self.actor.sleep.remote())
 
-    def contenders(self) -> list[Contender]:
-        settings = self.work.settings
-        window = (SHARED_WINDOW_START, SHARED_WINDOW_START + (settings.sde_window_size or 1))
-        shared = {"share_start": True, "sde_window_size": window[1] - window[0], "sde_window_range": window}
-        runs: list[tuple[str, TimedRun, bool]] = [
-            ("omni-rollout, separate calls", self._separately, True),
-            ("omni-rollout, generate_group", self._in_groups, True),
-            (f"forward passes alone, batch {self.batch_size}", self._limit, True),
-        ]
-        if window[1] + TAIL_STEPS <= settings.num_inference_steps:
-            runs += [
-                ("omni-rollout, share_start", lambda: self._separately(**shared), False),
-                (
-                    "omni-rollout, share_start, short tail",
-                    lambda: self._separately(**shared, tail_steps=TAIL_STEPS),
-                    False,
-                ),
-            ]
-        return [Contender(name, self.actor, run, same_samples, in_worker=True) for name, run, same_samples in runs]
+    def contender(self, name: str, run: TimedRun, same_samples: bool = True) -> Contender:
+        return Contender(name, self.actor, run, same_samples, in_worker=True)
 
-    def _requests(self, **changes: Any) -> list[dict[str, Any]]:
+    def requests(self, **changes: Any) -> list[dict[str, Any]]:
+        """One for each prompt."""
         sampling = self.work.settings.model_dump() | changes
         return [prompt | {"sampling_params": sampling, "request_id": uuid.uuid4().hex} for prompt in self.prompts]
 
-    def _separately(self, **changes: Any) -> tuple[float, int]:
-        groups = zip(*(self._requests(**changes, seed=seed) for seed in range(self.work.n)), strict=True)
-        return _timed(lambda: [self.actor.generate.remote(**request) for group in groups for request in group])
+    def submit_separately(self, n: int | None = None, **changes: Any) -> list[Any]:
+        groups = zip(*(self.requests(**changes, seed=seed) for seed in range(n or self.work.n)), strict=True)
+        return [self.actor.generate.remote(**request) for group in groups for request in group]
 
-    def _in_groups(self) -> tuple[float, int]:
-        requests = self._requests(seed=0)
+    def separately(self, n: int | None = None, **changes: Any) -> tuple[float, int]:
+        return _timed(lambda: self.submit_separately(n, **changes))
+
+    def in_groups(self, **changes: Any) -> tuple[float, int]:
+        requests = self.requests(seed=0, **changes)
         return _timed(lambda: [self.actor.generate_group.remote(**request, n=self.work.n) for request in requests])
 
-    def _limit(self) -> tuple[float, int]:
-        return self._forward_passes(self.work.settings.num_inference_steps, self.batch_size), 0
+    def forward_passes_alone(self) -> Contender:
+        sizes = sorted({min(2**power, self.work.n) for power in range(self.work.n.bit_length() + 1)})
+        with awake(self.actor):
+            best = min(sizes, key=lambda size: min(self._forward_passes(1, size) for _ in range(2)))
+        steps = self.work.settings.num_inference_steps
+        return self.contender(f"forward passes alone, batch {best}", lambda: (self._forward_passes(steps, best), 0))
 
     def _forward_passes(self, steps: int, batch_size: int) -> float:
-        arguments = self._requests(), self.work.n, steps, batch_size
+        arguments = self.requests(), self.work.n, steps, batch_size
         return ray.get(self.actor.collective_rpc.remote("time_forward_passes", args=arguments))[0]
-
-    def _best_batch_size(self) -> int:
-        sizes = sorted({min(2**power, self.work.n) for power in range(self.work.n.bit_length() + 1)})
-        return min(sizes, key=lambda size: min(self._forward_passes(1, size) for _ in range(3)))
 
 
 def _actor(kind: type, **options: Any) -> Any:

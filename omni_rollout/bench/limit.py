@@ -1,6 +1,7 @@
-"""The worker extension that times the engine's transformer alone."""
+"""The worker extension for what the benchmarks ask of a worker."""
 
 import time
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,12 +9,16 @@ from vllm_omni.diffusion.forward_context import set_forward_context
 
 from omni_rollout.api.request import Request
 from omni_rollout.bench.meter import PeakMemory
+from omni_rollout.diffusion.denoiser import PASSES_IN_A_STEP
 from omni_rollout.diffusion.extension import DiffusionExtension
 from omni_rollout.pipelines.family import Batch
 from omni_rollout.pipelines.requests import read_prompts
 
 
 class BenchExtension(DiffusionExtension, PeakMemory):
+    def step_all_together(self, together: bool) -> None:
+        self.model_runner.pipeline.denoiser.passes_in_a_step = PASSES_IN_A_STEP * (1000 if together else 1)
+
     @torch.inference_mode()
     def time_forward_passes(self, requests: list[dict[str, Any]], n: int, steps: int, batch_size: int) -> float:
         """The seconds that `steps` steps of `n` samples of each request spend in the transformer."""
@@ -27,7 +32,14 @@ class BenchExtension(DiffusionExtension, PeakMemory):
                         rows, *family.latent_shape(settings), dtype=family.dtype, device=family.device
                     )
                     timesteps = torch.full((rows,), 500.0, device=family.device)
-                    passes.append((latents, timesteps, Batch.stack([conditioning] * rows, prompt), settings))
+                    passes.append(
+                        (
+                            latents,
+                            timesteps,
+                            replace(Batch.stack([conditioning] * rows, prompt), prompts=[prompt]),
+                            settings,
+                        )
+                    )
         with set_forward_context(vllm_config=self.model_runner.vllm_config, omni_diffusion_config=self.od_config):
             started = _now()
             for arguments in passes * steps:

@@ -1,14 +1,15 @@
 """How far a trainer's log-probs are from the engine's in each dtype, and how often the replay check is wrong."""
 
+import operator
 import statistics
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from omni_rollout.api.outputs import DiffusionOutput, Replay
+from omni_rollout.api.outputs import Replay
 from omni_rollout.bench.adapter import add_adapter, nudge
 from omni_rollout.bench.work import NEGATIVE_PROMPT, Work
 from omni_rollout.diffusion.log_probs import compute_log_probs
@@ -16,7 +17,7 @@ from omni_rollout.diffusion.replay import ReplayCheck
 from omni_rollout.sampling.settings import SdeType
 from omni_rollout.server.blocking import BlockingServer
 
-Groups = list[tuple[dict[str, Any], list[DiffusionOutput]]]
+Groups = list[tuple[dict[str, Any], list[Any]]]
 WEIGHTS_OFF_BY = 0.02
 A_STEP_OF_TRAINING = 0.05
 """How far an adapter moves from one version to the next, as a share of its size."""
@@ -26,7 +27,7 @@ def measure(work: Work) -> dict[str, Any]:
     rows = [_row(replace(work, dtype=dtype)) for dtype in ("float32", "float16", "bfloat16")]
     note = (
         f"The check should pass each sample, and fail each of its replays under {len(FAULTS)} wrong sets of weights: "
-        f"{', '.join(FAULTS)}. `unsigned` leaves the fingerprint out, as in an output of the first release."
+        f"{', '.join(FAULTS)}. The last column has the misses of each for outputs of the first release."
     )
     return {**work.description, "rows": rows, "notes": [note]}
 
@@ -36,7 +37,7 @@ def _row(work: Work) -> dict[str, Any]:
     on_the_host = _trainers_copy(work, "cpu").transformers
     usual, exact = _roll_out(work, on_the_host, None), _roll_out(work, on_the_host, work.n)
     check = _trainers_copy(work)
-    right = list(_replays(check, usual))
+    right = _replays(check, usual)
     row = {
         "dtype": work.dtype,
         "samples": len(right),
@@ -52,9 +53,13 @@ def _row(work: Work) -> dict[str, Any]:
         check = _trainers_copy(work)
         for module in check.transformers.values():
             fault(module)
-        missed += sum(replay.ok for replay in _replays(check, usual))
-        unsigned.append(str(sum(replay.ok for replay in _replays(check, usual, weights_fingerprint=None))))
-    return row | {"missed": missed, "missed_unsigned": " ".join(unsigned)}
+        wrong = _replays(check, usual)
+        missed += sum(replay.ok for replay in wrong)
+        within = (
+            all(map(operator.le, x.gaps + x.velocity_errors, x.tolerances + x.velocity_tolerances)) for x in wrong
+        )
+        unsigned.append(str(sum(within)))
+    return row | {"missed": missed, "without_fingerprint": " ".join(unsigned)}
 
 
 def _trainers_copy(work: Work, device: str | None = None) -> ReplayCheck:
@@ -80,9 +85,8 @@ def _roll_out(work: Work, transformers: Mapping[str, Any], exact_batch: int | No
     return groups
 
 
-def _replays(check: ReplayCheck, groups: Groups, **changes: Any) -> Iterator[Replay]:
-    for request, samples in groups:
-        yield from (check(replace(x, extra_fields=x.extra_fields | changes), **request) for x in samples)
+def _replays(check: ReplayCheck, groups: Groups) -> list[Replay]:
+    return [check(sample, **request) for request, samples in groups for sample in samples]
 
 
 @torch.no_grad()

@@ -11,27 +11,41 @@ from omni_rollout.bench.contenders import Contender, Ours, alone, awake, baselin
 from omni_rollout.bench.work import Work
 
 
-def measure(work: Work, repeats: int, stock: bool = True) -> dict[str, Any]:
+def measure(work: Work, repeats: int, stock: bool, limit: bool) -> dict[str, Any]:
     ours = Ours(work)
-    notes: list[str] = []
-    contenders = [baseline("diffusers loop", DiffusersLoop, work), *ours.contenders()]
-    # One turn warms an actor up for all of its contenders.
-    for contender in contenders[:2]:
-        _turn(contender)
-    if stock:
-        modes, notes = _better_stock_mode(work)
-        contenders[1:1] = modes
+    contenders = [
+        baseline("diffusers loop", DiffusersLoop, work),
+        ours.contender("omni-rollout, separate calls", ours.separately),
+    ]
+    if limit:
+        contenders += [ours.contender("omni-rollout, generate_group", ours.in_groups), ours.forward_passes_alone()]
+    modes, notes = _better_stock_mode(work) if stock else ([], [])
+    contenders[1:1] = modes
+    return {**work.description, "rows": race(contenders, repeats), "notes": notes}
 
+
+def measure_exact(work: Work, repeats: int) -> dict[str, Any]:
+    """A micro-batch is a group, as in the Qwen-Image recipe."""
+    modes = {"the default": Ours(work), f"exact_batch={work.n}": Ours(work, exact_batch=work.n)}
+    return {**work.description, "rows": race([x.contender(name, x.separately) for name, x in modes.items()], repeats)}
+
+
+def race(contenders: list[Contender], repeats: int) -> list[dict[str, Any]]:
+    """Each speed is against the first contender's."""
+    # One turn warms an actor up for all of its contenders.
+    for contender in {each.process: each for each in reversed(contenders)}.values():
+        with alone(contender, contenders):
+            _turn(contender)
     turns = defaultdict(list)
     for round_number in range(repeats):
         # Rotated, so that nobody always follows the same neighbour.
-        first = round_number % len(contenders)
-        for contender in contenders[first:] + contenders[:first]:
+        start = round_number % len(contenders)
+        for contender in contenders[start:] + contenders[:start]:
             with alone(contender, contenders):
                 turns[contender.name].append(_turn(contender))
-    ray.get(ours.actor.shutdown.remote())
+    ray.get([actor.shutdown.remote() for actor in {each.actor for each in contenders if each.in_worker}])
 
-    diffusers = statistics.median(seconds for seconds, _, _ in turns[contenders[0].name])
+    reference = statistics.median(seconds for seconds, _, _ in turns[contenders[0].name])
     rows = []
     for contender in contenders:
         seconds, returned, peaks = zip(*turns[contender.name], strict=True)
@@ -42,12 +56,12 @@ def measure(work: Work, repeats: int, stock: bool = True) -> dict[str, Any]:
                 "median_s": statistics.median(seconds),
                 "min_s": min(seconds),
                 "max_s": max(seconds),
-                "speedup": diffusers / statistics.median(seconds),
+                "speedup": reference / statistics.median(seconds),
                 "peak_mib": max(peaks) // 2**20,
                 "returned_kib": returned[0] // 2**10,
             }
         )
-    return {**work.description, "rows": rows, "notes": notes}
+    return rows
 
 
 def _turn(contender: Contender) -> tuple[float, int, int]:

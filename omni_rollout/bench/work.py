@@ -26,6 +26,7 @@ class Work:
     images: list[Image.Image]
     n: int
     threads: int
+    lora: bool = False
 
     @classmethod
     def make(cls, model: str, sampling: dict[str, Any], prompt_count: int, **rest: Any) -> "Work":
@@ -38,5 +39,11 @@ class Work:
 
     @property
     def description(self) -> dict[str, Any]:
-        about = {"model": self.model, "dtype": self.dtype, "threads": self.threads, "prompts": len(self.prompts)}
+        about = {
+            "model": self.model,
+            "dtype": self.dtype,
+            "threads": self.threads,
+            "lora": self.lora,
+            "prompts": len(self.prompts),
+        }
         return about | {"n": self.n, "settings": self.settings.model_dump(exclude={"seed"})}

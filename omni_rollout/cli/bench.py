@@ -4,6 +4,8 @@ import enum
 import json
 import pkgutil
 import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -30,26 +32,46 @@ GPU_SIDES = {"height": 512, "width": 512}
 
 class Suite(enum.StrEnum):
     ROLLOUTS = "rollouts"
+    HOST = "host"
+    COUNTS = "counts"
+    FLOW = "flow"
+    SAVINGS = "savings"
+    EXACT = "exact"
     PRECISION = "precision"
+    SYNC = "sync"
     REPLICAS = "replicas"
     TOKENS = "tokens"
-    SYNC = "sync"
 
 
-OTHER_SUITES = {Suite.REPLICAS: ("replicas", "qwen-image"), Suite.TOKENS: ("token_overhead", "qwen-vl")}
+@dataclass(frozen=True)
+class Defaults:
+    family: str = "qwen-image"
+    prompts: int = 2
+    n: int = 8
+    overrides: Sequence[str] = ()
+    is_tiny: bool = False
+
+
+DEFAULTS = {
+    Suite.HOST: Defaults("sd3", 1, 256, ("height=16", "width=16"), True),
+    Suite.FLOW: Defaults(prompts=16, n=16),
+    Suite.EXACT: Defaults(n=16, overrides=("dtype=bfloat16",)),
+    Suite.TOKENS: Defaults("qwen-vl"),
+}
+OF_FIXED_WORK = {Suite.REPLICAS: "replicas", Suite.TOKENS: "token_overhead", Suite.COUNTS: "counts"}
 
 
 def bench(
     overrides: Overrides = None,
-    suite: Annotated[
-        Suite, typer.Option(help="Against other engines; replay gaps; replicas' scaling; token overhead; weight sync.")
-    ] = Suite.ROLLOUTS,
+    suite: Annotated[Suite, typer.Option(help="What to measure: docs/performance.md describes each.")] = Suite.ROLLOUTS,
     model: Annotated[str | None, typer.Option(help="A checkpoint: a small random one by default.")] = None,
     family: Annotated[str | None, typer.Option(help="Of that random checkpoint, as in tiny-model.")] = None,
-    prompts: Annotated[int, typer.Option(min=1, help="How many prompts.")] = 2,
-    n: Annotated[int, typer.Option("-n", min=1, help="Samples of each prompt.")] = 8,
+    prompts: Annotated[int | None, typer.Option(min=1, help="How many prompts: 2 in most suites.")] = None,
+    n: Annotated[int | None, typer.Option("-n", min=1, help="Samples of each prompt: 8 in most suites.")] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Timed rounds, after the warm-up.")] = 5,
-    stock: Annotated[bool, typer.Option(help="Include vllm-omni's stock pipeline.")] = True,
+    lora: Annotated[bool, typer.Option(help="Give both sides a LoRA of rank 64 on every block.")] = True,
+    stock: Annotated[bool, typer.Option(help="Include vllm-omni's stock pipeline, which gets no LoRA.")] = True,
+    limit: Annotated[bool, typer.Option(help="Include generate_group, and the bare transformer.")] = True,
     out: Annotated[Path | None, typer.Option("--json", help="Also write the results to this file.")] = None,
     verbose: Verbose = False,
 ) -> None:
@@ -62,37 +84,42 @@ def bench(
     from omni_rollout.api.config import ServerConfig
     from omni_rollout.base.devices import default_device, default_dtype
     from omni_rollout.base.errors import InputError
-    from omni_rollout.bench import precision, rollouts, sync
+    from omni_rollout.bench import flow, precision, rollouts, savings, sync
     from omni_rollout.bench.work import Work
     from omni_rollout.cli.ray_setup import ray_cluster
     from omni_rollout.files.recipes import load_recipe
     from omni_rollout.tiny.build import build_tiny_model
-    from omni_rollout.tiny.size import BENCHMARK, GPU_BENCHMARK
+    from omni_rollout.tiny.size import BENCHMARK, GPU_BENCHMARK, TINY
 
-    if overrides and suite in OTHER_SUITES:
+    if overrides and suite in OF_FIXED_WORK:
         raise InputError(f"the {suite} suite has fixed work, and takes no settings", overrides[0])
-    recipe = load_recipe(None, [f"dtype={default_dtype()}", *(overrides or ())])
-    module, default_family = OTHER_SUITES.get(suite, (None, "qwen-image"))
+    usual, module = DEFAULTS.get(suite, Defaults()), OF_FIXED_WORK.get(suite)
+    recipe = load_recipe(None, [f"dtype={default_dtype()}", *usual.overrides, *(overrides or ())])
     size, sides = (GPU_BENCHMARK, GPU_SIDES) if torch.accelerator.is_available() and not module else (BENCHMARK, {})
     with tempfile.TemporaryDirectory(prefix="omni-rollout-bench-") as scratch, ray_cluster(2, None, verbose):
-        given, model = model, model or str(build_tiny_model(family or default_family, Path(scratch), size))
+        folder = model or str(build_tiny_model(family or usual.family, Path(scratch), TINY if usual.is_tiny else size))
         if module:
-            result = pkgutil.resolve_name(f"omni_rollout.bench.{module}:measure")(model, repeats)
+            result = pkgutil.resolve_name(f"omni_rollout.bench.{module}:measure")(folder, repeats)
         else:
-            config = ServerConfig.read(recipe["rollout"], {**recipe["model"], "path": model})
+            config = ServerConfig.read(recipe["rollout"], {**recipe["model"], "path": folder})
             work = Work.make(
-                model,
+                folder,
                 SCALED_RECIPE | sides | config.sampling_defaults,
-                prompts,
-                n=n,
+                prompts or usual.prompts,
+                n=n or usual.n,
                 dtype=config.rollout.dtype,
                 enforce_eager=config.rollout.enforce_eager,
                 threads=config.options.threads or get_num_cpus(),
+                lora=lora and suite not in (Suite.SYNC, Suite.HOST),
             )
             suites = {
-                Suite.ROLLOUTS: lambda: rollouts.measure(work, repeats, stock),
+                Suite.ROLLOUTS: lambda: rollouts.measure(work, repeats, stock, limit),
+                Suite.HOST: lambda: rollouts.measure(work, repeats, stock=False, limit=limit),
+                Suite.FLOW: lambda: flow.measure(work, repeats),
+                Suite.SAVINGS: lambda: savings.measure(work, repeats),
+                Suite.EXACT: lambda: rollouts.measure_exact(work, repeats),
                 Suite.PRECISION: lambda: precision.measure(work),
-                Suite.SYNC: lambda: sync.measure(work, repeats, given),
+                Suite.SYNC: lambda: sync.measure(work, repeats, model),
             }
             result = suites[suite]()
     result = {"device": str(default_device()), "repeats": repeats, **result}

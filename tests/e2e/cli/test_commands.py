@@ -205,5 +205,5 @@ def test_the_benchmark_times_every_contender(tiny_qwen, tmp_path):
     ]
     subprocess.run([*COMMAND, "bench", *arguments], check=True)
     rows = json.loads((tmp_path / "out.json").read_text())["rows"]
-    assert len(rows) == 7
+    assert len(rows) == 5
     assert all(row["median_s"] > 0 and row["peak_mib"] > 0 for row in rows)
