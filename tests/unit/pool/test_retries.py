@@ -62,7 +62,7 @@ def test_a_failing_group_is_halved_until_the_bad_sample_stands_alone():
     error = pickle.loads(pickle.dumps(raised.value))
     assert list(map(seeds, error.samples)) == [[100, 101], [0, 1, 2, 3, 4, None, 6, 7]]
     [failure] = error.failures
-    assert (failure.index, failure.request_id, failure.missing, failure.attempts) == (1, "x", 1, 3)
+    assert (failure.index, failure.request_id, failure.missing, failure.attempts) == (1, "x", 1, 6)
     assert (failure.status, len(failure.prompt_hash)) == ("engine_error", 24)
     assert error.context == {
         "model": "a/model",
