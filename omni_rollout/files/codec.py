@@ -58,7 +58,10 @@ class Packer:
     def add_image(self, name: str, image: Image.Image, **options: Any) -> str:
         data = io.BytesIO()
         image.save(data, name.rpartition(".")[2], **options)
-        self._files[name] = data.getvalue()
+        return self.add_file(name, data.getvalue())
+
+    def add_file(self, name: str, data: bytes) -> str:
+        self._files[name] = data
         return name
 
     def checksums(self) -> dict[str, str]:
@@ -96,12 +99,15 @@ class Unpacker:
         return tagged_json.decode(value, readers)
 
     def image(self, name: str) -> Image.Image:
+        return Image.open(io.BytesIO(self.file(name)))
+
+    def file(self, name: str) -> bytes:
         if Path(name).name != name:
             raise ValueError(f"{name!r} is not in the group's folder")
         data = (self._folder / name).read_bytes()
         if hashlib.sha256(data).hexdigest() != self._checksums[name]:
             raise ValueError(f"{name} does not match its checksum")
-        return Image.open(io.BytesIO(data))
+        return data
 
     def _pixels(self, name: str) -> torch.Tensor:
         return torch.from_numpy(numpy.atleast_3d(numpy.array(self.image(name)))).permute(2, 0, 1).contiguous()

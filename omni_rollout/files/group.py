@@ -14,6 +14,7 @@ from omni_rollout.api.token_output import TokenOutput
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.media import to_image, to_uint8
 from omni_rollout.files.codec import Packer, Unpacker, json_bytes
+from omni_rollout.files.movies import mp4_bytes
 from omni_rollout.files.rows import PromptRow
 
 RECORD = "group.json"
@@ -70,7 +71,11 @@ def _pack_sample(packer: Packer, sample: DiffusionOutput | TokenOutput, number: 
         return record | {"kind": "image", "output": stored, "picture": picture}
     # WebP is for watching. It is lossy and merges equal frames, so the tensor is kept too.
     first, *rest = map(to_image, pixels)
-    duration = max(1, round(1000 / (sample.settings.get("frame_rate") or 24)))
+    frame_rate, fields = sample.settings.get("frame_rate") or 24, sample.extra_fields
+    if fields.keys() >= {"audio", "audio_sample_rate"}:
+        movie = mp4_bytes(pixels, frame_rate, fields["audio"], fields["audio_sample_rate"])
+        record["movie"] = packer.add_file(f"{name}.mp4", movie)
+    duration = max(1, round(1000 / frame_rate))
     picture = packer.add_image(f"{name}.webp", first, save_all=True, append_images=rest, duration=duration, quality=90)
     return record | {"kind": "video", "output": packer.encode(output, field), "picture": picture}
 

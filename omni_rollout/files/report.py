@@ -22,6 +22,8 @@ SAMPLES_PER_PAGE = 96
 # (up to this many samples, a thumbnail's longer side, a video thumbnail's frames): these bound the page's size.
 _THUMBNAILS = ((256, 384, 32), (2000, 224, 8), (math.inf, 128, 1))
 _STEPS_SHOWN = 64
+MOVIE_BYTES = 2**26
+"""Each sample has an equal share of this for a movie in the page. A larger one is played from its file."""
 
 
 @dataclass
@@ -54,7 +56,7 @@ def write_report(path: str | Path) -> Path:
         totals=totals,
         group_count=len(folders),
         samples_per_page=SAMPLES_PER_PAGE,
-        groups=(_group_view(folder, side, frames) for folder in folders),
+        groups=(_group_view(folder, side, frames, MOVIE_BYTES // totals.kinds.total()) for folder in folders),
     )
     unfinished = rollouts.path / f".{REPORT}.part"
     try:
@@ -81,14 +83,18 @@ def _count(folders: Iterable[Path]) -> _Totals:
     return totals
 
 
-def _group_view(folder: Path, side: int, frames: int) -> dict[str, Any]:
+def _group_view(folder: Path, side: int, frames: int, movie_bytes: int) -> dict[str, Any]:
     with open_group(folder) as (record, unpacker):
 
-        def picture(name: str) -> dict[str, Any]:
-            return {
-                "href": f"{folder.parent.name}/{folder.name}/{name}",
-                **_thumbnail(unpacker.image(name), side, frames),
-            }
+        def href(name: str) -> str:
+            return f"{folder.parent.name}/{folder.name}/{name}"
+
+        def picture(name: str, most_frames: int = frames) -> dict[str, Any]:
+            return {"href": href(name), **_thumbnail(unpacker.image(name), side, most_frames)}
+
+        def movie(name: str) -> str:
+            data = unpacker.file(name)
+            return href(name) if len(data) > movie_bytes else f"data:video/mp4;base64,{base64.b64encode(data).decode()}"
 
         gaps = unpacker.decode(record["gaps"]) or [[] for _ in record["samples"]]
         samples = [_sample_view(*pair, unpacker) for pair in zip(record["samples"], gaps, strict=True)]
@@ -97,7 +103,8 @@ def _group_view(folder: Path, side: int, frames: int) -> dict[str, Any]:
         checks = unpacker.decode(record.get("checks")) or [None] * len(samples)
         for view, sample, check in zip(samples, record["samples"], checks, strict=True):
             view["check"] = check
-            view["picture"] = sample["picture"] and picture(sample["picture"])
+            view["movie"] = sample.get("movie") and movie(sample["movie"])
+            view["picture"] = sample["picture"] and picture(sample["picture"], 1 if view["movie"] else frames)
             view["settings"] = {key: text for key, text in view["settings"].items() if key not in shared}
         row = record["row"]
         return {

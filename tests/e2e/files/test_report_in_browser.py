@@ -12,6 +12,7 @@ from omni_rollout.api.token_output import TokenOutput
 from omni_rollout.files.folder import FolderWriter, Group, group_path
 from omni_rollout.files.prompts import PromptRow
 from omni_rollout.files.report import SAMPLES_PER_PAGE, write_report
+from tests.unit.files.test_movies import humming
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "folder_v1"
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -50,6 +51,22 @@ def test_the_page_stands_alone(page, report, tmp_path):
     expect(page.locator(".text")).to_have_text("hi")
     page.get_by_text("Sample 0").first.click()
     expect(page.locator("figure").get_by_text(str(2**64 - 1))).to_be_visible()
+
+
+@pytest.mark.parametrize("room", [2**20, 0], ids=["in the page", "beside it"])
+def test_a_movie_plays_with_its_sound(page, tmp_path, monkeypatch, room):
+    monkeypatch.setattr("omni_rollout.files.report.MOVIE_BYTES", room)
+    with FolderWriter(tmp_path, {}) as writer:
+        writer.write(Group(0, PromptRow("a hum"), {}, [humming()]))
+    page.goto(write_report(tmp_path).as_uri())
+    video = page.get_by_label("Sample 0")
+    assert video.get_attribute("src").startswith("data:" if room else "groups/")
+    page.get_by_text("a hum").click()
+    video.evaluate("""async (video) => {
+        await video.play();
+        while (video.currentTime < 0.3) await new Promise((wake) => setTimeout(wake, 20));
+    }""")
+    assert video.evaluate("(video) => [video.videoWidth, video.webkitAudioDecodedByteCount > 0]") == [64, True]
 
 
 def test_a_thumbnail_opens_its_file(page, report):
