@@ -1,5 +1,6 @@
 """The tests that every model family passes, through the real engine. docs/families.md shows how to reuse them."""
 
+import itertools
 import time
 import uuid
 from collections.abc import Iterator
@@ -12,12 +13,17 @@ from peft import LoraConfig, get_peft_model_state_dict
 from PIL import Image
 from torch.testing import assert_close
 
+from omni_rollout.api.outputs import transitions_of
 from omni_rollout.base.devices import default_device
 from omni_rollout.base.errors import InputError
 from omni_rollout.diffusion.log_probs import compute_log_probs
 from omni_rollout.diffusion.replay import ReplayCheck
-from omni_rollout.pipelines.reference import load_diffusers, run_diffusers
+from omni_rollout.pipelines.checkpoint import Checkpoint
+from omni_rollout.pipelines.reference import reference_class
+from omni_rollout.pipelines.reference.base import Reference
 from omni_rollout.pipelines.registry import open_family
+from omni_rollout.sampling.noise import keyed_noise
+from omni_rollout.sampling.plan import noise_key
 from omni_rollout.server.blocking import BlockingServer
 
 PROMPT, OTHER_PROMPT, NEGATIVE = "a red fox", "two boats on a calm lake", "blurry"
@@ -29,7 +35,8 @@ class FamilyConformance:
 
     settings: ClassVar[dict[str, Any]] = {}
     """Laid over a small request's."""
-    guidance_key = "guidance_scale"
+    guidance_key: str | None = "guidance_scale"
+    """None for a model that takes no guidance."""
     image_count = 0
 
     @pytest.fixture(scope="class")
@@ -42,13 +49,20 @@ class FamilyConformance:
     def check(self, checkpoint: Path) -> ReplayCheck:
         return ReplayCheck(checkpoint)
 
+    @pytest.fixture
+    def reference(self, checkpoint: Path) -> Reference:
+        """Override it where diffusers' pipeline lays its latents out in another way than the family does."""
+        opened = Checkpoint(checkpoint)
+        return reference_class(opened.architecture)(opened, torch.float32, default_device())
+
     def images(self) -> list[Image.Image]:
-        noise = torch.randint(256, (self.image_count, 60, 90, 3), generator=torch.Generator().manual_seed(0))
+        noise = torch.randint(256, (self.image_count, 70, 100, 3), generator=torch.Generator().manual_seed(0))
         return [Image.fromarray(pixels.to(torch.uint8).numpy()) for pixels in noise]
 
     def request(self, server: BlockingServer, prompt: str = PROMPT, guided: bool = True, **settings: Any) -> Any:
         small = {"height": 64, "width": 96, "num_inference_steps": 5, "max_sequence_length": 64, "seed": 1}
-        small |= {"condition_pixels": 64 * 64, "logprobs": True, self.guidance_key: 3 if guided else 1}
+        small |= {"condition_pixels": 64 * 64, "logprobs": True}
+        small |= {self.guidance_key: 3 if guided else 1} if self.guidance_key else {}
         return server.tokenize(prompt, NEGATIVE if guided else None, self.images()) | {
             "sampling_params": small | self.settings | settings,
             "request_id": uuid.uuid4().hex,
@@ -70,21 +84,44 @@ class FamilyConformance:
             log_probs = [compute_log_probs(checkpoint, check.transformers, samples, step).cpu() for step in range(3)]
             assert_close(torch.stack(log_probs, 1), torch.stack([x.log_probs for x in samples]), atol=1e-6, rtol=0)
 
-    def test_without_noise_the_result_is_diffusers(self, checkpoint: Path, server: BlockingServer) -> None:
-        request = self.request(server, noise_level=0, logprobs=False, condition_pixels=None)
-        output = server.generate(**request)
-        family, device = open_family(checkpoint), default_device()
-        pipeline, settings = load_diffusers(family, torch.float32, device), family.read_settings(output.settings)
-        first = output.extra_fields["all_latents"][:1].to(device)
-        expected = run_diffusers(pipeline, settings, PROMPT, NEGATIVE, self.images(), first)
-        assert_close(output.diffusion_output, expected[0].cpu(), atol=2e-4, rtol=0)
-        assert torch.equal(output.extra_fields["all_timesteps"], pipeline.scheduler.timesteps[:-1].cpu())
+    def test_without_noise_the_result_is_diffusers(self, server: BlockingServer, reference: Reference) -> None:
+        output = server.generate(**self.request(server, noise_level=0, logprobs=False, condition_pixels=None))
+        fields = output.extra_fields
+        pixels, audio = reference.run(output.settings, PROMPT, NEGATIVE, self.images(), fields["all_latents"][0])
+        assert_close(output.diffusion_output, pixels[0].cpu(), atol=2e-4, rtol=0)
+        assert torch.equal(fields["all_timesteps"], reference.timesteps[:-1])
+        if audio is not None:
+            assert_close(fields["audio"], audio[0].cpu(), atol=2e-4 * audio.abs().max().item(), rtol=0)
+
+    def test_diffusers_pipeline_gives_each_noisy_step_its_log_prob(
+        self, server: BlockingServer, reference: Reference
+    ) -> None:
+        """From the prompt's text, with no code of the family's or of the loop's."""
+        text, level = "A red fox, wow!", 0.7
+        noisy: dict[str, Any] = {
+            "sde_type": "dance_sde",
+            "noise_level": level,
+            "output_type": "latent",
+            "condition_pixels": None,
+        }
+        output = server.generate(**self.request(server, text, **noisy))
+        before, after = transitions_of(output.extra_fields)
+        sigmas, ends = reference.follow(output.settings, text, NEGATIVE, self.images(), torch.cat([before, after[-1:]]))
+        for step, (sigma, next_sigma) in enumerate(itertools.pairwise(sigmas[: len(before) + 1])):
+            x, distance = before[step].double(), sigma - next_sigma
+            velocity = (x - ends[step]) / distance
+            mean = x - distance * (velocity + level**2 / (2 * sigma) * (x + (1 - sigma) * velocity))
+            density = torch.distributions.Normal(mean, level * distance**0.5)
+            assert density.log_prob(after[step]).mean().item() == pytest.approx(output.log_probs[step].item(), abs=1e-5)
+            # Errors mostly cancel in a log-prob. What is left of the step must be the very noise that was drawn.
+            noise = keyed_noise(noise_key(output.settings["seed"], step, ()), x.shape)
+            assert_close((after[step] - mean).float(), density.scale.float() * noise, atol=1e-4, rtol=0)
 
     @pytest.mark.parametrize("guided", [False, True])
     def test_log_probs_replay(self, server: BlockingServer, check: ReplayCheck, guided: bool) -> None:
         request = self.request(server, guided=guided)
         output = server.generate(**request)
-        assert (output.extra_fields["negative_prompt_embeds"] is not None) == guided
+        assert (output.extra_fields["negative_prompt_embeds"] is not None) == (guided and bool(self.guidance_key))
         assert check(output, **request).cause is None
         assert not check(output, **self.request(server, OTHER_PROMPT, guided)).ok
 
@@ -93,6 +130,8 @@ class FamilyConformance:
             self.request(server),
             self.request(server, OTHER_PROMPT, seed=2, sde_type="cps"),
             self.request(server, OTHER_PROMPT, False, seed=3, num_inference_steps=6),
+            self.request(server, seed=5),
+            self.request(server, seed=6),
             self.request(server, seed=4, height=96, max_sequence_length=48),
         ]
         server.abort_all_requests()
@@ -136,7 +175,7 @@ class FamilyConformance:
         assert check(output, tolerance=2e-6, **request).cause is None
         assert not check(server.generate(**request), **request).ok
 
-    def test_a_resumed_sample_equals_the_uninterrupted_one(self, server: BlockingServer) -> None:
+    def test_a_resumed_sample_equals_the_uninterrupted_one(self, checkpoint: Path, server: BlockingServer) -> None:
         request = self.request(server, num_inference_steps=40, sde_window_size=2)
         before = server.get_stats().get("steps", 0)
         running = server.submit("generate", **request)
@@ -147,13 +186,16 @@ class FamilyConformance:
         partial = running.result().partial
         resumed = server.generate(**request, resume_from=partial)
         assert partial.steps_done > 0
-        assert server.get_stats()["steps"] - before == 40
+        assert (
+            server.get_stats()["steps"] - before == open_family(checkpoint).read_settings(resumed.settings).step_count
+        )
         _assert_same(resumed, server.generate(**request))
 
     def test_media_that_the_model_cannot_use_is_refused(self, server: BlockingServer) -> None:
         for field, media in (
             ("image_data", [Image.new("RGB", (32, 32))] * 9),
             ("video_data", [torch.zeros(2, 3, 8, 8)]),
+            ("audio_data", [torch.zeros(1600)]),
         ):
             with pytest.raises(InputError, match=field):
                 server.generate(**self.request(server) | {field: media})
@@ -168,4 +210,5 @@ def _disturb(parameters: Any) -> None:
 def _assert_same(output: Any, expected: Any) -> None:
     assert_close(output.diffusion_output, expected.diffusion_output, atol=2e-4, rtol=0)
     assert_close(output.extra_fields["all_latents"], expected.extra_fields["all_latents"], atol=2e-4, rtol=0)
+    assert_close(output.extra_fields.get("audio"), expected.extra_fields.get("audio"), atol=2e-4, rtol=0)
     assert_close(output.log_probs, expected.log_probs, atol=1e-5, rtol=0)

@@ -1,11 +1,24 @@
-"""A causal video VAE's convolutions, without copies for padding and without products with its zeros."""
+"""Wan's causal VAE, a few frames at a time, without copies for padding and without products with its zeros."""
 
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+
+def decode_in_order(vae: Any, latents: Tensor) -> Iterator[Tensor]:
+    """The pixels of each latent frame. diffusers' `decode` would copy the whole video again after every one."""
+    if vae.use_tiling:
+        yield vae.decode(latents)[0]
+        return
+    earlier = [None] * vae._cached_conv_counts["decoder"]
+    for index, frame in enumerate(vae.post_quant_conv(latents).split(1, dim=2)):
+        pixels = vae.decoder(frame, feat_cache=earlier, feat_idx=[0], first_chunk=index == 0)
+        yield unpatchify(pixels, vae.config.patch_size or 1)
 
 
 def skip_zero_padding(vae: nn.Module) -> None:

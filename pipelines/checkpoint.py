@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from omni_rollout.base.errors import InputError
+from omni_rollout.pipelines.model_index import MODULAR_INDEX, parts_of, read_index
 from omni_rollout.pipelines.weight_files import variant_of, weight_files
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+LIBRARIES = {"diffusers": "diffusers", "transformers": "transformers", "ltx2": "diffusers.pipelines.ltx2"}
 
 
 def locate(model: str | Path, field: str = "model") -> Path:
@@ -29,19 +32,28 @@ def locate(model: str | Path, field: str = "model") -> Path:
 class Checkpoint:
     def __init__(self, model: str | Path) -> None:
         self.folder = locate(model)
-        self.index = self._read("model_index.json")
+        # verl-omni's recipe names this folder of MiniMax-H3's own format, which lies inside the diffusers checkpoint.
+        if self.folder.name == "FL2VA" and (self.folder.parent / MODULAR_INDEX).is_file():
+            self.folder = self.folder.parent
+        self.index = read_index(self._read, lambda name: (self.folder / name).is_file())
         self.architecture: str = self.index.get("_class_name", "")
+
+    @property
+    def parts(self) -> list[str]:
+        return parts_of(self.index)
 
     def has(self, part: str) -> bool:
         return (self.index.get(part) or [None])[0] is not None
 
     def config(self, part: str) -> dict[str, Any]:
-        return self._read(f"{part}/{'scheduler_config' if part == 'scheduler' else 'config'}.json")
+        return self._read(f"{part}/{'scheduler_config' if part.endswith('scheduler') else 'config'}.json")
 
     def class_of(self, part: str) -> Any:
-        library, name = self.index[part]
-        if library not in ("diffusers", "transformers"):
-            raise InputError(f"{part} comes from {library!r}; only diffusers and transformers are loaded", "model")
+        library, name, *_ = self.index[part]
+        library = LIBRARIES.get(library)
+        if library is None:
+            message = f"{part} comes from {self.index[part][0]!r}; only diffusers and transformers are loaded"
+            raise InputError(message, "model")
         return getattr(importlib.import_module(library), name)
 
     def load(self, part: str, **options: Any) -> Any:

@@ -4,10 +4,11 @@ import abc
 import hashlib
 import math
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -75,6 +76,10 @@ class Family(abc.ABC):
     image_counts = range(1)
     size_multiple = 16
     longest_side = 8192
+    masks_padding = True
+    """Whether rows of unlike `sequence_length` may share a forward pass."""
+    has_flow_shift = False
+    """Whether `schedule` reads that setting."""
     in_engine = False
     """True when the transformers are vllm-omni's, and false when they are diffusers'."""
 
@@ -90,6 +95,7 @@ class Family(abc.ABC):
         self.dtype, self.device = torch.float32, torch.get_default_device()
         self._vocabularies: dict[str, int] = {}
         self._schedules: LRUCache[str, Schedule] = LRUCache(256)
+        self._conditions: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
 
     def load(self, dtype: torch.dtype, device: torch.device, make_transformer: Callable[[str], nn.Module]) -> None:
         self.dtype, self.device = dtype, device
@@ -141,8 +147,23 @@ class Family(abc.ABC):
         """The velocity of each row. Timesteps are float32, from 0 to 1000; latents are in the model's dtype."""
 
     @abc.abstractmethod
-    def decode(self, latents: Tensor, settings: SamplingSettings) -> Tensor:
-        """A batch of float32 latents as pixels in [-1, 1]: each CHW, or TCHW for video."""
+    def decode(self, latents: Tensor, settings: SamplingSettings) -> Tensor | Iterator[Tensor]:
+        """A batch of float32 latents as pixels in [-1, 1]: each CHW, or TCHW for video, which may come in chunks."""
+
+    def model_input(self, latents: Tensor) -> Tensor:
+        """Latents in the dtype that `predict` takes."""
+        return latents.to(self.dtype)
+
+    def clean_latent(self, latent: Tensor, conditioning: Conditioning, settings: SamplingSettings) -> Tensor:
+        """What `decode` and a trainer get of a sample's last latent."""
+        return latent
+
+    def shared_condition(self, prompt: Prompt, settings: SamplingSettings, make: Callable[[], Tensor]) -> Tensor:
+        """A prompt and its negative have the same images. Their encoding is kept only while something holds it."""
+        key = *prompt.image_digests, self.encoder_settings(settings)
+        if (condition := self._conditions.get(key)) is None:
+            condition = self._conditions[key] = make()
+        return condition
 
     def decode_extras(self, latents: Tensor, settings: SamplingSettings) -> dict[str, Tensor]:
         """What else the same batch decodes to, such as an audio track. Each row joins its sample's extra fields."""
@@ -209,6 +230,8 @@ class Family(abc.ABC):
         if self.padded_length(settings) and settings.max_sequence_length > MAX_PADDED_LENGTH:
             message = f"must be at most {MAX_PADDED_LENGTH}, since every prompt is padded to it"
             raise InputError(message, "max_sequence_length")
+        if settings.flow_shift is not None and not self.has_flow_shift:
+            raise InputError(f"{self.checkpoint.architecture} has no such setting", "flow_shift")
         return self.check_frames(settings)
 
     def check_frames(self, settings: SamplingSettings) -> SamplingSettings:
@@ -251,20 +274,25 @@ class Family(abc.ABC):
                 self._schedules[key] = self.schedule(settings)
             return self._schedules[key]
 
-    def flow_schedule(self, steps: int, sigmas: np.ndarray | None = None, tokens: int | None = None) -> Schedule:
-        """The table of diffusers' Euler scheduler, shifted for a latent of `tokens` if the checkpoint asks."""
-        scheduler = FlowMatchEulerDiscreteScheduler.from_config(self._scheduler_config)
-        config, shift = scheduler.config, None
-        if tokens is not None:
-            slope = (config.max_shift - config.base_shift) / (config.max_image_seq_len - config.base_image_seq_len)
-            shift = tokens * slope + (config.base_shift - slope * config.base_image_seq_len)
-        scheduler.set_timesteps(steps, sigmas=sigmas, mu=shift)
+    def flow_schedule(
+        self, steps: int, sigmas: np.ndarray | None = None, tokens: int | None = None, shift: float | None = None
+    ) -> Schedule:
+        """The table of diffusers' Euler scheduler, shifted by `shift`, or else as the checkpoint asks for `tokens`."""
+        fixed = {} if shift is None else {"shift": shift, "use_dynamic_shifting": False}
+        scheduler = FlowMatchEulerDiscreteScheduler.from_config(self._scheduler_config, **fixed)
+        mu = None if tokens is None else self.log_shift(scheduler.config, tokens, steps)
+        scheduler.set_timesteps(steps, sigmas=sigmas, mu=mu)
         return Schedule(tuple(scheduler.timesteps.tolist()), tuple(scheduler.sigmas.tolist()))
 
-    def even_schedule(self, settings: SamplingSettings) -> Schedule:
-        """Sigmas evenly spaced from 1 to 1/N, shifted for the latent's length."""
-        steps = settings.num_inference_steps
-        return self.flow_schedule(steps, np.linspace(1.0, 1 / steps, steps), self.tokens(settings))
+    def log_shift(self, config: Any, tokens: int, steps: int) -> float:
+        """For a scheduler whose shift grows with the latent's length."""
+        slope = (config.max_shift - config.base_shift) / (config.max_image_seq_len - config.base_image_seq_len)
+        return tokens * slope + (config.base_shift - slope * config.base_image_seq_len)
+
+    def even_schedule(self, settings: SamplingSettings, tokens: int | None = None) -> Schedule:
+        """Sigmas evenly spaced from 1 to 1/N, shifted for `tokens`: by default, the latent's length."""
+        steps, tokens = settings.num_inference_steps, tokens or self.tokens(settings)
+        return self.flow_schedule(steps, np.linspace(1.0, 1 / steps, steps), tokens, settings.flow_shift)
 
     def id_tensor(self, ids: Sequence[int], pad_to: int = 0, pad_id: int = 0) -> Tensor:
         """A batch of one, on the device."""
@@ -298,11 +326,14 @@ class Batch:
     """In a trainer, which has outputs and no prompts: the first row's extra fields."""
     prompts: Sequence[Prompt] = ()
     """In the engine: each row's."""
+    lengths: Sequence[int] = ()
+    """Of each row's `prompt_embeds`, without the padding."""
 
     @classmethod
     def stack(cls, rows: Sequence[Conditioning], prompt: Prompt, fields: Mapping[str, Any] | None = None) -> "Batch":
         tensors = {name: _stacked([row[name] for row in rows]) for name in rows[0]}
-        return cls(tensors, len({row["prompt_embeds"].shape for row in rows}) > 1, prompt, fields or {})
+        lengths = [len(row["prompt_embeds"]) for row in rows]
+        return cls(tensors, len(set(lengths)) > 1, prompt, fields or {}, lengths=lengths)
 
     def __getitem__(self, name: str) -> Tensor:
         return self.tensors[name]

@@ -19,6 +19,7 @@ class Flux(ClipAndT5):
     engine_transformer = "vllm_omni.diffusion.models.flux.flux_transformer.FluxTransformer2DModel"
     defaults: ClassVar = {"num_inference_steps": 28, "guidance_scale": 3.5}
     frozen_parts = ("text_encoder", "text_encoder_2", "vae")
+    has_flow_shift = True
     t5_suffix = "_2"
 
     def latent_shape(self, settings: SamplingSettings) -> tuple[int, ...]:
@@ -31,7 +32,7 @@ class Flux(ClipAndT5):
         return Flux.encode_batch(self, [prompt], settings)[0]
 
     def encode_batch(self, prompts: Sequence[Prompt], settings: SamplingSettings) -> list[Conditioning]:
-        return with_pooled(self.read_t5(prompts, settings), self.read_clip(prompts).pooler_output)
+        return with_pooled(self.t5_states(prompts, settings), self.clip_outputs(prompts).pooler_output)
 
     def predict(
         self, transformer: Any, latents: Tensor, timesteps: Tensor, batch: Batch, settings: SamplingSettings

@@ -10,9 +10,8 @@ import httpx
 import huggingface_hub
 
 from omni_rollout.base.errors import InputError
+from omni_rollout.pipelines.model_index import INDEX, MODULAR_INDEX, parts_of, read_index
 from omni_rollout.pipelines.weight_files import choose_weights, holds_weights
-
-INDEX = "model_index.json"
 
 
 def download(name: str, field: str) -> Path:
@@ -25,10 +24,13 @@ def download(name: str, field: str) -> Path:
                 raise
             return folder
         parts = [""]
-        if INDEX in files:
-            index = json.loads(Path(huggingface_hub.hf_hub_download(name, INDEX)).read_bytes())
-            parts = [part for part, kind in index.items() if isinstance(kind, list) and kind[0]]
-        patterns = [INDEX, *map(glob.escape, files_to_load(files, parts))]
+        if INDEX in files or MODULAR_INDEX in files:
+            index = read_index(
+                lambda file: json.loads(Path(huggingface_hub.hf_hub_download(name, file)).read_bytes()),
+                files.__contains__,
+            )
+            parts = parts_of(index)
+        patterns = [INDEX, MODULAR_INDEX, *map(glob.escape, files_to_load(files, parts))]
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
     except (OSError, ValueError, httpx.HTTPError) as error:
         reason = str(error).strip().splitlines()[0]
@@ -37,7 +39,7 @@ def download(name: str, field: str) -> Path:
 
 def cached(name: str) -> Path | None:
     """The folder of an earlier download. This asks the hub nothing."""
-    found = (huggingface_hub.try_to_load_from_cache(name, file) for file in (INDEX, "config.json"))
+    found = (huggingface_hub.try_to_load_from_cache(name, file) for file in (INDEX, MODULAR_INDEX, "config.json"))
     return next((Path(file).parent for file in found if isinstance(file, str)), None)
 
 

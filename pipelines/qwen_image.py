@@ -25,6 +25,7 @@ ROTARY_POSITIONS = 4096
 class QwenImage(Family):
     engine_transformer = "vllm_omni.diffusion.models.qwen_image.qwen_image_transformer.QwenImageTransformer2DModel"
     defaults: ClassVar = {"true_cfg_scale": 4.0}
+    has_flow_shift = True
     template_length = 34
     """The hidden states of the system prompt, which the transformer never sees."""
 

@@ -5,7 +5,6 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from PIL.Image import Image, Resampling
@@ -14,7 +13,6 @@ from torch import Tensor
 from torchvision.transforms.functional import to_tensor
 
 from omni_rollout.base.errors import InputError
-from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Prompt, with_mask
 from omni_rollout.pipelines.packing import pack
 from omni_rollout.pipelines.qwen_image import QwenImage
@@ -33,11 +31,6 @@ class QwenImageEdit(QwenImage):
     image_heading = ""
     encoder_pixels: int | None = None
     """The area at which the encoder sees an image, if not `condition_pixels`."""
-
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint)
-        # A prompt and its negative have the same images. An entry lasts only while some encoding holds it.
-        self._conditions: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
 
     @cached_property
     def image_processor(self) -> Any:
@@ -91,10 +84,9 @@ class QwenImageEdit(QwenImage):
         return super().sequence_length(conditioning, settings) + len(conditioning["condition_image_latents"])
 
     def _condition(self, prompt: Prompt, settings: SamplingSettings) -> Tensor:
-        key = *prompt.image_digests, settings.condition_pixels
-        if (latents := self._conditions.get(key)) is None:
-            latents = self._conditions[key] = torch.cat([self._latent(image, settings) for image in prompt.images])
-        return latents
+        return self.shared_condition(
+            prompt, settings, lambda: torch.cat([self._latent(image, settings) for image in prompt.images])
+        )
 
     def _latent(self, image: Image, settings: SamplingSettings) -> Tensor:
         pixels = to_tensor(image.resize(_fit(image, settings.condition_pixels), Resampling.LANCZOS)) * 2 - 1

@@ -15,13 +15,21 @@ if TYPE_CHECKING:
 
 ENTRY_POINT_GROUP = "omni_rollout.families"
 BUILT_IN = {
+    "Flux2KleinPipeline": "omni_rollout.pipelines.flux2_klein:Flux2Klein",
     "FluxPipeline": "omni_rollout.pipelines.flux:Flux",
+    "LTX2Pipeline": "omni_rollout.pipelines.ltx2:Ltx2",
+    "MiniMaxH3ModularPipeline": "omni_rollout.pipelines.minimax_h3.family:MiniMaxH3",
+    "MiniMaxH3Pipeline": "omni_rollout.pipelines.minimax_h3.family:MiniMaxH3",
     "QwenImageEditPipeline": "omni_rollout.pipelines.qwen_image_edit:QwenImageEdit",
     "QwenImageEditPlusPipeline": "omni_rollout.pipelines.qwen_image_edit:QwenImageEditPlus",
     "QwenImagePipeline": "omni_rollout.pipelines.qwen_image:QwenImage",
     "StableDiffusion3Pipeline": "omni_rollout.pipelines.sd3:StableDiffusion3",
-    "WanPipeline": "omni_rollout.pipelines.wan:Wan",
+    "WanImageToVideoPipeline": "omni_rollout.pipelines.wan_image:WanFromImage",
+    "WanPipeline": "omni_rollout.pipelines.wan_image:WanFromImage",
+    "ZImagePipeline": "omni_rollout.pipelines.z_image:ZImage",
 }
+BUILT_IN_KEYS = {"task", "frame_indices", "audio_flow_shift", "minimax_h3_token_id_native"}
+"""The settings that those add. To ask them would import diffusers."""
 
 
 def known_families() -> dict[str, str]:
@@ -30,17 +38,18 @@ def known_families() -> dict[str, str]:
     return BUILT_IN | {entry.name: entry.value for entry in installed}
 
 
-def outside_keys() -> set[str]:
-    """The settings that installed packages' families add, for checks that have no checkpoint to choose one by."""
+def family_keys() -> set[str]:
+    """The settings that families add, for checks that have no checkpoint to choose one by."""
     families = (entry.load() for entry in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP))
-    return {key for family in families for key in family.settings_class.model_fields} - {*SamplingSettings.model_fields}
+    outside = {key for family in families for key in family.settings_class.model_fields}
+    return BUILT_IN_KEYS | (outside - {*SamplingSettings.model_fields})
 
 
 def read_settings(given: Mapping[str, Any], family: "Family | None") -> SamplingSettings:
     """Without a family, only what holds for any model is checked."""
     if family is not None:
         return family.read_settings(given)
-    return resolve_settings({**given, **dict.fromkeys(outside_keys())}, {})
+    return resolve_settings({**given, **dict.fromkeys(family_keys())}, {})
 
 
 def family_class(architecture: str) -> type["Family"]:

@@ -20,6 +20,7 @@ class StableDiffusion3(ClipAndT5):
     engine_transformer = "vllm_omni.diffusion.models.sd3.sd3_transformer.SD3Transformer2DModel"
     defaults: ClassVar = {"num_inference_steps": 28, "max_sequence_length": 256}
     frozen_parts = ("text_encoder", "text_encoder_2", "text_encoder_3", "vae")
+    has_flow_shift = True
     t5_suffix = "_3"
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -46,17 +47,17 @@ class StableDiffusion3(ClipAndT5):
         return self.config["in_channels"], settings.height // scale, settings.width // scale
 
     def schedule(self, settings: SamplingSettings) -> Schedule:
-        return self.flow_schedule(settings.num_inference_steps, tokens=self.tokens(settings))
+        return self.flow_schedule(settings.num_inference_steps, None, self.tokens(settings), settings.flow_shift)
 
     def encode(self, prompt: Prompt, settings: SamplingSettings) -> Conditioning:
         return StableDiffusion3.encode_batch(self, [prompt], settings)[0]
 
     def encode_batch(self, prompts: Sequence[Prompt], settings: SamplingSettings) -> list[Conditioning]:
-        clips = [self.read_clip(prompts, suffix) for suffix in ("", "_2")]
+        clips = [self.clip_outputs(prompts, suffix) for suffix in ("", "_2")]
         states = torch.cat([clip.hidden_states[-2] for clip in clips], dim=-1)
         states = F.pad(states, (0, self.config["joint_attention_dim"] - states.shape[-1]))
         if self.t5 in self.parts:
-            states = torch.cat([states, self.read_t5(prompts, settings)], dim=1)
+            states = torch.cat([states, self.t5_states(prompts, settings)], dim=1)
         else:
             states = F.pad(states, (0, 0, 0, settings.max_sequence_length))
         return with_pooled(states, torch.cat([clip.text_embeds for clip in clips], dim=-1))

@@ -1,6 +1,6 @@
 """Wan 2.1 and 2.2, from text to video."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from omni_rollout.base.errors import InputError
-from omni_rollout.pipelines.causal_video import skip_zero_padding
+from omni_rollout.pipelines.causal_video import decode_in_order, skip_zero_padding
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Prompt, TextInput, with_mask
 from omni_rollout.pipelines.repeated_rows import RepeatedRows
@@ -40,6 +40,7 @@ class Wan(Family):
         "share_start": True,
     }
     transformer_parts = ("transformer", "transformer_2")
+    has_flow_shift = True
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
@@ -90,7 +91,7 @@ class Wan(Family):
 
     def latent_shape(self, settings: SamplingSettings) -> tuple[int, ...]:
         sides = settings.height // self.pixel_stride, settings.width // self.pixel_stride
-        return self.config["in_channels"], settings.num_frames // self.frame_stride + 1, *sides
+        return self.config["out_channels"], settings.num_frames // self.frame_stride + 1, *sides
 
     def tokens(self, settings: SamplingSettings) -> int:
         return self.latent_shape(settings)[1] * super().tokens(settings)
@@ -101,9 +102,9 @@ class Wan(Family):
 
     def schedule(self, settings: SamplingSettings) -> Schedule:
         # Shifted in float32, as trainers do it: they look timesteps up by equality.
-        steps = settings.num_inference_steps
+        steps, shift = settings.num_inference_steps, settings.flow_shift or SHIFT
         sigmas = np.linspace(1.0, 0.0, steps + 1).astype(np.float32)[:steps]
-        return self.flow_schedule(steps, SHIFT * sigmas / (1 + (SHIFT - 1) * sigmas))
+        return self.flow_schedule(steps, shift * sigmas / (1 + (shift - 1) * sigmas))
 
     def encode(self, prompt: Prompt, settings: SamplingSettings) -> Conditioning:
         return Wan.encode_batch(self, [prompt], settings)[0]
@@ -136,6 +137,7 @@ class Wan(Family):
         config = self.parts["vae"].config
         return torch.tensor([config.latents_mean, config.latents_std], device=self.device).view(2, -1, 1, 1, 1)
 
-    def decode(self, latents: Tensor, settings: SamplingSettings) -> Tensor:
+    def decode(self, latents: Tensor, settings: SamplingSettings) -> Iterator[Tensor]:
         mean, std = self.latent_statistics
-        return self.parts["vae"].decode((latents * std + mean).to(self.dtype))[0].transpose(1, 2)
+        for frames in decode_in_order(self.parts["vae"], (latents * std + mean).to(self.dtype)):
+            yield frames.transpose(1, 2)

@@ -1,7 +1,7 @@
 """What a diffusion request returns, and what a replay check says of an output."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -10,7 +10,10 @@ from torch import Tensor
 
 from omni_rollout.sampling.partial import PartialState
 
-SAMPLE_FIELDS = ("all_latents", "all_timesteps", "step_policy_versions", "latents_clean", "train_timesteps")
+SAMPLE_FIELDS = (
+    *("all_latents", "all_next_latents", "all_timesteps", "step_policy_versions"),
+    *("latents_clean", "train_timesteps", "audio"),
+)
 """The loop's own tensors, which stay with each sample of a group."""
 
 
@@ -33,6 +36,12 @@ class DiffusionOutput:
     def policy_version(self) -> int:
         """The version of the weights that took the last step."""
         return self.extra_fields["policy_version"]
+
+
+def transitions_of(fields: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+    """From an output's extra fields, the latent before each step of its window, and the one after."""
+    latents = fields["all_latents"]
+    return (latents, fields["all_next_latents"]) if "all_next_latents" in fields else (latents[:-1], latents[1:])
 
 
 @dataclass

@@ -6,7 +6,10 @@ import torch
 from peft import LoraConfig
 
 RANK, ALPHA = 64, 128
-TARGETS = r".*blocks\..*\.(to_[qkv]|to_out\.0|add_[qkv]_proj|to_add_out|net\.0\.proj|net\.2)"
+TARGETS = (
+    r".*(blocks|layers)\..*\."
+    r"(to_[qkv]|to_out\.0|add_[qkv]_proj|to_add_out|net\.0\.proj|net\.2|w[123]|linear_in|linear_out|to_qkv_mlp_proj)"
+)
 """In Qwen-Image, the recipe's twelve layers of each block."""
 SHARE_OF_THE_BASE = 0.1
 

@@ -13,8 +13,13 @@ from omni_rollout.base.media import to_uint8
 from omni_rollout.bench.adapter import add_adapter
 from omni_rollout.bench.meter import PeakMemory, bytes_in
 from omni_rollout.bench.work import NEGATIVE_PROMPT, Work
-from omni_rollout.pipelines.reference import PASSED_ON, load_diffusers, run_diffusers
-from omni_rollout.pipelines.registry import open_family
+from omni_rollout.pipelines.checkpoint import Checkpoint
+from omni_rollout.pipelines.reference import reference_class
+
+STOCK_SETTINGS = {
+    *("height", "width", "num_frames", "num_inference_steps"),
+    *("true_cfg_scale", "guidance_scale", "max_sequence_length"),
+}
 
 
 class DiffusersLoop(PeakMemory):
@@ -24,7 +29,9 @@ class DiffusersLoop(PeakMemory):
         torch.set_num_threads(work.threads)
         self.work = work
         self.device = default_device()
-        self.pipeline = load_diffusers(open_family(work.model), getattr(torch, work.dtype), self.device)
+        checkpoint = Checkpoint(work.model)
+        self.reference = reference_class(checkpoint.architecture)(checkpoint, getattr(torch, work.dtype), self.device)
+        self.pipeline = self.reference.pipeline
         for name, module in self.pipeline.components.items():
             if work.lora and name.startswith("transformer") and module is not None:
                 add_adapter(module)
@@ -32,7 +39,7 @@ class DiffusersLoop(PeakMemory):
     def run(self) -> tuple[float, int]:
         work, started = self.work, time.perf_counter()
         groups = [
-            run_diffusers(self.pipeline, work.settings, prompt, NEGATIVE_PROMPT, work.images, count=work.n)
+            self.reference.run(work.settings.model_dump(), prompt, NEGATIVE_PROMPT, work.images, count=work.n)[0]
             for prompt in work.prompts
         ]
         pixels = [to_uint8(group).cpu() for group in groups]
@@ -84,7 +91,7 @@ class StockPipeline(PeakMemory):
         prompt: dict[str, Any] = {"prompt": text, "negative_prompt": NEGATIVE_PROMPT}
         if self.work.images:
             prompt["multi_modal_data"] = {"image": self.work.images}
-        settings = self.work.settings.model_dump(include=PASSED_ON)
+        settings = self.work.settings.model_dump(include=STOCK_SETTINGS)
         parameters = OmniDiffusionSamplingParams(**settings, num_outputs_per_prompt=self.outputs_per_request, seed=0)
         outputs = [output async for output in self.omni.generate(prompt, parameters, uuid.uuid4().hex)]
         if not len(outputs[-1].images):

@@ -11,13 +11,15 @@ from omni_rollout.api.request import Request
 from omni_rollout.bench.meter import PeakMemory
 from omni_rollout.diffusion.denoiser import PASSES_IN_A_STEP
 from omni_rollout.diffusion.extension import DiffusionExtension
+from omni_rollout.diffusion.schedule import MOST_IN_A_STEP
 from omni_rollout.pipelines.family import Batch
 from omni_rollout.pipelines.requests import read_prompts
 
 
 class BenchExtension(DiffusionExtension, PeakMemory):
     def step_all_together(self, together: bool) -> None:
-        self.model_runner.pipeline.denoiser.passes_in_a_step = PASSES_IN_A_STEP * (1000 if together else 1)
+        denoiser, times = self.model_runner.pipeline.denoiser, 1000 if together else 1
+        denoiser.passes_in_a_step, denoiser.most_in_a_step = times * PASSES_IN_A_STEP, times * MOST_IN_A_STEP
 
     @torch.inference_mode()
     def time_forward_passes(self, requests: list[dict[str, Any]], n: int, steps: int, batch_size: int) -> float:
@@ -28,8 +30,8 @@ class BenchExtension(DiffusionExtension, PeakMemory):
             for prompt in filter(None, read_prompts(family, Request.of(request), settings)):
                 conditioning = family.encode(prompt, settings)
                 for rows in (min(batch_size, n - start) for start in range(0, n, batch_size)):
-                    latents = torch.randn(
-                        rows, *family.latent_shape(settings), dtype=family.dtype, device=family.device
+                    latents = family.model_input(
+                        torch.randn(rows, *family.latent_shape(settings), device=family.device)
                     )
                     timesteps = torch.full((rows,), 500.0, device=family.device)
                     passes.append(

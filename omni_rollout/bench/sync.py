@@ -19,6 +19,7 @@ from omni_rollout.bench.work import Work
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tiny.size import Size
+from omni_rollout.weights.checksums import checked_checksums
 from omni_rollout.weights.sending import TransportChoice, send_update
 from omni_rollout.weights.sources import open_source
 
@@ -62,6 +63,7 @@ def _rows(work: Work, repeats: int) -> list[dict[str, Any]]:
                 "sync_s": statistics.median(sync for sync, _ in rounds),
                 "copy_s": statistics.median(plain for _, plain in rounds),
                 "copies": statistics.median(sync / plain for sync, plain in rounds),
+                "checking_s": statistics.median(_seconds(checked_checksums, weights.items(), dtype) for _ in rounds),
                 "sender_buckets": (sender.peak_memory() - before[0]) / BUCKET_BYTES,
                 "worker_buckets": (worker("peak_memory") - before[1]) / BUCKET_BYTES,
             }
@@ -80,7 +82,7 @@ def _push(actor: Any, weights: dict[str, Tensor], transport: TransportChoice) ->
         call.result()
 
 
-def _seconds(work: Callable[..., None], *arguments: Any) -> float:
+def _seconds(work: Callable[..., object], *arguments: Any) -> float:
     started = time.perf_counter()
     work(*arguments)
     return time.perf_counter() - started

@@ -31,10 +31,10 @@ class Work:
     @classmethod
     def make(cls, model: str, sampling: dict[str, Any], prompt_count: int, **rest: Any) -> "Work":
         family = open_family(model)
-        settings = family.read_settings(sampling)
         prompts = [f"{PROMPTS[index % 2]}{f' {index}' if index > 1 else ''}" for index in range(prompt_count)]
         noise = np.random.default_rng(0).integers(256, size=(256, 256, 3), dtype=np.uint8)
         images = [Image.fromarray(noise)] * family.image_counts[0]
+        settings = family.read_settings(sampling, images)
         return cls(str(family.checkpoint.folder), settings=settings, prompts=prompts, images=images, **rest)
 
     @property

@@ -35,6 +35,7 @@ class Suite(enum.StrEnum):
     HOST = "host"
     COUNTS = "counts"
     FLOW = "flow"
+    DECODE = "decode"
     SAVINGS = "savings"
     EXACT = "exact"
     PRECISION = "precision"
@@ -53,9 +54,10 @@ class Defaults:
 
 
 DEFAULTS = {
-    Suite.HOST: Defaults("sd3", 1, 256, ("height=16", "width=16"), True),
+    Suite.HOST: Defaults("sd3", 1, 256, ("height=16", "width=16", "max_sequence_length=32", "guidance_scale=1"), True),
     Suite.FLOW: Defaults(prompts=16, n=16),
     Suite.EXACT: Defaults(n=16, overrides=("dtype=bfloat16",)),
+    Suite.DECODE: Defaults("wan", overrides=("height=128", "width=128", "num_frames=81")),
     Suite.TOKENS: Defaults("qwen-vl"),
 }
 OF_FIXED_WORK = {Suite.REPLICAS: "replicas", Suite.TOKENS: "token_overhead", Suite.COUNTS: "counts"}
@@ -84,7 +86,7 @@ def bench(
     from omni_rollout.api.config import ServerConfig
     from omni_rollout.base.devices import default_device, default_dtype
     from omni_rollout.base.errors import InputError
-    from omni_rollout.bench import flow, precision, rollouts, savings, sync
+    from omni_rollout.bench import decode, flow, precision, rollouts, savings, sync
     from omni_rollout.bench.work import Work
     from omni_rollout.cli.ray_setup import ray_cluster
     from omni_rollout.files.recipes import load_recipe
@@ -115,6 +117,7 @@ def bench(
             suites = {
                 Suite.ROLLOUTS: lambda: rollouts.measure(work, repeats, stock, limit),
                 Suite.HOST: lambda: rollouts.measure(work, repeats, stock=False, limit=limit),
+                Suite.DECODE: lambda: decode.measure(work),
                 Suite.FLOW: lambda: flow.measure(work, repeats),
                 Suite.SAVINGS: lambda: savings.measure(work, repeats),
                 Suite.EXACT: lambda: rollouts.measure_exact(work, repeats),

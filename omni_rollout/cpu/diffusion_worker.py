@@ -10,6 +10,7 @@ from vllm_omni.diffusion.worker.diffusion_worker import DiffusionWorker
 
 from omni_rollout.cpu.cores import use_cores
 from omni_rollout.cpu.heap import keep_freed_memory
+from omni_rollout.cpu.native_ops import register_ops
 from omni_rollout.cpu.offload import Offload
 
 
@@ -21,6 +22,7 @@ class CpuDiffusionWorker(DiffusionWorker):
         options = (self.od_config.custom_pipeline_args or {}).get("options", {})
         use_cores(options.get("threads"), ranks)
         keep_freed_memory()
+        register_ops()
         if not torch.distributed.is_initialized():
             # Upstream's TCP store would listen on every interface.
             name = f"omni-rollout-group-{os.getppid()}-{self.od_config.master_port}"

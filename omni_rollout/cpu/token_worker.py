@@ -6,8 +6,8 @@ import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from omni_rollout.cpu.cores import use_cores
+from omni_rollout.cpu.native_ops import register_ops
 from omni_rollout.cpu.offload import Offload
-from omni_rollout.cpu.token_ops import register_ops
 from omni_rollout.sampling.noise import key_of
 
 CACHE_BYTES, CACHE_TOKENS = 2**30, 2**17

@@ -9,14 +9,14 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from omni_rollout.api.config import Options
-from omni_rollout.base.media import to_uint8
 from omni_rollout.diffusion.batch_limit import BatchLimit, own_fault
 from omni_rollout.diffusion.encoder import PromptEncoder
 from omni_rollout.diffusion.exact import TrainersModel
 from omni_rollout.diffusion.forward import ForwardPasses
 from omni_rollout.diffusion.job import DiffusionJob
+from omni_rollout.diffusion.pixels import finish_pixels
 from omni_rollout.diffusion.run import Run
-from omni_rollout.diffusion.schedule import choose_steps
+from omni_rollout.diffusion.schedule import MOST_IN_A_STEP, choose_steps
 from omni_rollout.diffusion.trainer_pass import guide_rows
 from omni_rollout.pipelines.family import Family
 from omni_rollout.sampling.sample import Sample, advance
@@ -27,7 +27,7 @@ DECODE_COST = 4
 
 
 class Denoiser:
-    passes_in_a_step = PASSES_IN_A_STEP
+    passes_in_a_step, most_in_a_step = PASSES_IN_A_STEP, MOST_IN_A_STEP
 
     def __init__(
         self,
@@ -75,7 +75,8 @@ class Denoiser:
         self._encoder.encode([run for run in runs if not run.encoded])
         self._catch_up(runs)
         tokens, exact = self.passes_in_a_step * self._forward.limit.tokens, self._forward.exact
-        twins = choose_steps([run for run in runs if run.is_going], tokens, exact.rows if exact else None)
+        going = [run for run in runs if run.is_going]
+        twins = choose_steps(going, tokens, exact.rows if exact else None, self.most_in_a_step)
         leaders = [alike[0] for alike in twins.values()]
         guided = self._guide_all(leaders, self._forward.answer(leaders))
         velocities: dict[Run, Tensor] = {}
@@ -150,12 +151,10 @@ class Denoiser:
                 run.fail(error)
 
     def _decode(self, runs: Sequence[Run]) -> None:
-        latents, settings = torch.stack([run.sample.progress.latent for run in runs]), runs[0].job.settings
-        decoded, extras = self.family.decode(latents, settings), self.family.decode_extras(latents, settings)
-        # A NaN or an infinity shows in the sum, and would not in a clamped pixel.
-        are_finite = decoded.sum(tuple(range(1, decoded.ndim)), dtype=torch.float32).isfinite()
-        unit = decoded.float() / 2 + 0.5
-        pixels = to_uint8(unit) if self._pixel_dtype == "uint8" else unit.clamp_(0, 1)
+        family, settings = self.family, runs[0].job.settings
+        latents = torch.stack([family.clean_latent(x.sample.progress.latent, x.encoded[0], settings) for x in runs])
+        pixels, are_finite = finish_pixels(family.decode(latents, settings), settings.num_frames, self._pixel_dtype)
+        extras = family.decode_extras(latents, settings)
         for run, own_pixels, is_finite, *own_extras in zip(runs, pixels, are_finite, *extras.values(), strict=True):
             run.pixels, run.are_pixels_finite = own_pixels, is_finite
             run.extras = dict(zip(extras, own_extras, strict=True))

@@ -39,7 +39,8 @@ class ForwardPasses:
         for run in runs:
             kind = family.transformer_at(run.sample.step.timestep), run.model_settings
             for branch, length in enumerate(run.lengths[: run.branches]):
-                (exact[kind, length, branch] if run.is_exact else usual).append(_Row(run, branch, kind, length))
+                row = _Row(run, branch, kind if family.masks_padding else (kind, length), length)
+                (exact[kind, length, branch] if run.is_exact else usual).append(row)
 
         def predict(rows: Sequence[_Row]) -> None:
             answers.update(zip([(row.run, row.branch) for row in rows], self._predict(rows), strict=True))
@@ -61,7 +62,7 @@ class ForwardPasses:
         family, first = self._family, rows[0].run
         part, exact = family.transformer_at(first.sample.step.timestep), self.exact if first.is_exact else None
         computed = filled(rows, exact.rows) if exact else rows
-        latents = torch.stack([row.run.sample.progress.latent for row in computed]).to(family.dtype)
+        latents = family.model_input(torch.stack([row.run.sample.progress.latent for row in computed]))
         timesteps = to_device([row.run.sample.step.timestep for row in computed], family.device, torch.float32)
         batch = Batch.stack([row.run.encoded[row.branch] for row in computed], first.job.prompt)
         batch = replace(batch, prompts=[row.run.job.prompts[row.branch] for row in computed])

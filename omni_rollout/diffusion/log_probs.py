@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from omni_rollout.api.outputs import SAMPLE_FIELDS, DiffusionOutput
+from omni_rollout.api.outputs import SAMPLE_FIELDS, DiffusionOutput, transitions_of
 from omni_rollout.base.errors import InputError
 from omni_rollout.diffusion.trainer_pass import guide_rows, predict_as_trainer
 from omni_rollout.pipelines.family import Batch, Conditioning, Family, Prompt
@@ -39,7 +39,8 @@ def compute_log_probs(
 
     timesteps = torch.stack([own["all_timesteps"][step] for own in fields])
     transitions = [_transition(family, *pair) for pair in zip(settings, timesteps.tolist(), strict=True)]
-    before, after = torch.stack([own["all_latents"][step : step + 2] for own in fields], 1).to(family.device)
+    sides = zip(*map(transitions_of, fields), strict=True)
+    before, after = (torch.stack([latents[step] for latents in side]).to(family.device) for side in sides)
     parts, log_probs = [family.transformer_at(timestep) for timestep in timesteps.tolist()], {}
     for part in sorted(set(parts)):
         if part not in modules:

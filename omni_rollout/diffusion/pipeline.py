@@ -99,7 +99,8 @@ class LogProbPipeline(nn.Module):
 
 def make_transformer(family: Family, od_config: Any, part: str) -> nn.Module:
     kind = pkgutil.resolve_name(family.engine_transformer)
-    offered = family.checkpoint.config(part) | {"od_config": od_config}
+    config = family.checkpoint.config(part)
+    offered = config | {"od_config": od_config, "diffusers_config": config}
     transformer = kind(**{name: offered[name] for name in inspect.signature(kind).parameters if name in offered})
     keep_caches_in_instances(transformer)
     attend_with_masks_in_one_graph(transformer)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from omni_rollout.api.outputs import DiffusionOutput, Replay
+from omni_rollout.api.outputs import DiffusionOutput, Replay, transitions_of
 from omni_rollout.api.request import Request
 from omni_rollout.base.devices import default_device
 from omni_rollout.base.errors import InputError
@@ -36,7 +36,7 @@ VELOCITY_TOLERANCES = {torch.float32: 1e-3, torch.float16: 4e-3, torch.bfloat16:
 TIMES_OWN_ROUNDING = 2.5
 
 
-class _Step(NamedTuple):
+class _ReplayedStep(NamedTuple):
     log_prob: float
     velocity_error: float
     velocity_tolerance: float
@@ -98,15 +98,13 @@ class ReplayCheck:
             encoded = [
                 _as_stored(named, fields, prefix) for named, prefix in zip(encoded, ("", "negative_"), strict=False)
             ]
-        latents, steps = fields["all_latents"].to(family.device), []
+        (before, after), steps = (side.to(family.device) for side in transitions_of(fields)), []
         for index, timestep in enumerate(timesteps):
             step = schedule.timesteps.index(timestep)
             transition = noisy_step(settings.sde_type, settings.noise_level, schedule.sigmas, step)
-            noise = keyed_noise(noise_key(settings.seed, step, fields.get("branch") or ()), latents.shape[1:])
+            noise = keyed_noise(noise_key(settings.seed, step, fields.get("branch") or ()), before.shape[1:])
             predict = partial(self._velocity, timestep, prompt, encoded, settings, fields.get("exact_batch"))
-            steps.append(
-                self._replay_step(predict, transition, latents[index], latents[index + 1], noise.to(family.device))
-            )
+            steps.append(self._replay_step(predict, transition, before[index], after[index], noise.to(family.device)))
         gaps = (torch.tensor([step.log_prob for step in steps]) - output.log_probs).abs().nan_to_num(math.inf).tolist()
         # The first release did not record a leaf's branch, without which its noise is not known.
         is_noise_known = "weights_fingerprint" in fields or all(step.has_that_noise for step in steps)
@@ -122,7 +120,7 @@ class ReplayCheck:
 
     def _replay_step(
         self, predict: Callable[[Tensor], Tensor], transition: Transition, latent: Tensor, after: Tensor, noise: Tensor
-    ) -> "_Step":
+    ) -> "_ReplayedStep":
         velocity, dtype = predict(latent), self._family.dtype
         mean = transition.mean(latent, velocity)
         # What the mean and the noise leave unexplained is the velocity's error, but for float32's own rounding.
@@ -136,7 +134,7 @@ class ReplayCheck:
             nudged = predict(latent * (1 + torch.finfo(dtype).eps / 8 * noise))
             bound = max(bound, TIMES_OWN_ROUNDING * ((nudged - velocity).norm() / velocity.norm()).item())
         likeness = torch.cosine_similarity((after - mean).flatten(), noise.flatten(), dim=0).item()
-        return _Step(transition.log_prob(after, mean).item(), error, bound, likeness > 0.5)
+        return _ReplayedStep(transition.log_prob(after, mean).item(), error, bound, likeness > 0.5)
 
     def _compare_weights(self, stored: str | None) -> tuple[bool | None, str | None]:
         """Whether they are the same, if that can be told, and the cause if they are not."""
@@ -171,7 +169,7 @@ class ReplayCheck:
         """With the arithmetic of the mode that made the output."""
         family, rows = self._family, exact_batch or 1
         transformer = family.parts[family.transformer_at(timestep)]
-        inputs = torch.stack([latent] * rows).to(family.dtype), latent.new_full((rows,), timestep)
+        inputs = family.model_input(torch.stack([latent] * rows)), latent.new_full((rows,), timestep)
 
         def branch(conditioning: Conditioning) -> Tensor:
             batch = Batch.stack([conditioning] * rows, prompt)

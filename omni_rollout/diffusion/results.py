@@ -15,6 +15,7 @@ from omni_rollout.diffusion.job import DiffusionJob
 from omni_rollout.diffusion.run import Run
 from omni_rollout.pipelines.family import Family
 from omni_rollout.sampling.partial import PartialState
+from omni_rollout.sampling.plan import boundaries
 from omni_rollout.sampling.sample import Progress
 
 
@@ -28,13 +29,14 @@ def collect(run: Run, family: Family) -> dict[str, Any]:
     if not run.sample.finished:
         return {"progress": _own_copies(vars(progress))}
     fields = family.conditioning_fields(run.encoded[0], run.encoded[1] if job.negative else None)
+    clean = family.clean_latent(progress.latent, run.encoded[0], settings)
     if settings.output_type != "image" or not settings.has_window:
-        fields["latents_clean"] = progress.latent
+        fields["latents_clean"] = clean
     fields = _own_copies(fields | run.extras | family.extra_fields(job.prompt, settings))
-    if progress.window_latents:
-        fields["all_latents"] = torch.stack(progress.window_latents).to("cpu", non_blocking=True)
+    for name, latents in _trajectory(run).items() if progress.window_latents else ():
+        fields[name] = torch.stack(latents).to("cpu", non_blocking=True)
     return {
-        "output": _own_copy(progress.latent if run.pixels is None else run.pixels),
+        "output": _own_copy(clean if run.pixels is None else run.pixels),
         "log_probs": torch.stack(progress.log_probs).to("cpu", non_blocking=True) if progress.log_probs else None,
         "versions": progress.versions,
         "fields": fields,
@@ -56,8 +58,8 @@ def checked(result: dict[str, Any], fingerprint: str) -> dict[str, Any]:
     if (are_pixels_finite := result.pop("are_pixels_finite", None)) is not None and not are_pixels_finite:
         return {"error": "the decoded pixels hold NaN or infinite values: check the VAE's weights and the dtype"}
     for name, value in result.get("fields", {}).items():
-        if name != "all_latents" and not _is_finite(value):
-            return {"error": f"{name} holds NaN or infinite values: check the encoders' weights and the dtype"}
+        if name not in ("all_latents", "all_next_latents") and not _is_finite(value):
+            return {"error": f"{name} holds NaN or infinite values: check the frozen models' weights and the dtype"}
     return result | {"fingerprint": fingerprint}
 
 
@@ -104,6 +106,14 @@ def to_output(job: DiffusionJob, ticket: Ticket, result: dict[str, Any], options
     if settings.algorithm == "diffusion_nft":
         fields["train_timesteps"] = torch.tensor([step.timestep for step in plan.steps], dtype=torch.float32)
     return output
+
+
+def _trajectory(run: Run) -> dict[str, list[Tensor]]:
+    latents, window = run.sample.progress.window_latents, run.job.plan.window
+    if not run.job.settings.pairs_latents:
+        return {"all_latents": latents}
+    at = dict(zip(boundaries(window), latents, strict=True))
+    return {"all_latents": [at[step] for step in window], "all_next_latents": [at[step + 1] for step in window]}
 
 
 def _is_finite(value: Any) -> bool:

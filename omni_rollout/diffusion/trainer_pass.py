@@ -17,13 +17,16 @@ def predict_as_trainer(
     """On diffusers' module, with the mask whether or not a row is padded. The result is in the model's dtype."""
 
     def cast(value: Any) -> Any:
-        return value.to(family.dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
+        # Only MiniMax-H3's positions are float64, and half precision would merge neighbouring ones.
+        is_cast = isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
+        return value.to(family.dtype) if is_cast else value
 
     def with_cast_inputs(*args: Any, **kwargs: Any) -> Any:
         # FSDP's mixed precision does this to every input, the timestep included.
         return transformer(*map(cast, args), **{name: cast(value) for name, value in kwargs.items()})
 
-    return family.predict(with_cast_inputs, cast(latents), timesteps, replace(batch, padded=True), settings)
+    latents = family.model_input(latents)
+    return family.predict(with_cast_inputs, latents, timesteps, replace(batch, padded=True), settings)
 
 
 def guide_rows(family: Family, conditional: Tensor, unconditional: Tensor, scale: float) -> Tensor:

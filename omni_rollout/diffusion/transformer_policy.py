@@ -4,6 +4,7 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -18,7 +19,11 @@ RENAMED = {
     r"\.net\.([02])(?=\.|$)": r".net_\1",
     r"^scale_shift_table$": "output_scale_shift_prepare.scale_shift_table",
 }
-FUSED = {"to_qkv": ("to_q", "to_k", "to_v"), "add_kv_proj": ("add_q_proj", "add_k_proj", "add_v_proj")}
+FUSED = {
+    "to_qkv": ("to_q", "to_k", "to_v"),
+    "add_kv_proj": ("add_q_proj", "add_k_proj", "add_v_proj"),
+    "w13": ("w1", "w3"),
+}
 TENSORS_IN_A_LOAD = 32
 """Upstream lists all of the model's parameters at each call, which for Qwen-Image are nearly two thousand."""
 
@@ -78,13 +83,13 @@ class TransformerPolicy(Policy):
             # Upstream passes over names that it does not know, so each must be seen to have a place and to be loaded.
             loaded = self.transformers[part].load_weights(named.items())  # type: ignore[operator]
             for name in named:
-                targets = {target for target, _ in _spellings(name)} & self._targets[part]
+                targets = {target for target, _ in _spellings(self.transformers[part], name)} & self._targets[part]
                 if not targets or not (targets | {name}) & loaded:
                     raise WeightSyncError(f"vllm-omni's transformer did not load {part}.{name}")
 
     def locate(self, layer: str) -> Site | None:
         part, inner = self.split(layer)
-        for target, index in _spellings(f"{inner}.weight"):
+        for target, index in _spellings(self.transformers[part], f"{inner}.weight"):
             if target in self._targets[part]:
                 return Site(self.transformers[part].get_submodule(target.removesuffix(".weight")), index)
         return None
@@ -92,12 +97,12 @@ class TransformerPolicy(Policy):
     def tensor(self, name: str) -> Tensor | None:
         """A view of the engine's memory under the trainer's name. It is whole only without tensor parallelism."""
         part, inner = self.split(name)
-        for target, index in _spellings(inner):
+        for target, index in _spellings(self.transformers[part], inner):
             if target in self._targets[part]:
                 path, _, attribute = target.rpartition(".")
                 layer, shape = self.transformers[part].get_submodule(path), self.layout[name].shape
                 held = getattr(layer, attribute).data
-                if held.numel() != shape.numel():
+                if index is not None:
                     held = held.split(layer.output_partition_sizes)[index]
                 return held.view(shape)
         return None
@@ -114,11 +119,13 @@ class TransformerPolicy(Policy):
             yield from transformer.parameters()
 
 
-def _spellings(name: str) -> Iterator[tuple[str, int]]:
+def _spellings(transformer: Any, name: str) -> Iterator[tuple[str, int | None]]:
     """The names that the engine may have for a tensor, each with the tensor's place in a fused layer."""
-    yield name, 0
+    if hasattr(transformer, "place_of"):
+        yield transformer.place_of(name)
+    yield name, None
     for pattern, replacement in RENAMED.items():
-        yield re.sub(pattern, replacement, name), 0
+        yield re.sub(pattern, replacement, name), None
     for fused, members in FUSED.items():
         for index, member in enumerate(members):
             if f".{member}." in name:

@@ -9,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from omni_rollout.base.errors import InputError, did_you_mean
-from omni_rollout.pipelines.registry import outside_keys
+from omni_rollout.pipelines.registry import family_keys
 from omni_rollout.sampling.settings import SamplingSettings
 
 VERL_ROOT = "actor_rollout_ref"
@@ -61,7 +61,7 @@ def _targets(config: DictConfig, root: str, key: str) -> list[str]:
         raise InputError(f"would have no effect; write {tail}=... or {home}.{tail}=...", key)
     if head in SECTIONS:
         return [root + short]
-    if short in _SAMPLING_KEYS or short in outside_keys():
+    if short in _SAMPLING_KEYS or short in family_keys():
         proper = [place for place in _SAMPLING_PLACES if f"{root}{place}.{short}" in written]
         others = [place for place in SECTIONS if f"{root}{place}.{short}" in written]
         places = [*proper, home] if home == "model" else (proper or [home]) + others

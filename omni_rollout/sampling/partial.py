@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from omni_rollout.base.errors import InputError
-from omni_rollout.sampling.plan import Branch, Plan
+from omni_rollout.sampling.plan import Branch, Plan, boundaries
 from omni_rollout.sampling.sample import Progress
 
 FORMAT_VERSION = 1
@@ -56,7 +56,7 @@ def check_fits(partial: PartialState, plan: Plan, shape: tuple[int, ...], has_tr
     progress = partial.progress
     if not all(isinstance(part, list) for part in (progress.versions, progress.window_latents, progress.log_probs)):
         raise InputError("is damaged: its versions, window_latents and log_probs must be lists", "resume_from")
-    done, recorded = partial.steps_done, sum(step < partial.steps_done for step in plan.window)
+    done, recorded = partial.steps_done, boundaries(step for step in plan.window if step < partial.steps_done)
     noisy = sum(step.noise_key is not None for step in plan.steps[:done])
     extrapolates = done < len(plan.steps) and plan.steps[done].step_ratio is not None
 
@@ -69,7 +69,7 @@ def check_fits(partial: PartialState, plan: Plan, shape: tuple[int, ...], has_tr
         "counts": all(type(n) is int and abs(n) < 2**63 for n in (*progress.versions, partial.preemptions)),
         "latent": are([progress.latent], 1, shape),
         "velocity": are([] if progress.velocity is None else [progress.velocity], extrapolates, shape),
-        "window_latents": are(progress.window_latents, recorded + 1 if recorded and has_trajectory else 0, shape),
+        "window_latents": are(progress.window_latents, len(recorded) if has_trajectory else 0, shape),
         "log_probs": are(progress.log_probs, noisy, ()),
     }
     if bad := [name for name, is_sound in sound.items() if not is_sound]:

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from omni_rollout.base.errors import InputError
@@ -11,6 +12,21 @@ from omni_rollout.sampling.transition import Transition, euler_step, noisy_step
 
 Branch = tuple[tuple[int, int], ...]
 """A leaf's path through a tree: (step, which child) at each branch point."""
+
+
+class ScatteredWindow(tuple[int, ...]):
+    """Steps that need not follow each other."""
+
+    @property
+    def start(self) -> int:
+        return self[0]
+
+    @property
+    def stop(self) -> int:
+        return self[-1] + 1
+
+
+Window = range | ScatteredWindow
 
 
 @dataclass(frozen=True)
@@ -35,12 +51,12 @@ class Step:
 class Plan:
     first_latent_key: int
     steps: tuple[Step, ...]
-    window: range
+    window: Window
     shared_steps: int
     """How many leading forward passes the sample's group is known to share."""
 
 
-def checked_window(settings: SamplingSettings, prompt_key: int, branch: Branch) -> range:
+def checked_window(settings: SamplingSettings, prompt_key: int, branch: Branch) -> Window:
     """All of a plan that can be refused."""
     window = choose_window(settings, _start_key(settings, prompt_key))
     if outside := [step for step, _ in branch if step not in window]:
@@ -78,24 +94,31 @@ def noise_key(seed: int, index: int, branch: Branch) -> int:
     return key_of("noise", seed, index, tuple(child for step, child in branch if step <= index))
 
 
-def choose_window(settings: SamplingSettings, start_key: int) -> range:
+def choose_window(settings: SamplingSettings, start_key: int) -> Window:
     """The steps that take noise and are recorded."""
     size = settings.sde_window_size
     if not settings.has_window:
         return range(0)
     if size is None:
-        return range(settings.num_inference_steps - 1)
+        return range(settings.step_count - 1)
     # Only a window without noise can overrun: validation inherits the one for training, and may take fewer steps.
-    high = min(settings.sde_window_range[1], settings.num_inference_steps)
+    high = min(settings.sde_window_range[1], settings.step_count)
     size = min(size, high)
     low, latest = min(settings.sde_window_range[0], high - size), high - size
     if settings.sample_strategy == "progressive":
         start = min(low + max(settings.global_steps, 0) // settings.iters_per_group * size, latest)
     elif settings.algorithm == "mix_grpo":
         start = random.Random(settings.sde_window_seed + settings.global_steps).randint(low, latest)
+    elif steps := settings.own_window(range(low, high), size):
+        return ScatteredWindow(steps)
     else:
         start = low + key_of("window", start_key) % (latest - low + 1)
     return range(start, start + size)
+
+
+def boundaries(steps: Iterable[int]) -> list[int]:
+    """The positions of the latents that are kept of these steps: before each, and after each."""
+    return sorted({position for step in steps for position in (step, step + 1)})
 
 
 def _start_key(settings: SamplingSettings, prompt_key: int) -> int:

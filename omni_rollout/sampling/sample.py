@@ -67,7 +67,8 @@ class Sample:
         if log_prob is not None:
             progress.log_probs.append(log_prob)
         if self.record and self.position in self.plan.window:
-            progress.window_latents += [next_latent] if progress.window_latents else [progress.latent, next_latent]
+            follows = self.position - 1 in self.plan.window
+            progress.window_latents += [next_latent] if follows else [progress.latent, next_latent]
         progress.latent = next_latent
         progress.versions.append(policy_version)
         progress.velocity = velocity if not self.finished and self.step.step_ratio is not None else None

@@ -1,10 +1,10 @@
 """One request's sampling settings."""
 
 import secrets
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.validation import parse
@@ -17,18 +17,24 @@ Positive = Annotated[int, Field(gt=0)]
 Natural = Annotated[int, Field(ge=0)]
 Seed = Annotated[int, Field(ge=0, lt=2**64)]
 Scale = Annotated[float, Field(ge=0)]
+Shift = Annotated[float, Field(ge=0.01, le=100)]
+# verl-omni's video recipes ask for pixels by diffusers' name for a tensor.
+OutputType = Annotated[Literal["image", "latent", "both"], BeforeValidator(lambda x: "image" if x == "pt" else x)]
 
 
 class LoopSettings(BaseModel):
     """What the one loop reads, for every model. docs/sampling.md describes each key."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    pairs_latents: ClassVar[bool] = False
+    """Whether a trajectory is `all_latents` before each step and `all_next_latents` after it, as gaps need."""
 
     height: Positive = 1024
     width: Positive = 1024
     num_frames: Positive = 1
     num_inference_steps: Annotated[int, Field(ge=2, le=1000)] = 50
-    output_type: Literal["image", "latent", "both"] = "image"
+    flow_shift: Shift | None = None
+    output_type: OutputType = "image"
     true_cfg_scale: Scale = 1.0
     guidance_scale: Scale = 1.0
     max_sequence_length: Positive = 512
@@ -53,6 +59,14 @@ class LoopSettings(BaseModel):
     guide_tail: bool = True
 
     @property
+    def step_count(self) -> int:
+        return self.num_inference_steps
+
+    def own_window(self, steps: range, size: int) -> Sequence[int] | None:
+        """For a family whose trainer has a rule of its own: `size` of these steps, in rising order."""
+        return None
+
+    @property
     def has_window(self) -> bool:
         """DiffusionNFT and DPO learn from the clean latent, and sample without noise."""
         return self.algorithm not in ("diffusion_nft", "dpo")
@@ -75,7 +89,7 @@ class LoopSettings(BaseModel):
             raise InputError("must be below 2 for cps, whose deviation is sin(noise_level * pi / 2)", "noise_level")
         if self.takes_noise and self.sde_window_size is not None:
             low, high = self.sde_window_range
-            if high > self.num_inference_steps:
+            if high > self.step_count:
                 raise InputError(
                     f"[{low}, {high}) passes the last step of num_inference_steps={self.num_inference_steps}",
                     "sde_window_range",
@@ -106,6 +120,7 @@ class SamplingSettings(LoopSettings):
 
 _LOOP_KEYS = frozenset(LoopSettings.model_fields)
 _OFF_WHEN_NONE = {name for name, field in SamplingSettings.model_fields.items() if field.default is None}
+_OFF_WHEN_NONE.remove("flow_shift")
 
 
 def overlay(*layers: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,11 @@ BUILDERS = {
     "wan": "wan:wan_2_2",
     "wan-2.1": "wan:wan_2_1",
     "wan-ti2v": "wan:wan_ti2v",
+    "wan-i2v": "wan:wan_i2v",
+    "z-image": "qwen3_text:z_image",
+    "flux2-klein": "qwen3_text:flux2_klein",
+    "ltx2": "ltx2:ltx2",
+    "minimax-h3": "minimax_h3:MiniMaxH3Parts",
     "qwen-vl": "qwen_vl:qwen_vl",
 }
 

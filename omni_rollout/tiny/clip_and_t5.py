@@ -30,8 +30,8 @@ def _clip_parts(width: int, model: Any, **tokenizer_options: Any) -> tuple[Any, 
     return tokenizer, model(config)
 
 
-def _parts(size: Size, *text_parts: tuple[Any, Any]) -> dict[str, Any]:
-    vae = diffusers.AutoencoderKL(
+def image_vae(size: Size) -> Any:
+    return diffusers.AutoencoderKL(
         down_block_types=("DownEncoderBlock2D",) * 4,
         up_block_types=("UpDecoderBlock2D",) * 4,
         block_out_channels=tuple(size.vae_width * factor for factor in (1, 2, 4, 4)),
@@ -42,7 +42,10 @@ def _parts(size: Size, *text_parts: tuple[Any, Any]) -> dict[str, Any]:
         use_quant_conv=False,
         use_post_quant_conv=False,
     )
-    parts = {"vae": vae}
+
+
+def _parts(size: Size, *text_parts: tuple[Any, Any]) -> dict[str, Any]:
+    parts = {"vae": image_vae(size)}
     for suffix, (tokenizer, encoder) in zip(("", "_2", "_3"), text_parts, strict=False):
         parts |= {f"tokenizer{suffix}": tokenizer, f"text_encoder{suffix}": encoder}
     return parts

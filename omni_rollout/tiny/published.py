@@ -36,6 +36,37 @@ WAN_5B = WAN_14B | {
     "in_channels": 48,
     "out_channels": 48,
 }
+Z_IMAGE = {
+    **{"dim": 3840, "n_layers": 30, "n_refiner_layers": 2, "n_heads": 30, "n_kv_heads": 30, "cap_feat_dim": 2560},
+    **{"in_channels": 16, "axes_dims": [32, 48, 48], "axes_lens": [1536, 512, 512]},
+}
+KLEIN_4B = {
+    **{"num_layers": 5, "num_single_layers": 20, "num_attention_heads": 24, "attention_head_dim": 128},
+    **{"joint_attention_dim": 7680, "in_channels": 128, "guidance_embeds": False},
+}
+LTX_2 = {
+    **{
+        "num_layers": 48,
+        "num_attention_heads": 32,
+        "attention_head_dim": 128,
+        "in_channels": 128,
+        "rope_type": "split",
+    },
+    **{
+        "vae_scale_factors": [8, 32, 32],
+        "audio_sampling_rate": 16000,
+        "audio_hop_length": 160,
+        "audio_scale_factor": 4,
+    },
+}
+LTX_2_3 = LTX_2 | {
+    **{"gated_attn": True, "cross_attn_mod": True, "audio_gated_attn": True, "audio_cross_attn_mod": True},
+    **{"use_prompt_embeddings": False, "perturbed_attn": True},
+}
+MINIMAX_H3 = {
+    **{"num_layers": 50, "num_attention_heads": 56, "attention_head_dim": 128, "hidden_size": 5376, "ffn_dim": 14336},
+    **{"in_channels": 24, "audio_in_channels": 32, "text_dim": 5120, "rope_freq_dim": 16, "rope_theta": 10000.0},
+}
 
 # The tiny family that has the same parts, the transformer's config, and its billions of parameters.
 PUBLISHED: dict[str, tuple[str, dict[str, Any], float]] = {
@@ -48,6 +79,12 @@ PUBLISHED: dict[str, tuple[str, dict[str, Any], float]] = {
     "black-forest-labs/FLUX.1-dev": ("flux", FLUX, 11.9),
     "Wan-AI/Wan2.2-T2V-A14B-Diffusers": ("wan", WAN_14B, 14.3),
     "Wan-AI/Wan2.2-TI2V-5B-Diffusers": ("wan-ti2v", WAN_5B, 5.0),
+    "Wan-AI/Wan2.2-I2V-A14B-Diffusers": ("wan-i2v", WAN_14B | {"in_channels": 36}, 14.3),
+    "Tongyi-MAI/Z-Image": ("z-image", Z_IMAGE, 6.2),
+    "black-forest-labs/FLUX.2-klein-base-4B": ("flux2-klein", KLEIN_4B, 3.9),
+    "Lightricks/LTX-2": ("ltx2", LTX_2, 18.9),
+    "dg845/LTX-2.3-Diffusers": ("ltx2", LTX_2_3, 19.0),
+    "MiniMaxAI/MiniMax-H3": ("minimax-h3", MINIMAX_H3, 33.1),
 }
 VAE_WIDTHS: dict[str, dict[str, Any]] = {
     "qwen-image": {"base_dim": 96, "dim_mult": [1, 2, 4, 4], "num_res_blocks": 2},

@@ -9,11 +9,11 @@ from omni_rollout.tiny.clip_and_t5 import t5_parts
 from omni_rollout.tiny.size import Size
 
 
-def _transformer(size: Size, channels: int = 16) -> Any:
+def _transformer(size: Size, channels: int = 16, condition_channels: int = 0) -> Any:
     # A width at which vllm-omni and diffusers split the rotary embedding alike.
     head_width = 32 if size.head_width < 64 else 128
     return diffusers.WanTransformer3DModel(
-        in_channels=channels,
+        in_channels=channels + condition_channels,
         out_channels=channels,
         num_layers=size.layers,
         num_attention_heads=max(2, size.heads * size.head_width // head_width),
@@ -23,13 +23,13 @@ def _transformer(size: Size, channels: int = 16) -> Any:
     )
 
 
-def _pipeline(size: Size, vae: Any = None, **parts: Any) -> Any:
+def _pipeline(size: Size, vae: Any = None, kind: Any = diffusers.WanPipeline, **parts: Any) -> Any:
     tokenizer, encoder = t5_parts(size, transformers.UMT5Config, transformers.UMT5EncoderModel)
     scheduler = diffusers.UniPCMultistepScheduler(
         prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=5.0
     )
     vae = vae or diffusers.AutoencoderKLWan(base_dim=size.vae_width, num_res_blocks=1)
-    return diffusers.WanPipeline(tokenizer=tokenizer, text_encoder=encoder, scheduler=scheduler, vae=vae, **parts)
+    return kind(tokenizer=tokenizer, text_encoder=encoder, scheduler=scheduler, vae=vae, **parts)
 
 
 def wan_2_1(size: Size) -> Any:
@@ -39,6 +39,12 @@ def wan_2_1(size: Size) -> Any:
 def wan_2_2(size: Size) -> Any:
     """One transformer for the noisiest steps, and one for the rest."""
     return _pipeline(size, transformer=_transformer(size), transformer_2=_transformer(size), boundary_ratio=0.875)
+
+
+def wan_i2v(size: Size) -> Any:
+    """The image's latent and a mask of four channels come beside the video's."""
+    experts = {part: _transformer(size, condition_channels=20) for part in ("transformer", "transformer_2")}
+    return _pipeline(size, kind=diffusers.WanImageToVideoPipeline, **experts, boundary_ratio=0.9)
 
 
 def wan_ti2v(size: Size) -> Any:

@@ -9,7 +9,7 @@ from omni_rollout.verl.exactness import inexact_settings
 
 # The trainer replays with its own copies of these, under `model.pipeline` and `model.algo`.
 COPIED = {
-    "pipeline": ("height", "width", "num_inference_steps", "true_cfg_scale", "guidance_scale"),
+    "pipeline": ("height", "width", "num_inference_steps", "true_cfg_scale", "guidance_scale", "num_frames"),
     "algo": ("noise_level", "sde_type"),
 }
 
@@ -27,6 +27,9 @@ def disagreements(rollout: Mapping[str, Any], model: Any, architecture: str | No
                 )
             if key in (options.get("sampling") or {}) and key not in ours:
                 yield f"the trainer never sees engine_kwargs.omni_rollout.sampling.{key}; set rollout.{section}.{key}"
+    is_shifted = (options.get("sampling") or {}).get("flow_shift") or (rollout.get("pipeline") or {}).get("flow_shift")
+    if is_shifted and "val_kwargs" in rollout and _get(model, "algorithm") not in ("diffusion_nft", "dpo"):
+        yield "the trainer builds its own table of sigmas, and does not know flow_shift; unset it"
     if _get(model, "transformer_subfolder") not in (None, "transformer"):
         yield "the trainer sends its weights as `transformer` whichever it trains; unset model.transformer_subfolder"
 

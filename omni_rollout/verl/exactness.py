@@ -5,8 +5,9 @@ from typing import Any
 
 from omni_rollout.api.config import SHORT_DTYPES, ServerConfig
 
-PADS_EVERY_PROMPT_ALIKE = ("StableDiffusion3Pipeline", "FluxPipeline", "WanPipeline")
-"""They also have tables of positions, which the trainer rounds with its stored weights."""
+HAS_POSITION_TABLES = ("StableDiffusion3Pipeline", "FluxPipeline", "WanPipeline")
+"""The trainer rounds them with its stored weights."""
+PADS_EVERY_PROMPT_ALIKE = (*HAS_POSITION_TABLES, "LTX2Pipeline")
 
 
 def inexact_settings(
@@ -39,7 +40,7 @@ def inexact_settings(
         return
     mixed = fsdp.get("mixed_precision") or {}
     dtypes = {"mixed_precision.param_dtype": mixed.get("param_dtype") or "bf16"}
-    if architecture in PADS_EVERY_PROMPT_ALIKE:
+    if architecture in HAS_POSITION_TABLES:
         dtypes["model_dtype"] = fsdp.get("model_dtype") or "fp32"
     if architecture == "WanPipeline" and actor.get("strategy") == "fsdp":
         dtypes["mixed_precision.buffer_dtype"] = mixed.get("buffer_dtype") or "fp32"

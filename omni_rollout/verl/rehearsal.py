@@ -25,7 +25,7 @@ ENVIRONMENT = {
     "RAY_prestart_worker_first_driver": "0",
 }
 SMALL: dict[str, dict[str, Any]] = {
-    "actor_rollout_ref.model": {"attn_backend": "native", "lora_adapter_path": None},
+    "actor_rollout_ref.model": {"attn_backend": "native", "lora_adapter_path": None, "config_path": None},
     # At a recipe's own rate, stale weights would hide under rounding for a few steps.
     "actor_rollout_ref.actor": {"optim.lr": 1e-2, "ppo_mini_batch_size": 2, "ppo_micro_batch_size_per_gpu": 2},
     "actor_rollout_ref.ref": {"log_prob_micro_batch_size_per_gpu": 2},

@@ -9,6 +9,7 @@ import safetensors
 from torch import Tensor
 
 from omni_rollout.base.errors import InputError
+from omni_rollout.pipelines.model_index import UNUSED_PARTS, is_checkpoint
 from omni_rollout.pipelines.weight_files import weight_files
 from omni_rollout.weights.lora_config import LORA_NAME
 from omni_rollout.weights.manifest import HeldWeights
@@ -19,7 +20,8 @@ FOREIGN_LORA = re.compile(r"lora[._](down|up)\.|_lora\d?\.(down|up)\.|\.alpha$|^
 
 def read_files(path: Path) -> tuple[dict[str, Tensor], Any]:
     """The tensors, mapped and not read, and an adapter's config if there is one."""
-    parts = sorted(path.glob("transformer*/")) if (path / "model_index.json").is_file() else [path]
+    transformers = [part for part in sorted(path.glob("transformer*/")) if part.name not in UNUSED_PARTS]
+    parts = transformers if is_checkpoint(path) else [path]
     tensors: dict[str, Tensor] = {}
     config = None
     try:

@@ -140,7 +140,7 @@ class Policy(abc.ABC):
         layers = self.check_adapter(tensors, settings) if settings else []
         own_names = self.check_base(own).values()
         checksums = checked_checksums(tensors.items(), self.dtype)
-        dtype = torch.float32 if settings and settings.float32 and self.keeps_adapter_dtype else None
+        dtype = (torch.float32 if settings and settings.float32 else self.dtype) if self.keeps_adapter_dtype else None
         terms = [(x.name, x.site.layer, make_term(x.site, x.down, x.up, x.scale, x.bias, dtype)) for x in layers]
         wholes = [(x.name, Term(x.down, x.up, x.scale, 0, x.bias)) for x in layers]
         term_checksums = checksums_of_terms(wholes, self.dtype)

@@ -27,12 +27,16 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 SIZE = Size(layers=2, heads=4, head_width=128)
 
 
-@pytest.mark.parametrize("family", ["qwen-image", "qwen-image-edit", "sd3", "flux", "wan"])
+FRAMES = {"wan": 5, "wan-i2v": 5, "ltx2": 9, "minimax-h3": 22}
+
+
+@pytest.mark.parametrize("family", ["qwen-image", "qwen-image-edit", "sd3", "flux", "z-image", "flux2-klein", *FRAMES])
 def test_the_default_engine_replays_through_a_sync_an_adapter_and_sleep(ray_cluster, tmp_path, family):
     folder = build_tiny_model(family, tmp_path, SIZE)
     server, check = Remote.launch({}, folder), ReplayCheck(folder, dtype="bfloat16")
-    images = [Image.effect_noise((90, 60), 60)] if family == "qwen-image-edit" else None
-    settings = SMALL | {"guidance_scale": 3, "num_frames": 5 if family == "wan" else 1, "condition_pixels": 4096}
+    images = [Image.effect_noise((90, 70), 60)] if family in ("qwen-image-edit", "wan-i2v") else None
+    settings = SMALL | {"guidance_scale": 3, "num_frames": FRAMES.get(family, 1), "condition_pixels": 4096}
+    settings |= {"guidance_scale": 1, "true_cfg_scale": 1, "sde_window_range": (0, 3)} if family == "minimax-h3" else {}
     requests = [
         server.tokenize(text, " ", images) | {"sampling_params": settings, "request_id": text}
         for text in ("a red fox", "two boats on a calm lake")
@@ -45,7 +49,7 @@ def test_the_default_engine_replays_through_a_sync_an_adapter_and_sleep(ray_clus
     def sync_while_asleep():
         stale = replays()
         server.sleep()
-        push_weights(server.handle, check.transformer)
+        push_weights(server.handle, check.transformer, component="transformer")
         server.wake_up()
         fresh = replays()
         gaps = [max(replay.gap for replay in each) for each in (stale, fresh)]

@@ -14,6 +14,7 @@ from omni_rollout.diffusion.trainer_requests import check_trainer_requests
 from omni_rollout.pipelines.checkpoint import locate
 from omni_rollout.pipelines.family import Family
 from omni_rollout.pipelines.hub import cached
+from omni_rollout.pipelines.model_index import is_checkpoint
 from omni_rollout.pipelines.registry import family_class, open_family, read_settings
 from omni_rollout.pipelines.weight_files import weight_files
 from omni_rollout.sampling.settings import SamplingSettings
@@ -31,10 +32,10 @@ def check_checkpoint(recipe: dict[str, Any]) -> Iterator[Finding]:
         yield Finding("warn", "checkpoint", f"{path} is not on this machine, so it was not checked; run hf download")
         return
     parts = [folder]
-    if (folder / "model_index.json").exists() or not (folder / "config.json").exists():
+    if is_checkpoint(folder) or not (folder / "config.json").exists():
         family = open_family(folder, recipe["model"].get("architecture"))
         names = (*family.frozen_parts, *family.transformer_parts)
-        parts = [folder / name for name in names if family.checkpoint.has(name)]
+        parts = [family.checkpoint.folder / name for name in names if family.checkpoint.has(name)]
     faults = [fault for part in parts for fault in _weight_faults(part)]
     yield from (Finding("FAIL", "checkpoint", f"{fault}; download it again") for fault in faults)
     if not faults:

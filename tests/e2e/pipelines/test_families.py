@@ -1,6 +1,7 @@
 import pytest
+import torch
 
-from omni_rollout import WeightSyncError
+from omni_rollout import WeightSyncError, compute_log_probs
 from omni_rollout.base.errors import InputError
 from omni_rollout.conformance import PROMPT, FamilyConformance
 from omni_rollout.pipelines.checkpoint import Checkpoint
@@ -19,7 +20,7 @@ class BuiltIn(FamilyConformance):
         shapes = {name: tuple(output.extra_fields[name].shape) for name in self.shapes}
         assert shapes == self.shapes
         assert output.diffusion_output.shape == getattr(self, "pixels", (3, 64, 96))
-        assert output.extra_fields["latents_clean"].shape == self.shapes["all_latents"][1:]
+        assert output.extra_fields["latents_clean"].shape == getattr(self, "clean", self.shapes["all_latents"][1:])
 
 
 class TestQwenImage(BuiltIn):
@@ -94,6 +95,69 @@ class TestWan(BuiltIn):
 class TestWanTi2v(TestWan):
     family = "wan-ti2v"
     shapes = {"all_latents": (5, 48, 2, 4, 6)}
+
+
+class TestWanTi2vFromAnImage(TestWan):
+    family, image_count, settings, pixels = "wan-ti2v", 1, {"num_frames": 9}, (9, 3, 64, 96)
+    shapes, clean = {"all_latents": (5, 48, 2, 4, 6), "condition_image_latents": (48, 1, 4, 6)}, (48, 3, 4, 6)
+
+    def test_the_given_frame_comes_back_as_it_went_in(self, server):
+        fields = server.generate(**self.request(server, output_type="both")).extra_fields
+        assert fields["latents_clean"][:, :1].equal(fields["condition_image_latents"])
+
+
+class TestWanI2v(TestWan):
+    family, image_count, settings, pixels = "wan-i2v", 2, {"num_frames": 9}, (9, 3, 64, 96)
+    shapes = {"all_latents": (5, 16, 3, 8, 12), "condition_image_latents": (20, 3, 8, 12)}
+
+
+class TestZImage(BuiltIn):
+    family = "z-image"
+    shapes = {"all_latents": (5, 16, 8, 12)}
+
+
+class TestFlux2Klein(BuiltIn):
+    family, image_count = "flux2-klein", 2
+    shapes = {"all_latents": (5, 24, 128), "prompt_embeds": (64, 96), "condition_image_latents": (2 * 3 * 4, 128)}
+
+
+class TestLtx2(BuiltIn):
+    family, settings, pixels = "ltx2", {"num_frames": 9}, (9, 3, 64, 96)
+    shapes = {
+        **dict.fromkeys(("all_latents", "all_next_latents"), (4, 2 * 6 + 9, 32)),
+        **dict.fromkeys(("prompt_embeds", "audio_prompt_embeds", "negative_audio_prompt_embeds"), (64, 32)),
+        **{"video_seq_len": (), "audio": (2, (4 * 9 - 3) * 240)},
+    }
+
+    def test_a_window_with_gaps_replays_and_survives_a_group(self, checkpoint, server, check):
+        request = self.request(server, num_inference_steps=12, sde_window_size=4, sde_contiguous=False)
+        sample = server.generate_group(**request, n=2).samples()[1]
+        fields = sample.extra_fields
+        assert not fields["all_latents"][1:].equal(fields["all_next_latents"][:-1])
+        assert check(sample, **request).cause is None
+        log_probs = [compute_log_probs(checkpoint, check.transformer, [sample], step) for step in range(4)]
+        torch.testing.assert_close(torch.cat(log_probs).cpu(), sample.log_probs, atol=1e-6, rtol=0)
+
+
+class TestMiniMaxH3(BuiltIn):
+    family, guidance_key, settings, pixels = "minimax-h3", None, {"num_frames": 20}, (22, 3, 64, 96)
+    shapes = {"all_latents": (4, 7 * 6 * 96 + 2 * 37 * 32), "latent_meta": (6,), "audio": (2, 37 * 800)}
+
+    def test_diffusion_nft_gets_what_verl_omnis_adapter_gives(self, server):
+        sent = {"algorithm": "diffusion_nft", "output_type": "pt", "minimax_h3_token_id_native": True}
+        fields = server.generate(**self.request(server, **sent, video_flow_shift=3.0)).extra_fields
+        assert fields["latent_meta"].tolist() == [42, 74, 7, 4, 6, 37]
+        assert fields["train_timesteps"].tolist() == pytest.approx([1000, 900, 750, 500])
+        assert (fields["latents_clean"].shape, fields["audio_sample_rate"]) == ((42 * 96 + 74 * 32,), 32_000)
+
+    @pytest.mark.parametrize("indices", [(0,), (-1,), (0, -1)])
+    def test_keyframes_give_diffusers_video(self, server, reference, check, indices, monkeypatch):
+        monkeypatch.setattr(self, "image_count", len(indices))
+        request = self.request(server, task="fl2va", frame_indices=indices)
+        assert check(server.generate(**request), **request).cause is None
+        output = server.generate(**self.request(server, frame_indices=indices, noise_level=0, logprobs=False))
+        pixels, _ = reference.run(output.settings, PROMPT, None, self.images(), output.extra_fields["all_latents"][0])
+        torch.testing.assert_close(output.diffusion_output, pixels[0].cpu(), atol=2e-4, rtol=0)
 
 
 @pytest.mark.slow

@@ -47,6 +47,9 @@ RUNS = {
         "lora",
     ),
     "diffusion-nft": ([], [*QWEN, *SUMMON, *BFLOAT16, *NFT], "lora"),
+    "ltx2": (["--family=ltx2"], ["+configs=ltx2_flow_grpo", *FLOAT32], "lora"),
+    "exact-ltx2": (["--family=ltx2"], ["+configs=ltx2_flow_grpo", *EXACT_IN_TWOS], "lora"),
+    "minimax-h3-nft": (["--family=minimax-h3"], ["+configs=minimax_h3_diffusion_nft", *BFLOAT16, NFT[-1]], "lora"),
     "two-ranks": (["--gpus=2"], [*QWEN, *FLOAT32, *SUMMON], "lora"),
 }
 
@@ -86,7 +89,7 @@ def test_three_steps(rehearse, name):
     assert len(re.findall(r"replica 0 rollout: [1-9]\d* samples .* 0 failed", log)) >= STEPS
     assert "val-core" in log
     assert "does not know it" not in log
-    if name != "diffusion-nft":
+    if not name.endswith("nft"):
         gaps = logged(log, "logprob_abs_diff_max")
         print(f"{name}: the largest gap is {max(gaps):.1e}")
         assert len(gaps) == STEPS

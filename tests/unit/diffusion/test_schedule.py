@@ -18,11 +18,13 @@ class Run:
         return self.sample.position in self.job.plan.window
 
 
-@given(st.lists(st.integers(0, 9), min_size=1), st.integers(1, 100))
-def test_the_oldest_distinct_steps_fill_the_budget_and_their_twins_ride_free(keys, tokens):
+@given(st.lists(st.integers(0, 9), min_size=1), st.integers(1, 100), st.integers(1, 10))
+def test_the_oldest_distinct_steps_fill_the_budget_and_their_twins_ride_free(keys, tokens, most):
     runs = [Run(key, 5) for key in keys]
-    oldest = list(dict.fromkeys(keys))[: max(1, tokens // 10)]
-    assert choose_steps(runs, tokens, None) == {key: [run for run in runs if run.step_key == key] for key in oldest}
+    oldest = list(dict.fromkeys(keys))[: min(most, max(1, tokens // 10))]
+    assert choose_steps(runs, tokens, None, most) == {
+        key: [run for run in runs if run.step_key == key] for key in oldest
+    }
 
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=12), st.integers(1, 4), st.integers(1, 100))

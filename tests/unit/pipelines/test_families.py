@@ -37,6 +37,11 @@ RECIPES = {
     "flux_dance_grpo": ("flux", 12, 16, 15, True),
     "flux_mix_grpo": ("flux", 12, 25, 4, True),
     "flux_branch_grpo": ("flux", 16, 20, 19, True),
+    "wan22_i2v_dance_grpo": ("wan-i2v", 8, 10, 2, True),
+    "z_image_flow_grpo": ("z-image", 16, 10, 2, False),
+    "flux2_klein_flow_grpo": ("flux2-klein", 16, 10, 2, False),
+    "ltx2_flow_grpo": ("ltx2", 8, 24, 3, False),
+    "minimax_h3_diffusion_nft": ("minimax-h3", 16, 9, 0, False),
 }
 
 
@@ -50,7 +55,7 @@ def families(tmp_path_factory):
 def test_every_shipped_recipe_plans_what_was_published(families, name):
     family, recipe = families[RECIPES[name][0]], load_recipe(name)
     config = ServerConfig.read(recipe["rollout"], recipe["model"] | {"path": "unused"})
-    settings = family.check_settings(resolve_settings(config.sampling_defaults, family.defaults))
+    settings = family.read_settings(config.sampling_defaults)
     plan = make_plan(settings, family.schedule(settings), 0, tuple((at, 0) for at in config.options.branch_points))
     assert (recipe["rollout"]["n"], len(plan.steps), len(plan.window), settings.share_start) == RECIPES[name][1:]
     assert not list(disagreements(recipe["rollout"], recipe["model"], family.checkpoint.architecture))

@@ -1,4 +1,4 @@
-"""The ops that vLLM's CPU worker looks for in its native library, which the CUDA wheel lacks."""
+"""The ops that vLLM's layers and CPU worker look for in its native library, which the CUDA wheel lacks."""
 
 import functools
 

@@ -1,0 +1,70 @@
+"""A tiny MiniMax-H3 checkpoint with random weights, for diffusers' modular pipeline."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+
+from omni_rollout.pipelines.model_index import MODULAR_INDEX
+from omni_rollout.tiny.qwen3_text import decoder_config
+from omni_rollout.tiny.size import Size
+from omni_rollout.tiny.tokenizer import byte_tokenizer
+
+
+class MiniMaxH3Parts:
+    def __init__(self, size: Size) -> None:
+        tokenizer, width = byte_tokenizer([]), size.heads * size.head_width
+        patches = {"size": {"shortest_edge": 64 * 64, "longest_edge": 128 * 128}, "patch_size": 16}
+        self.parts = {
+            "tokenizer": tokenizer,
+            "processor": transformers.Qwen3VLProcessor(
+                transformers.Qwen2VLImageProcessor(**patches), tokenizer, transformers.Qwen3VLVideoProcessor(**patches)
+            ),
+            "text_encoder": _encoder(tokenizer, size.text_width),
+            "transformer": diffusers.MiniMaxH3Transformer3DModel(
+                *(size.heads, size.head_width, width, size.layers),
+                **{"num_refiner_layers": 1, "ffn_dim": 3 * width, "text_dim": size.text_width},
+                **{"time_embed_hidden_dim": width, "time_embed_dim": width // 2, "rope_freq_dim": size.head_width // 8},
+            ),
+            "vae": diffusers.AutoencoderKLMiniMaxH3(
+                **{"block_out_channels": (size.vae_width,) * 6, "layers_per_block": 1, "norm_num_groups": 2},
+                **{"decoder_num_layers": 1, "decoder_num_attention_heads": size.vae_width // 2},
+                **{"decoder_attention_head_dim": 16, **_statistics(24)},
+            ),
+            "audio_vae": diffusers.AutoencoderKLMiniMaxH3Audio(
+                **{"encoder_dim": 2, "latent_dim": 64, "num_attention_heads": 2, "decoder_dim": 32},
+                **{"decoder_rates": (10, 10, 8), "decoder_kernel_sizes": (20, 20, 16), **_statistics(32)},
+                **{"resblock_kernel_sizes": (3,), "resblock_dilation_sizes": ((1,),)},
+            ),
+            "scheduler": diffusers.MiniMaxH3Scheduler(12.0),
+            "audio_scheduler": diffusers.MiniMaxH3Scheduler(3.0),
+        }
+
+    def save_pretrained(self, folder: Path) -> None:
+        index: dict[str, Any] = {"_class_name": "MiniMaxH3ModularPipeline", "_blocks_class_name": "MiniMaxH3Blocks"}
+        for name, part in self.parts.items():
+            part.save_pretrained(folder / name)
+            kind = [type(part).__module__.partition(".")[0], type(part).__name__]
+            place = {"pretrained_model_name_or_path": str(folder.resolve()), "subfolder": name}
+            index[name] = [*kind, {"type_hint": kind, **place}]
+        (folder / MODULAR_INDEX).write_text(json.dumps(index, indent=2))
+
+
+def _statistics(channels: int) -> dict[str, list[float]]:
+    return {"latents_mean": (torch.randn(channels) / 10).tolist(), "latents_std": (torch.rand(channels) + 0.5).tolist()}
+
+
+def _encoder(tokenizer: Any, width: int) -> Any:
+    rope = {"rope_type": "default", "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "num_position_embeddings": 16}
+    names = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
+    config = transformers.Qwen3VLConfig(
+        # The pipeline reads the 50th layer.
+        text_config=decoder_config(tokenizer, width, 52) | {"rope_parameters": rope},
+        vision_config=vision | {"out_hidden_size": width, "deepstack_visual_indexes": [0]},
+        **{f"{key}_token_id": tokenizer.convert_tokens_to_ids(f"<|{name}|>") for key, name in names.items()},
+    )
+    return transformers.Qwen3VLForConditionalGeneration(config)

@@ -1,0 +1,58 @@
+"""MiniMax-H3's settings, and the sizes that follow from them."""
+
+import math
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from omni_rollout.sampling.settings import Positive, SamplingSettings, Shift
+
+FRAME_RATE, AUDIO_LATENT_RATE, AUDIO_CHANNELS = 24, 40, 2
+CHUNK_FRAMES, CHUNK_LATENTS = 17, 5
+"""The VAE codes 17 n + 5 frames in 5 n + 2 latent frames."""
+LAST_FRAMES, LAST_LATENTS = 5, 2
+PIXEL_STRIDE, PATCH = 16, 2
+MOST_FRAMES = 362
+"""15 seconds, rounded up to whole chunks."""
+
+
+class MiniMaxH3Settings(SamplingSettings):
+    num_inference_steps: Annotated[int, Field(ge=3, le=1000)] = 50
+    num_frames: Positive = 124
+    task: Literal["t2va", "fl2va"] = "t2va"
+    frame_indices: tuple[int, ...] = ()
+    aspect_ratio: Annotated[str, Field(pattern=r"^[1-9]\d*:[1-9]\d*$")] | None = None
+    video_flow_shift: Shift = 12.0
+    audio_flow_shift: Shift = 3.0
+    minimax_h3_token_id_native: bool = True
+    """verl-omni's agent loop sends it to say that the ids have no chat template."""
+
+    @property
+    def step_count(self) -> int:
+        """The model counts the last sigma, 0, as a step."""
+        return self.num_inference_steps - 1
+
+    @property
+    def video_shift(self) -> float:
+        return self.flow_shift or self.video_flow_shift
+
+    @property
+    def chunks(self) -> int:
+        return max(1, math.ceil((self.num_frames - LAST_FRAMES) / CHUNK_FRAMES))
+
+    @property
+    def video_shape(self) -> tuple[int, int, int]:
+        """The latent's frames, height and width."""
+        return self.chunks * CHUNK_LATENTS + LAST_LATENTS, self.height // PIXEL_STRIDE, self.width // PIXEL_STRIDE
+
+    @property
+    def video_rows(self) -> int:
+        return math.prod(self.video_shape) // PATCH**2
+
+    @property
+    def audio_frames(self) -> int:
+        return round(self.num_frames / FRAME_RATE * AUDIO_LATENT_RATE)
+
+    @property
+    def audio_rows(self) -> int:
+        return self.audio_frames * AUDIO_CHANNELS

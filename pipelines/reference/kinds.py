@@ -1,0 +1,135 @@
+"""The pipelines that are called in a way of their own, or lay their latents out in one."""
+
+from collections.abc import Sequence
+from typing import Any
+from unittest import mock
+
+import diffusers
+import torch
+from diffusers.pipelines.wan import pipeline_wan, pipeline_wan_i2v
+from torch import Tensor
+from torch.nn import functional as F
+
+from omni_rollout.pipelines.checkpoint import Checkpoint
+from omni_rollout.pipelines.reference.base import Reference, Settings, call_with_what_it_takes
+
+
+class WanReference(Reference):
+    def load(self, checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+        pipeline = super().load(checkpoint, dtype)
+        pipeline.scheduler = _EvenSteps(shift=pipeline.scheduler.config.flow_shift)
+        return pipeline
+
+    def to_streams(self, latent: Tensor, sigma: float, settings: Settings) -> list[Tensor]:
+        # The pipeline has a place for the given frame, which it overwrites.
+        return [F.pad(latent, (0, 0, 0, 0, self._given(settings), 0))[None]]
+
+    def from_streams(self, streams: Sequence[Tensor], sigma: float, settings: Settings) -> Tensor:
+        return streams[0][0, :, self._given(settings) :]
+
+    def call(self, offered: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
+        pipeline = self.pipeline
+        if isinstance(offered["image"], list):
+            offered["image"], offered["last_image"] = offered["image"]
+        if offered["image"] is not None and isinstance(pipeline, diffusers.WanPipeline):
+            pipeline = diffusers.WanImageToVideoPipeline(**pipeline.components, expand_timesteps=True)
+        # The image pipeline's own copy of this fails without ftfy.
+        with mock.patch.object(pipeline_wan_i2v, "prompt_clean", pipeline_wan.prompt_clean):
+            return call_with_what_it_takes(pipeline, offered)[0], None
+
+    def _given(self, settings: Settings) -> int:
+        return len(settings.get("frame_indices", ())) * self.pipeline.config.expand_timesteps
+
+
+class _EvenSteps(diffusers.FlowMatchEulerDiscreteScheduler):
+    """Wan's checkpoints name a multistep solver. RL takes Euler steps instead, evenly spaced before the shift."""
+
+    def set_timesteps(self, num_inference_steps: int, device: Any = None) -> None:
+        sigmas = torch.linspace(1, 0, num_inference_steps + 1, dtype=torch.float64)[:-1]
+        super().set_timesteps(device=device, sigmas=sigmas.tolist())
+
+
+class KleinReference(Reference):
+    def starting_from(self, streams: Sequence[Tensor], settings: Settings) -> dict[str, Any]:
+        rows = settings["height"] // (2 * self.pipeline.vae_scale_factor)
+        return {"latents": streams[0].transpose(1, 2).unflatten(2, (rows, -1))}
+
+    def call(self, offered: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
+        if (negative := offered["negative_prompt"]) is not None:
+            length = offered["max_sequence_length"]
+            offered["negative_prompt_embeds"] = self.pipeline.encode_prompt(negative, max_sequence_length=length)[0]
+        return super().call(offered)
+
+
+class Ltx2Reference(Reference):
+    def to_streams(self, latent: Tensor, sigma: float, settings: Settings) -> list[Tensor]:
+        frames = (settings["num_frames"] - 1) // self.pipeline.vae_temporal_compression_ratio + 1
+        tokens = frames * settings["height"] * settings["width"] // self.pipeline.vae_spatial_compression_ratio**2
+        return [latent[None, :tokens], latent[None, tokens:]]
+
+    def from_streams(self, streams: Sequence[Tensor], sigma: float, settings: Settings) -> Tensor:
+        return torch.cat([*streams], dim=1)[0]
+
+    def starting_from(self, streams: Sequence[Tensor], settings: Settings) -> dict[str, Any]:
+        vae = self.pipeline.audio_vae
+        return {"latents": streams[0], "audio_latents": streams[1] * vae.latents_std + vae.latents_mean}
+
+    def call(self, offered: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
+        # RL trainers use guidance by the negative prompt alone, with one scale.
+        plain = {
+            "stg_scale": 0,
+            "modality_scale": 1,
+            "guidance_rescale": 0,
+            "guidance_scale": offered["guidance_scale"],
+        }
+        result = call_with_what_it_takes(self.pipeline, offered | plain | {f"audio_{x}": plain[x] for x in plain})
+        return result.frames, result.audio
+
+
+class MiniMaxH3Reference(Reference):
+    """Our latent holds the sound scaled by the video's sigma over its own."""
+
+    def load(self, checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+        pipeline = diffusers.ModularPipeline.from_pretrained(str(checkpoint.folder))
+        pipeline.load_components(workflow="fl2va", pretrained_model_name_or_path=str(checkpoint.folder), dtype=dtype)
+        # The published model is not meant for less than 5 seconds, which a test need not pay for.
+        pipeline.__class__ = type("AnyLength", (type(pipeline),), {"min_duration": 0})
+        return pipeline
+
+    @property
+    def timesteps(self) -> Tensor:
+        return self.pipeline.scheduler.sigmas[:-1].cpu() * 1000
+
+    def to_streams(self, latent: Tensor, sigma: float, settings: Settings) -> list[Tensor]:
+        audio_values = 2 * round(settings["num_frames"] / 24 * 40) * self.pipeline.audio_latent_channels
+        video, audio = latent[:-audio_values], latent[-audio_values:] / self._scale(sigma)
+        return [
+            video.view(-1, 4 * self.pipeline.vae_latent_channels),
+            audio.view(-1, self.pipeline.audio_latent_channels),
+        ]
+
+    def from_streams(self, streams: Sequence[Tensor], sigma: float, settings: Settings) -> Tensor:
+        return torch.cat([streams[0].flatten(), streams[1].flatten() * self._scale(sigma)])
+
+    def starting_from(self, streams: Sequence[Tensor], settings: Settings) -> dict[str, Any]:
+        rows, columns = settings["height"] // 32, settings["width"] // 32
+        patches = streams[0].view(-1, rows, columns, self.pipeline.vae_latent_channels, 2, 2)
+        video = patches.permute(3, 0, 1, 4, 2, 5).reshape(1, patches.shape[3], -1, 2 * rows, 2 * columns)
+        return {"latents": video, "audio_latents": streams[1].unflatten(0, (2, -1)).transpose(1, 2)}
+
+    def call(self, offered: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
+        names = "prompt", "height", "width", "num_frames", "num_inference_steps", "latents", "audio_latents"
+        inputs = {name: offered[name] for name in (*names, "output_type") if name in offered}
+        images = offered["image"] if isinstance(offered["image"], list) else [offered["image"]]
+        inputs |= {"last_image" if at else "image": x for at, x in zip(offered["frame_indices"], images, strict=False)}
+        # It makes one sample at a time.
+        results = [
+            self.pipeline(**inputs, generator=torch.Generator().manual_seed(seed), output=["videos", "audio"])
+            for seed in range(offered["num_videos_per_prompt"])
+        ]
+        return torch.cat([each["videos"] for each in results]), torch.cat([each["audio"] for each in results])
+
+    def _scale(self, sigma: float) -> float:
+        video, audio = self.pipeline.scheduler.shift, self.pipeline.audio_scheduler.shift
+        even = sigma / (video - (video - 1) * sigma)
+        return video * (1 + (audio - 1) * even) / (audio * (1 + (video - 1) * even))
