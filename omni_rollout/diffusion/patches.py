@@ -1,4 +1,4 @@
-"""The changes to vllm-omni for which it has no hook. None changes what is computed."""
+"""The changes to vllm-omni for which it has no hook."""
 
 import asyncio
 import contextlib
@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
+from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm_omni.diffusion.attention.layer import Attention
 from vllm_omni.engine import orchestrator
 from vllm_omni.entrypoints import async_omni_base
@@ -23,6 +24,18 @@ def keep_caches_in_instances(transformer: nn.Module) -> None:
             if hasattr(method, "cache_parameters"):
                 cache = functools.lru_cache(**method.cache_parameters())
                 setattr(module, name, cache(types.MethodType(method.__wrapped__, module)))
+
+
+def keep_sums_across_ranks(transformer: nn.Module) -> None:
+    """LTX-2's sharded norm takes an all-reduce to be in place. On a GPU it is not, and the sum would be dropped."""
+    module: Any
+    for module in transformer.modules():
+        if type(module).__name__ == "TensorParallelRMSNorm":
+            module._all_reduce = _reduce_in_place
+
+
+def _reduce_in_place(values: Tensor) -> None:
+    values.copy_(tensor_model_parallel_all_reduce(values))
 
 
 def attend_with_masks_in_one_graph(transformer: nn.Module) -> None:

@@ -15,7 +15,11 @@ from omni_rollout.api.command_line import refuse_changes
 from omni_rollout.api.config import Options
 from omni_rollout.diffusion.denoiser import Denoiser
 from omni_rollout.diffusion.exact import TrainersModel
-from omni_rollout.diffusion.patches import attend_with_masks_in_one_graph, keep_caches_in_instances
+from omni_rollout.diffusion.patches import (
+    attend_with_masks_in_one_graph,
+    keep_caches_in_instances,
+    keep_sums_across_ranks,
+)
 from omni_rollout.diffusion.refusals import INEXACT
 from omni_rollout.diffusion.results import checked, collect
 from omni_rollout.diffusion.run import Run
@@ -103,6 +107,7 @@ def make_transformer(family: Family, od_config: Any, part: str) -> nn.Module:
     offered = config | {"od_config": od_config, "diffusers_config": config}
     transformer = kind(**{name: offered[name] for name in inspect.signature(kind).parameters if name in offered})
     keep_caches_in_instances(transformer)
+    keep_sums_across_ranks(transformer)
     attend_with_masks_in_one_graph(transformer)
     family.speed_up(transformer)
     return transformer
