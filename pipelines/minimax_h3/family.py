@@ -90,7 +90,9 @@ class MiniMaxH3(Family):
         for key in ("guidance_scale", "true_cfg_scale"):
             if getattr(settings, key) > 1:
                 raise InputError("must be at most 1, since MiniMax-H3's guidance is distilled into it", key)
-        return super().check_settings(settings)
+        # `predict` reads it, and only the family's own keys keep requests out of one pass.
+        shift = settings.flow_shift or settings.video_flow_shift
+        return super().check_settings(settings.model_copy(update={"video_flow_shift": shift}))
 
     def check_prompt(self, prompt: Prompt, settings: Any, prefix: str = "") -> Prompt:
         prompt = super().check_prompt(prompt, settings, prefix)
@@ -111,7 +113,7 @@ class MiniMaxH3(Family):
 
     def schedule(self, settings: Any) -> Schedule:
         even = torch.linspace(1, 0, settings.num_inference_steps, dtype=torch.float32, device="cpu")
-        sigmas = settings.video_shift * even / (1 + (settings.video_shift - 1) * even)
+        sigmas = settings.video_flow_shift * even / (1 + (settings.video_flow_shift - 1) * even)
         return Schedule(tuple((sigmas[:-1] * 1000).tolist()), tuple(sigmas.tolist()))
 
     def encoder_settings(self, settings: Any) -> Hashable:
@@ -135,7 +137,7 @@ class MiniMaxH3(Family):
         return latents
 
     def predict(self, transformer: Any, latents: Tensor, timesteps: Tensor, batch: Batch, settings: Any) -> Tensor:
-        (video, scaled), ratio = self._split(latents, settings), settings.video_shift / settings.audio_flow_shift
+        (video, scaled), ratio = self._split(latents, settings), settings.video_flow_shift / settings.audio_flow_shift
         sigma = timesteps.view(-1, 1, 1) / 1000
         scale = ratio - (ratio - 1) * sigma
         audio, audio_sigma = scaled / scale, sigma / scale
@@ -146,7 +148,7 @@ class MiniMaxH3(Family):
 
     def clean_latent(self, latent: Tensor, conditioning: Conditioning, settings: Any) -> Tensor:
         video, audio = latent.tensor_split([self._video_values(settings)])
-        return torch.cat([video, audio * (settings.audio_flow_shift / settings.video_shift)])
+        return torch.cat([video, audio * (settings.audio_flow_shift / settings.video_flow_shift)])
 
     def decode(self, latents: Tensor, settings: Any) -> Iterator[Tensor]:
         vae, rows = self.vae, self._split(latents, settings)[0]

@@ -33,10 +33,6 @@ class MiniMaxH3Settings(SamplingSettings):
         return self.num_inference_steps - 1
 
     @property
-    def video_shift(self) -> float:
-        return self.flow_shift or self.video_flow_shift
-
-    @property
     def chunks(self) -> int:
         return max(1, math.ceil((self.num_frames - LAST_FRAMES) / CHUNK_FRAMES))
 

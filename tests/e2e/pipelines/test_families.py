@@ -6,7 +6,7 @@ from omni_rollout.base.errors import InputError
 from omni_rollout.conformance import PROMPT, FamilyConformance
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.tiny.build import build_tiny_model
-from tests.e2e.support import add_lora, disturb
+from tests.e2e.support import add_lora, disturb, generate_together
 
 
 class BuiltIn(FamilyConformance):
@@ -149,6 +149,11 @@ class TestMiniMaxH3(BuiltIn):
         assert fields["latent_meta"].tolist() == [42, 74, 7, 4, 6, 37]
         assert fields["train_timesteps"].tolist() == pytest.approx([1000, 900, 750, 500])
         assert (fields["latents_clean"].shape, fields["audio_sample_rate"]) == ((42 * 96 + 74 * 32,), 32_000)
+
+    def test_requests_with_unlike_shifts_each_replay(self, server, check):
+        requests = [self.request(server, flow_shift=shift, output_type="latent") for shift in (2, 12)]
+        for output, request in zip(generate_together(server, requests), requests, strict=True):
+            assert check(output, **request).cause is None
 
     @pytest.mark.parametrize("indices", [(0,), (-1,), (0, -1)])
     def test_keyframes_give_diffusers_video(self, server, reference, check, indices, monkeypatch):
