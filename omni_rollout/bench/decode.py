@@ -12,7 +12,7 @@ from omni_rollout.bench.work import Work
 from omni_rollout.diffusion.pixels import finish_pixels
 from omni_rollout.pipelines.registry import open_family
 
-TIMES = (1, 3, 10)
+TIMES = (1, 10)
 
 
 @torch.inference_mode()

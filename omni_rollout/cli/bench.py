@@ -57,7 +57,7 @@ DEFAULTS = {
     Suite.HOST: Defaults("sd3", 1, 256, ("height=16", "width=16", "max_sequence_length=32", "guidance_scale=1"), True),
     Suite.FLOW: Defaults(prompts=16, n=16),
     Suite.EXACT: Defaults(n=16, overrides=("dtype=bfloat16",)),
-    Suite.DECODE: Defaults("wan", overrides=("height=128", "width=128", "num_frames=81")),
+    Suite.DECODE: Defaults("wan", overrides=("height=64", "width=64", "num_frames=81")),
     Suite.TOKENS: Defaults("qwen-vl"),
 }
 OF_FIXED_WORK = {Suite.REPLICAS: "replicas", Suite.TOKENS: "token_overhead", Suite.COUNTS: "counts"}

@@ -15,7 +15,9 @@ CHANNELS, MEL_BINS, TEXT_LAYERS = 32, 16, 2
 
 
 def ltx2(size: Size) -> Any:
-    tokenizer, width = byte_tokenizer([]), size.heads * size.head_width
+    # As Gemma's does, it gives an empty negative prompt a token.
+    tokenizer = byte_tokenizer([], bos_token="<|im_start|>", add_bos_token=True)
+    width = size.heads * size.head_width
     gemma = transformers.Gemma3Config(
         text_config=decoder_config(tokenizer, size.text_width, TEXT_LAYERS),
         vision_config={"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1},

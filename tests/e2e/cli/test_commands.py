@@ -180,6 +180,7 @@ def test_rehearse_appends_its_overrides_and_lends_a_cluster_to_the_command(tmp_p
     assert not any("custom_reward_function" in argument for argument in arguments)
 
 
+@pytest.mark.slow
 def test_the_example_learns_in_bfloat16(tmp_path):
     subprocess.run([sys.executable, EXAMPLE, "--out", tmp_path, "--steps", "10", "--dtype", "bfloat16"], check=True)
     history = json.loads((tmp_path / "history.json").read_text())

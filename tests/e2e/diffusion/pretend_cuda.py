@@ -25,6 +25,7 @@ def pretend():
     sys.modules["fa3_fwd_interface"].__spec__ = torch.__spec__
     for name in ("cutlass_scaled_mm_supports_fp8", "cutlass_scaled_mm_supports_block_fp8"):
         setattr(torch.ops._C, name, lambda capability: True)
+    torch.ops._C.silu_and_mul = no_kernel
     properties = types.SimpleNamespace(name="NVIDIA H100", major=9, minor=0, total_memory=80 * 2**30)
     torch.cuda.get_device_properties = lambda *_: properties
     torch.accelerator.device_count = lambda: 1

@@ -21,18 +21,21 @@ def recipe_case(name):
 
 CASES = {name: recipe_case(name) for name in shipped_recipes()}
 CASES |= {name: (name, {}, {}) for name in PUBLISHED if name not in [case[0] for case in CASES.values()]}
+# Each has a sibling that runs the same code.
+SLOW = ("demo", "flux_mix", "flux_branch", "stabilityai/", "Qwen/Qwen-Image-Edit", "Wan-AI/", "Lightricks/")
 
 
 @pytest.fixture(scope="module")
-def found(tmp_path_factory):
+def found(request, tmp_path_factory):
+    chosen = [item.callspec.params["case"] for item in request.session.items if item.module is request.module]
     scratch = tmp_path_factory.mktemp("pretend-cuda")
-    (scratch / "cases.json").write_text(json.dumps(CASES))
+    (scratch / "cases.json").write_text(json.dumps({case: CASES[case] for case in chosen}))
     command = [sys.executable, "-m", "tests.e2e.diffusion.pretend_cuda", scratch]
     subprocess.run(command, cwd=Path(__file__).parents[3], check=True)
     return json.loads((scratch / "found.json").read_text())
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [pytest.param(x, marks=[pytest.mark.slow] * x.startswith(SLOW)) for x in CASES])
 def test_it_launches_and_every_tensor_has_its_place(found, case):
     launch, (name, _, rollout) = found[case], CASES[case]
     assert "error" not in launch, launch["error"]
