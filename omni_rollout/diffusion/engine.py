@@ -26,6 +26,7 @@ from omni_rollout.diffusion.patches import plain_streams, poll_less_often
 from omni_rollout.diffusion.plugin import register
 from omni_rollout.diffusion.process_groups import PrivateProcessGroups
 from omni_rollout.diffusion.results import to_output
+from omni_rollout.diffusion.schedule import MOST_IN_A_STEP
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.pipelines.requests import tokenize_prompts
 
@@ -33,6 +34,8 @@ MAX_BATCH_TOKENS = 32_768
 """The default size of a forward pass, unless the platform names its own."""
 PASSES_UNDER_WAY = 4
 """How many full passes' worth of samples may be under way. The rest wait at the gate, holding only their prompts."""
+STEPS_UNDER_WAY = 3
+"""The same for very small samples, in steps' worth."""
 
 
 class DiffusionEngine(Engine):
@@ -50,9 +53,12 @@ class DiffusionEngine(Engine):
             "weights_arrive_by_sync": config.weights_arrive_by_sync,
         }
         self.arguments = engine_arguments(config, str(self.family.checkpoint.folder), for_the_pipeline)
-        # Rounded so that max_num_seqs of the cheapest jobs fill it exactly.
-        least_cost = -(-PASSES_UNDER_WAY * tokens // (self.arguments.max_num_seqs or 1))
-        self.capacity = least_cost * (self.arguments.max_num_seqs or 1)
+        # vllm-omni spends time on every sample under way at each step, whether or not it takes one.
+        waiting = STEPS_UNDER_WAY * max(MOST_IN_A_STEP, config.options.exact_batch or 0)
+        most = min(self.arguments.max_num_seqs or 1, waiting)
+        # Rounded so that so many of the cheapest jobs fill it exactly.
+        least_cost = -(-PASSES_UNDER_WAY * tokens // most)
+        self.capacity = least_cost * most
         self.jobs = DiffusionJobMaker(self.family, config, least_cost)
         self.omni: Any = None
         self._segments: set[Path] = set()
