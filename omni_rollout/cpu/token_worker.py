@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from omni_rollout.cpu import experts  # noqa: F401 - it registers itself
 from omni_rollout.cpu.cores import use_cores
 from omni_rollout.cpu.native_ops import register_ops
 from omni_rollout.cpu.offload import Offload

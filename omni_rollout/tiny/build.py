@@ -20,7 +20,9 @@ BUILDERS = {
     "flux2-klein": "qwen3_text:flux2_klein",
     "ltx2": "ltx2:ltx2",
     "minimax-h3": "minimax_h3:MiniMaxH3Parts",
+    "qwen-text": "qwen_vl:qwen_text",
     "qwen-vl": "qwen_vl:qwen_vl",
+    "qwen-omni": "qwen_omni:qwen_omni",
 }
 
 
