@@ -164,6 +164,10 @@ def with_checkpoint_loaded(config: dict[str, Any]) -> dict[str, Any]:
     return config | changed | ({"load_format": "auto"} if is_dummy(config.get("load_format")) else {})
 
 
+def writes_tokens(config: dict[str, Any]) -> bool:
+    return ServerConfig.read(config, {"path": "any"}).output_mode == "ar"
+
+
 def is_dummy(load_format: Any) -> bool:
     """verl also has `dummy_dtensor`, `dummy_hf` and `dummy_megatron`."""
     return str(load_format).startswith("dummy")

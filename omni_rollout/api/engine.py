@@ -67,7 +67,9 @@ class Engine(abc.ABC):
         """The OpenAI-style app. Routes that generate do so through `server`, never around its gate."""
 
     @abc.abstractmethod
-    def tokenize(self, prompt: Any, negative_prompt: Any = None, images: Any = None) -> dict[str, Any]:
+    def tokenize(
+        self, prompt: Any, negative_prompt: Any = None, images: Any = None, audio: Any = None
+    ) -> dict[str, Any]:
         """The prompt arguments of `generate`, from text or chat messages."""
 
     @abc.abstractmethod

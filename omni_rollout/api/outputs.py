@@ -118,7 +118,7 @@ class Replay:
     tolerances: list[float]
     """For each timestep, the gap allowed."""
     cause: str | None
-    """None if the replay agrees. Or it begins with `schedule`, `weights`, `prompt embeddings` or `prediction`."""
+    """None if the replay agrees. Or it begins with `schedule`, `weights`, `prompt`, `prediction` or `routing`."""
     velocity_errors: list[float] = field(default_factory=list)
     """For each timestep, the norm of the velocity's error over its own. Empty if the noise is not known."""
     velocity_tolerances: list[float] = field(default_factory=list)

@@ -1,7 +1,10 @@
 """What a token request returns."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 SEEDS = 2**63
 """Where a token engine's seeds wrap round."""
@@ -21,6 +24,8 @@ class TokenOutput:
     """The sampling settings with every default filled in."""
     partial: dict[str, Any] | None = None
     """On an aborted output, what `resume_from` continues. It holds only what JSON can."""
+    routed_experts: "Tensor | None" = None
+    """With `enable_rollout_routing_replay`: tokens by layers by experts, for the prompt and all but the last token."""
 
     @property
     def policy_version(self) -> int:

@@ -26,5 +26,9 @@ def prompts(
 
 
 def _printable(row: PromptRow) -> dict[str, Any]:
-    images = [str(image) if isinstance(image, Path) else f"<{len(image)} bytes>" for image in row.images]
-    return {name: value for name, value in (vars(row) | {"images": images}).items() if value not in (None, [], {})}
+    files = {name: [_named(file) for file in getattr(row, name)] for name in ("images", "audios")}
+    return {name: value for name, value in (vars(row) | files).items() if value not in (None, [], {})}
+
+
+def _named(file: Path | bytes) -> str:
+    return str(file) if isinstance(file, Path) else f"<{len(file)} bytes>"

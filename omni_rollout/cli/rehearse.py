@@ -19,7 +19,7 @@ def rehearse(
     own_reward: Annotated[bool, typer.Option("--own-reward", help="Keep the command's reward.")] = False,
     overrides: Annotated[list[str] | None, typer.Option("--set", help="A Hydra override that wins over ours.")] = None,
 ) -> None:
-    """Train a few steps of a verl-omni recipe without a GPU, on a tiny model."""
+    """Train a few steps of a verl or verl-omni recipe without a GPU, on a tiny model."""
     if shutil.which(command[0]) is None:
         raise InputError(f"{command[0]!r} is not a program; for a script, put bash before it", "command")
 

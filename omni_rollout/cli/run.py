@@ -59,7 +59,9 @@ def _roll_out(
             if writer.has(index):
                 continue
             try:
-                request = pool.tokenize(*plan.texts(row), [_image_bytes(image) for image in row.images] or None)
+                request = pool.tokenize(
+                    *plan.texts(row), _contents(row.images, "image"), _contents(row.audios, "audio")
+                )
             except InputError as error:
                 failures[index] = error
                 continue
@@ -91,8 +93,8 @@ def _replay(plan: RunPlan, writer: FolderWriter, bars: Progress) -> Verdict:
     return verdict
 
 
-def _image_bytes(image: Path | bytes) -> bytes:
+def _contents(files: tuple[Path | bytes, ...], kind: str) -> list[bytes] | None:
     try:
-        return image if isinstance(image, bytes) else image.read_bytes()
+        return [file if isinstance(file, bytes) else file.read_bytes() for file in files] or None
     except OSError as error:
-        raise InputError(f"cannot read {error.filename}: {error.strerror}", "image") from None
+        raise InputError(f"cannot read {error.filename}: {error.strerror}", kind) from None

@@ -48,7 +48,7 @@ class RunPlan:
         count, digest = 0, hashlib.sha256()
         for row in rows():
             count += 1
-            digest.update(repr(row).encode())
+            digest.update(f"{row!r}{row.audios or ''}".encode())
         server = ServerConfig.read(config, model)
         tokens = server.output_mode == "ar"
         sampling = {"logprobs": True, "seed": 0} if tokens else _diffusion_sampling(server, remote)

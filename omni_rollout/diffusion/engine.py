@@ -79,7 +79,10 @@ class DiffusionEngine(Engine):
     async def build_app(self, server: Any) -> FastAPI:
         return await build_image_app(self.omni, self.arguments, server)
 
-    def tokenize(self, prompt: Any, negative_prompt: Any = None, images: Any = None) -> dict[str, Any]:
+    def tokenize(
+        self, prompt: Any, negative_prompt: Any = None, images: Any = None, audio: Any = None
+    ) -> dict[str, Any]:
+        Request(audio_data=audio).refuse("audio_data", model=self.family.checkpoint.architecture)
         return tokenize_prompts(self.family, prompt, negative_prompt, images)
 
     async def prepare(self, request: Request) -> DiffusionJob:

@@ -1,7 +1,6 @@
 """Which column holds what, and one record as a `PromptRow`."""
 
 import base64
-import binascii
 import datetime
 import functools
 import math
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from omni_rollout.base.errors import InputError, did_you_mean
+from omni_rollout.files.attachments import is_sound, locate_attachment, parts_of
 from omni_rollout.files.rows import Messages, PromptOptions, PromptRow
 
 MAX_PROMPT_CHARS = 100_000
@@ -22,6 +22,7 @@ PROMPT_NAMES = (
 )
 NEGATIVE_NAMES = ("negativeprompt", "negativeprompts", "negative", "negprompt")
 IMAGE_NAMES = ("images", "image", "imagepath", "imagepaths", "inputimage", "sourceimage", "conditionimage")
+AUDIO_NAMES = ("audios", "audio", "audiopath", "audiopaths", "audiofile", "audiofilepath", "sound", "wav")
 
 
 class WrittenFloat(float):
@@ -65,7 +66,7 @@ class RowMaker:
         self._folder = folder
         self._options = options
         self._column = options.column
-        self._unseen = {name for name in (options.negative_column, options.image_column) if name}
+        self._unseen = {name for name in (options.negative_column, options.image_column, options.audio_column) if name}
 
     def make(self, record: Any) -> PromptRow | None:
         """None for a row that is to be passed over."""
@@ -83,6 +84,7 @@ class RowMaker:
         sources = self._take(rest, self._options.image_column, IMAGE_NAMES, "--image-column")
         if sources is None and self._options.image_column is None and _lists_media(rest.get("media")):
             sources = rest.pop("media")
+        sounds = self._take_sounds(rest)
 
         prompt, messages = _text_of(value, "the prompt")
         if prompt is None or is_blank(prompt):
@@ -90,14 +92,16 @@ class RowMaker:
                 return None
             raise InputError("the prompt is empty; pass --skip-empty to leave such rows out")
         negative_prompt, negative_messages = _text_of(negative, "the negative prompt")
-        sources = [source for source in (sources if isinstance(sources, list) else [sources]) if not is_blank(source)]
-        images = tuple(self._image(source) for source in sources or _image_parts(value))
+        images = self._attachments(sources, value, "image")
+        audios = () if self._options.audio_column == "" else self._attachments(sounds, value, "audio")
         if messages and images:
             prompt = prompt.replace("<image>", "")
+        if messages and audios:
+            prompt = prompt.replace("<audio>", "")
         if negative_prompt:
             # A lone space is Qwen-Image's usual negative prompt.
             negative_prompt = negative_prompt.strip() or negative_prompt
-        return PromptRow(prompt.strip(), negative_prompt, messages, negative_messages, images, json_safe(rest))
+        return PromptRow(prompt.strip(), negative_prompt, messages, negative_messages, images, json_safe(rest), audios)
 
     def finish(self) -> None:
         """Refuse a column that an option named and that no record had."""
@@ -111,34 +115,17 @@ class RowMaker:
         self._unseen -= {given}
         return record.pop(key)
 
-    def _image(self, source: Any) -> Path | bytes:
-        if isinstance(source, Mapping):
-            if (modality := source.get("modality", "image")) != "image":
-                raise InputError(f"has {modality!r:.40} media, and only images are read; --image-column '' leaves them")
-            held = [source[key] for key in ("bytes", "image", "image_url", "path", "url", "uri") if source.get(key)]
-            if held:
-                return self._image(held[0])
-        if isinstance(source, bytes):
-            return source
-        remedy = "if the column holds no input images, pass --image-column ''"
-        if not isinstance(source, str):
-            raise InputError(f"the image {source!r:.60} is neither a path nor a file's bytes; {remedy}")
-        if source.startswith("data:"):
-            try:
-                return base64.b64decode(source.partition(",")[2], validate=True)
-            except (binascii.Error, ValueError):
-                raise InputError("the image's data: URL is not valid base64") from None
-        name = source.strip().removeprefix("file://")
-        if "://" in name:
-            raise InputError(f"the image {name!r:.120} is a URL; download it and give its path, or {remedy}")
-        try:
-            for spelling in (name, name.replace("\\", "/")):
-                if (path := self._folder / Path(spelling).expanduser()).is_file():
-                    return path.resolve()
-        except (OSError, RuntimeError) as error:
-            raise InputError(f"the image {name!r:.120} cannot be read ({error!s:.80}); {remedy}") from None
-        start = f"(paths start from {self._folder}, unless --image-folder names another folder)"
-        raise InputError(f"the image {name!r:.120} is not a file {start}; {remedy}")
+    def _take_sounds(self, record: dict[str, Any]) -> Any:
+        if self._options.audio_column is not None:
+            return self._take(record, self._options.audio_column, AUDIO_NAMES, "--audio-column")
+        key = _find(
+            {key: value for key, value in record.items() if is_sound(value)}, None, AUDIO_NAMES, "--audio-column"
+        )
+        return None if key is None else record.pop(key)
+
+    def _attachments(self, cell: Any, prompt: Any, kind: str) -> tuple[Path | bytes, ...]:
+        sources = [source for source in (cell if isinstance(cell, list) else [cell]) if not is_blank(source)]
+        return tuple(locate_attachment(source, kind, self._folder) for source in sources or parts_of(prompt, kind))
 
 
 def json_safe(value: Any) -> Any:
@@ -196,9 +183,3 @@ def _lists_media(value: Any) -> bool:
     """UniRL's layout, with an image in it. Any other `media` column is the user's own."""
     items = value if isinstance(value, list) else []
     return any(isinstance(item, Mapping) and item.get("modality") == "image" for item in items)
-
-
-def _image_parts(prompt: Any) -> list[Any]:
-    contents = [message.get("content") for message in prompt] if isinstance(prompt, list) else []
-    parts = (part for content in contents if isinstance(content, list) for part in content)
-    return [part for part in parts if isinstance(part, Mapping) and (part.get("image") or part.get("image_url"))]

@@ -11,6 +11,7 @@ import torch
 
 from omni_rollout.api.outputs import DiffusionOutput
 from omni_rollout.api.token_output import TokenOutput
+from omni_rollout.base.audio import flac_bytes, read_audios
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.media import to_image, to_uint8
 from omni_rollout.files.codec import Packer, Unpacker, json_bytes
@@ -43,12 +44,15 @@ def pack_group(group: Group) -> dict[str, bytes]:
     packer = Packer()
     record = {
         "index": group.index,
-        "row": packer.encode(vars(group.row), "row"),
+        "row": packer.encode({name: x for name, x in vars(group.row).items() if name != "audios" or x}, "row"),
         "request": packer.encode(group.request, "request"),
         "samples": [_pack_sample(packer, group.samples[number], number) for number in range(len(group.samples))],
         "gaps": packer.encode(group.gaps, "gaps"),
         **({"checks": packer.encode(group.checks, "checks")} if group.checks else {}),
     }
+    # For listening. The request holds the exact samples.
+    for number, clip in enumerate(read_audios(group.request.get("audio_data"))):
+        packer.add_file(f"clip-{number:03d}.flac", flac_bytes(*clip))
     return packer.files() | {RECORD: json_bytes(record | {"sha256": packer.checksums()})}
 
 
@@ -59,6 +63,8 @@ def _pack_sample(packer: Packer, sample: DiffusionOutput | TokenOutput, number: 
         raise InputError(f"is {sample.stop_reason}, and only completed samples are stored", field)
     record = packer.encode({name: getattr(sample, name) for name in _SAMPLE_FIELDS}, field)
     if isinstance(sample, TokenOutput):
+        if sample.routed_experts is not None:
+            record["routed_experts"] = packer.encode(sample.routed_experts, field)
         return record | {"kind": "tokens", "output": packer.encode(sample.token_ids, field), "picture": None}
 
     output, name = sample.diffusion_output, f"sample-{number:03d}"
@@ -114,6 +120,7 @@ def load_group(folder: Path) -> Group:
         for sample in record["samples"]:
             output_type = TokenOutput if sample["kind"] == "tokens" else DiffusionOutput
             fields = {name: unpacker.decode(sample[name]) for name in _SAMPLE_FIELDS}
+            fields |= {name: unpacker.decode(sample[name]) for name in sample.keys() & {"routed_experts"}}
             samples.append(output_type(unpacker.decode(sample["output"]), **fields))
         row, request, gaps = (unpacker.decode(record[name]) for name in ("row", "request", "gaps"))
         return Group(record["index"], PromptRow(**row), request, samples, gaps, unpacker.decode(record.get("checks")))

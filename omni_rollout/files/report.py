@@ -23,7 +23,7 @@ SAMPLES_PER_PAGE = 96
 _THUMBNAILS = ((256, 384, 32), (2000, 224, 8), (math.inf, 128, 1))
 _STEPS_SHOWN = 64
 MOVIE_BYTES = 2**26
-"""Each sample has an equal share of this for a movie in the page. A larger one is played from its file."""
+"""Each sample has an equal share of this for its movie or its prompt's clips. A larger one is played from its file."""
 
 
 @dataclass
@@ -92,9 +92,9 @@ def _group_view(folder: Path, side: int, frames: int, movie_bytes: int) -> dict[
         def picture(name: str, most_frames: int = frames) -> dict[str, Any]:
             return {"href": href(name), **_thumbnail(unpacker.image(name), side, most_frames)}
 
-        def movie(name: str) -> str:
+        def playable(name: str, kind: str, room: int = movie_bytes) -> str:
             data = unpacker.file(name)
-            return href(name) if len(data) > movie_bytes else f"data:video/mp4;base64,{base64.b64encode(data).decode()}"
+            return href(name) if len(data) > room else f"data:{kind};base64,{base64.b64encode(data).decode()}"
 
         gaps = unpacker.decode(record["gaps"]) or [[] for _ in record["samples"]]
         samples = [_sample_view(*pair, unpacker) for pair in zip(record["samples"], gaps, strict=True)]
@@ -103,10 +103,10 @@ def _group_view(folder: Path, side: int, frames: int, movie_bytes: int) -> dict[
         checks = unpacker.decode(record.get("checks")) or [None] * len(samples)
         for view, sample, check in zip(samples, record["samples"], checks, strict=True):
             view["check"] = check
-            view["movie"] = sample.get("movie") and movie(sample["movie"])
+            view["movie"] = sample.get("movie") and playable(sample["movie"], "video/mp4")
             view["picture"] = sample["picture"] and picture(sample["picture"], 1 if view["movie"] else frames)
             view["settings"] = {key: text for key, text in view["settings"].items() if key not in shared}
-        row = record["row"]
+        row, clips = record["row"], [name for name in record["sha256"] if name.startswith("clip-")]
         return {
             "index": record["index"],
             "prompt": row["prompt"],
@@ -114,6 +114,7 @@ def _group_view(folder: Path, side: int, frames: int, movie_bytes: int) -> dict[
             "messages": unpacker.decode(row["messages"]),
             "extra": dict(_flatten(unpacker.decode(row["extra"]))),
             "inputs": [picture(name) for name in record["sha256"] if name.startswith("input-")],
+            "clips": [playable(name, "audio/flac", movie_bytes * len(samples) // len(clips)) for name in clips],
             "settings": shared,
             "samples": samples,
             "gap": _largest(gap for own in gaps for gap in own),

@@ -35,7 +35,9 @@ class PromptOptions:
     quotes: bool = True
     skip_empty: bool = False
     image_folder: Path | str | None = None
-    """Where the paths of input images start from, if not the file's own folder."""
+    """Where the paths of input images and clips start from, if not the file's own folder."""
+    audio_column: str | None = None
+    """An empty name means that no column holds clips."""
 
 
 @dataclass(frozen=True)
@@ -49,3 +51,6 @@ class PromptRow:
     """Absolute paths, or the contents of image files that the row embeds."""
     extra: dict[str, Any] = field(default_factory=dict)
     """The other columns, as values that JSON can hold."""
+    # A folder knows its prompts by their `repr`, which must not change for rows without clips.
+    audios: tuple[Path | bytes, ...] = field(default=(), repr=False)
+    """As `images`, for sound files."""

@@ -11,6 +11,7 @@ from omni_rollout.base.validation import Strict, parse
 from omni_rollout.http.wire import JSON, SAFETENSORS, pack, unpack
 
 IMAGES = 'A list of encoded images, each {"$bytes": BASE64}, or of tensors. Never a URL or a path.'
+CLIPS = 'A list of sound files, each {"$bytes": BASE64}, of 16 kHz waveforms, or of [waveform, rate] pairs.'
 BINARY = {"schema": {"type": "string", "format": "binary", "description": "The JSON is in the metadata, under `json`."}}
 
 
@@ -20,7 +21,7 @@ class SampleBody(Strict):
     request_id: str | None = Field(None, description="What /v1/abort takes.")
     image_data: Any = Field(None, description=IMAGES)
     video_data: Any = None
-    audio_data: Any = None
+    audio_data: Any = Field(None, description=CLIPS)
     mm_processor_kwargs: dict[str, Any] | None = None
     negative_prompt_ids: Any = None
     prompt_mask: Any = None
@@ -39,6 +40,7 @@ class TokenizeBody(Strict):
     prompt: str | list[dict[str, Any]] = Field(description="Text, or chat messages for a policy that writes tokens.")
     negative_prompt: str | None = None
     image_data: Any = Field(None, description=IMAGES)
+    audio_data: Any = Field(None, description=CLIPS)
 
 
 class AbortBody(Strict):

@@ -73,9 +73,12 @@ class RolloutClient(Sampler):
     async def close_async(self) -> None:
         await asyncio.to_thread(self.close)
 
-    async def _tokenize(self, prompt: Any, negative_prompt: Any = None, image_data: Any = None) -> dict[str, Any]:
+    async def _tokenize(
+        self, prompt: Any, negative_prompt: Any = None, image_data: Any = None, audio_data: Any = None
+    ) -> dict[str, Any]:
         """The prompt arguments of a request, from text."""
         body = {"prompt": prompt, "negative_prompt": negative_prompt, "image_data": image_data}
+        body |= {} if audio_data is None else {"audio_data": audio_data}
         return await retrying(self._options)(self._connection.request, "v1/tokenize", body)
 
     async def _status(self) -> dict[str, Any]:

@@ -69,7 +69,9 @@ def _write(value: Any, field: str, tensors: dict[int, tuple[str, torch.Tensor]])
         return {"$partial": _encode(value.to_dict(), field, tensors)}
     for tag, kind in OUTPUTS.items():
         if isinstance(value, kind):
-            return {tag: _encode(vars(value), field, tensors)}
+            # An older client knows no such field.
+            fields = {name: x for name, x in vars(value).items() if name != "routed_experts" or x is not None}
+            return {tag: _encode(fields, field, tensors)}
     if isinstance(converted := plain(value), list | dict):
         return _encode(converted, field, tensors)
     raise InputError(f"a {type(value).__name__} cannot be sent over HTTP", field)

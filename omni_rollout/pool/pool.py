@@ -103,10 +103,12 @@ class RolloutPool(Sampler):
     async def shutdown_async(self) -> None:
         await asyncio.to_thread(self.shutdown)
 
-    async def _tokenize(self, prompt: Any, negative_prompt: Any = None, image_data: Any = None) -> dict[str, Any]:
+    async def _tokenize(
+        self, prompt: Any, negative_prompt: Any = None, image_data: Any = None, audio_data: Any = None
+    ) -> dict[str, Any]:
         """The prompt arguments of a request, from text."""
         self._check_started()
-        return await self._fleet.ask_any("tokenize", prompt, negative_prompt, image_data)
+        return await self._fleet.ask_any("tokenize", prompt, negative_prompt, image_data, audio_data)
 
     async def _describe_weights(self) -> HeldWeights:
         """For the HTTP client, which sends only the base tensors of a module that the replicas lack."""

@@ -135,11 +135,15 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
             samples = await self._supervisor.run_all(call, jobs or [Unread(request)] * n)
         return GroupOutput.gather(request_id, samples)
 
-    async def tokenize(self, prompt: Any, negative_prompt: Any = None, image_data: Any = None) -> dict[str, Any]:
+    async def tokenize(
+        self, prompt: Any, negative_prompt: Any = None, image_data: Any = None, audio_data: Any = None
+    ) -> dict[str, Any]:
         """The prompt arguments of `generate` for a text, in the model's own template."""
         check_text(prompt, "prompt")
         check_text(negative_prompt, "negative_prompt")
-        return await asyncio.to_thread(self._supervisor.engine.tokenize, prompt, negative_prompt, image_data)
+        return await asyncio.to_thread(
+            self._supervisor.engine.tokenize, prompt, negative_prompt, image_data, audio_data
+        )
 
     async def get_master_address(self) -> tuple[str, int, int]:
         return self._web.host, self._master_ports[0], self._master_ports[1]

@@ -24,7 +24,13 @@ class TokenMethods:
     _supervisor: Supervisor
 
     async def generate_for_partial(
-        self, prompt_ids: Any, sampling_params: Any, request_id: str, image_data: Any = None, video_data: Any = None
+        self,
+        prompt_ids: Any,
+        sampling_params: Any,
+        request_id: str,
+        image_data: Any = None,
+        video_data: Any = None,
+        audio_data: Any = None,
     ) -> tuple[list[int], list[float], bool]:
         """(token ids, log-probs, whether it was cancelled). To go on, send the prompt followed by those tokens."""
         engine = self._token_engine("generate_for_partial")
@@ -33,7 +39,7 @@ class TokenMethods:
             if call.interrupted.is_set():
                 self._supervisor.figures.counts["aborted"] += 1
                 return [], [], True
-            job = await engine.prepare(Request(prompt_ids, settings, request_id, image_data, video_data))
+            job = await engine.prepare(Request(prompt_ids, settings, request_id, image_data, video_data, audio_data))
             if job.settings.n != 1:
                 raise InputError("must be 1, since generate_for_partial returns one completion", "n")
             output = await self._supervisor.run(call, job)

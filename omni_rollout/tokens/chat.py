@@ -1,12 +1,17 @@
 """Chat messages, before a template sees them."""
 
+import base64
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from omni_rollout.base.audio import SAMPLE_RATE, flac_bytes
 from omni_rollout.base.errors import InputError
 
-IMAGE_MARK = "<image>"
+PLACES = {"image": ("image",), "audio": ("audio", "audio_url")}
 
 
 def check_messages(messages: Any, may_fetch: bool, field: str = "messages") -> None:
@@ -26,21 +31,33 @@ def check_messages(messages: Any, may_fetch: bool, field: str = "messages") -> N
                 raise InputError(f"{url!r:.80} is not fetched: {message}", field)
 
 
-def with_images(messages: Any, images: Sequence[Any]) -> list[dict[str, Any]]:
-    """Put the images where `<image>` or a bare image part stands, or else at the start of the first user's turn."""
+def with_media(messages: Any, images: Sequence[Any], clips: int = 0) -> list[dict[str, Any]]:
+    """Put each item where `<image>`, `<audio>` or a part of that type stands, or else before the first user's text."""
     _check_shape(messages, "prompt")
-    if not images:
+    # A template needs only a clip's place.
+    media = {"audio": [_silent_part()] * clips, "image": [{"type": "image_pil", "image_pil": x} for x in images]}
+    if not (kinds := [kind for kind in media if media[kind]]):
         return [dict(message) for message in messages]
-    turns = [{**message, "content": _parts(message.get("content"))} for message in messages]
-    places = [part for turn in turns for part in turn["content"] if part == {"type": "image"}]
-    if not places:
-        places = [{} for _ in images]
-        next((turn for turn in turns if turn["role"] == "user"), turns[0])["content"][:0] = places
-    if len(places) != len(images):
-        raise InputError(f"has {len(images)} images, and the prompt has places for {len(places)}", "image_data")
-    for place, image in zip(places, images, strict=True):
-        place.update(type="image_pil", image_pil=image)
+    turns = [{**message, "content": _parts(message.get("content"), kinds)} for message in messages]
+    for kind in kinds:
+        parts = (part for turn in turns for part in turn["content"] if isinstance(part, dict))
+        places = [part for part in parts if part.get("type") in PLACES[kind]]
+        if not places:
+            places = [{} for _ in media[kind]]
+            next((turn for turn in turns if turn["role"] == "user"), turns[0])["content"][:0] = places
+        if len(places) != len(media[kind]):
+            found = f"has {len(media[kind])} {'images' if kind == 'image' else 'clips'}"
+            raise InputError(f"{found}, and the prompt has places for {len(places)}", f"{kind}_data")
+        for place, part in zip(places, media[kind], strict=True):
+            place.clear()
+            place.update(part)
     return turns
+
+
+@functools.cache
+def _silent_part() -> dict[str, Any]:
+    silence = flac_bytes(np.zeros(SAMPLE_RATE), SAMPLE_RATE)
+    return {"type": "input_audio", "input_audio": {"data": base64.b64encode(silence).decode(), "format": "flac"}}
 
 
 def _check_shape(messages: Any, field: str) -> None:
@@ -50,9 +67,10 @@ def _check_shape(messages: Any, field: str) -> None:
         raise InputError("is empty", field)
 
 
-def _parts(content: Any) -> list[Any]:
+def _parts(content: Any, kinds: list[str]) -> list[Any]:
     if isinstance(content, list | tuple):
         # A table's rows give every part every column.
         return [{k: v for k, v in p.items() if v is not None} if isinstance(p, Mapping) else p for p in content]
-    pieces = filter(None, re.split(f"({IMAGE_MARK})", str(content or "")))
-    return [{"type": "image"} if piece == IMAGE_MARK else {"type": "text", "text": piece} for piece in pieces]
+    marks = {f"<{kind}>": kind for kind in kinds}
+    pieces = filter(None, re.split(f"({'|'.join(marks)})", str(content or "")))
+    return [{"type": marks[piece]} if piece in marks else {"type": "text", "text": piece} for piece in pieces]

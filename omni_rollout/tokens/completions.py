@@ -5,6 +5,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from omni_rollout.api.engine import Ticket
 from omni_rollout.api.token_output import TokenChunk, TokenOutput
 from omni_rollout.base.errors import EngineError
@@ -30,14 +32,15 @@ class CompletionRunner:
         first, *others = (self._sample_output(job, sample, ticket) for sample in job.samples)
         first.settings = job.settings.model_dump(mode="json")
         if others:
-            first.extra_fields["other_samples"] = [{name: getattr(o, name) for name in OWN_FIELDS} for o in others]
+            own = (*OWN_FIELDS, "routed_experts") if any(sample.routing for sample in job.samples) else OWN_FIELDS
+            first.extra_fields["other_samples"] = [{name: getattr(o, name) for name in own} for o in others]
         if any(sample.finish_reason is None for sample in job.samples):
             keep = job.settings.can_be_continued
             kept = [s if keep or s.finish_reason else Completion(preemptions=s.preemptions) for s in job.samples]
             first.stop_reason = "aborted"
             first.partial = TokenPartialState(
                 prompt_key=job.prompt.key, settings=first.settings, samples=kept
-            ).model_dump()
+            ).model_dump(mode="json")
         return first
 
     async def _continue(self, job: TokenJob, index: int, ticket: Ticket) -> Completion:
@@ -46,27 +49,35 @@ class CompletionRunner:
             return earlier
         token_ids: list[int] = []
         log_probs: list[float] = []
+        streamed, has_stopped = 0, False
         engine_input, parameters = job.prompt.followed_by(earlier.token_ids), self._jobs.parameters(job, index)
-        async with contextlib.aclosing(submit(self._llm, engine_input, parameters, ticket, job.priority)) as outputs:
+        request = submit(self._llm, engine_input, parameters, ticket, job.priority, lambda: has_stopped)
+        async with contextlib.aclosing(request) as outputs:
             async for output in outputs:
-                piece = output.outputs[0]
-                kept = self._until_stop(job, earlier.token_ids, token_ids, piece.token_ids)
-                reason = piece.finish_reason if kept is None else "stop"
-                new_ids, new_log_probs = list(piece.token_ids[:kept]), _sampled_log_probs(piece)[:kept]
+                so_far = output.outputs[0]
+                if has_stopped:
+                    continue
+                new_ids = list(so_far.token_ids[len(token_ids) :])
+                kept = self._until_stop(job, earlier.token_ids, token_ids, new_ids)
+                new_ids, has_stopped = new_ids[:kept], kept is not None
+                new_log_probs = _sampled_log_probs(so_far, len(token_ids), len(new_ids))
                 token_ids += new_ids
                 log_probs += new_log_probs
-                if job.listener is not None and (new_ids or piece.text):
-                    job.listener(TokenChunk(new_ids, new_log_probs, piece.text, index))
-                if reason is not None:
-                    break
+                if job.listener is not None and (new_ids or so_far.text[streamed:]):
+                    job.listener(TokenChunk(new_ids, new_log_probs, so_far.text[streamed:], index))
+                    streamed = len(so_far.text)
+        reason = "stop" if has_stopped else so_far.finish_reason
         if reason == "error":
             raise EngineError("the engine failed the request, and its log says why")
         aborted = reason == "abort"
-        preemptions = earlier.preemptions + output.metrics.num_preemptions + aborted
-        version = ticket.policy_version
-        return earlier.extended(
-            token_ids, log_probs, version, finish_reason=None if aborted else reason, preemptions=preemptions
-        )
+        changes = {
+            "finish_reason": None if aborted else reason,
+            "preemptions": earlier.preemptions + output.metrics.num_preemptions + aborted,
+        }
+        if so_far.routed_experts is not None:
+            read = len(engine_input["prompt_token_ids"]) + len(token_ids) - 1
+            changes["routing"] = earlier.routing_after(so_far.routed_experts[:read])
+        return earlier.extended(token_ids, log_probs, ticket.policy_version, **changes)
 
     def _until_stop(self, job: TokenJob, earlier: list[int], so_far: list[int], new: list[int]) -> int | None:
         """How many of the new tokens it takes to complete a stop string that began in an earlier span."""
@@ -89,14 +100,16 @@ class CompletionRunner:
             "num_prompt_tokens": len(job.prompt.token_ids),
         }
         log_probs = list(sample.log_probs) if job.settings.logprobs else None
-        return TokenOutput(
+        output = TokenOutput(
             list(sample.token_ids), log_probs, "completed", sample.preemptions, fields, ticket.request_id
         )
+        output.routed_experts = None if sample.routing is None else torch.from_numpy(sample.routing.experts)
+        return output
 
 
-def _sampled_log_probs(piece: Any) -> list[float]:
-    flat = piece.logprobs
-    log_probs = [flat.logprobs[start] for start in flat.start_indices] if piece.token_ids else []
+def _sampled_log_probs(completion: Any, first: int, count: int) -> list[float]:
+    flat = completion.logprobs
+    log_probs = [flat.logprobs[start] for start in flat.start_indices[first : first + count]] if count else []
     if not all(map(math.isfinite, log_probs)):
         raise EngineError("a log-prob is not finite: the logits overflowed, or the settings left no token to sample")
     return log_probs

@@ -10,7 +10,6 @@ from typing import Any
 from fastapi import FastAPI
 from torch import Tensor
 from vllm.pooling_params import PoolingParams
-from vllm.usage.usage_lib import UsageContext
 from vllm.utils.async_utils import cancel_task_threadsafe
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
@@ -26,7 +25,7 @@ from omni_rollout.tokens.beams import BeamJob, BeamSearch
 from omni_rollout.tokens.completions import CompletionRunner
 from omni_rollout.tokens.faults import engine_call, refusing
 from omni_rollout.tokens.job import TokenJob, TokenJobMaker
-from omni_rollout.tokens.launch import engine_arguments
+from omni_rollout.tokens.launch import engine_config
 from omni_rollout.tokens.media_check import MediaCheck
 from omni_rollout.tokens.prompt import TokenPrompt
 from omni_rollout.tokens.render import Renderer
@@ -50,9 +49,7 @@ class TokenEngine(Engine):
     def __init__(self, config: ServerConfig) -> None:
         super().__init__(config)
         read_settings(config.options.sampling)
-        arguments = engine_arguments(config)
-        with refusing("model_config"):
-            self.vllm_config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+        self.vllm_config = engine_config(config)
         self.capacity = BATCHES_ADMITTED * self.vllm_config.scheduler_config.max_num_seqs
         self.llm: Any = None
         self._counters: Counter[str] = Counter()
@@ -65,10 +62,12 @@ class TokenEngine(Engine):
     async def build_app(self, server: Any) -> FastAPI:
         return build_token_app(self.renderer, server)
 
-    def tokenize(self, prompt: Any, negative_prompt: Any = None, images: Any = None) -> dict[str, Any]:
+    def tokenize(
+        self, prompt: Any, negative_prompt: Any = None, images: Any = None, audio: Any = None
+    ) -> dict[str, Any]:
         if negative_prompt:
             raise InputError("a policy that writes tokens cannot use it", "negative_prompt")
-        return self.renderer.tokenize(prompt, images)
+        return self.renderer.tokenize(prompt, images, audio)
 
     async def prepare(self, request: Request) -> TokenJob:
         self._must_generate()
@@ -172,7 +171,7 @@ class TokenEngine(Engine):
         self.llm = AsyncLLM.from_vllm_config(
             self.vllm_config, stat_loggers=[lambda *_: _Counting(self._counters)], disable_log_stats=True
         )
-        self.jobs = TokenJobMaker(self.llm.renderer, self.vllm_config, self.config.options.sampling)
+        self.jobs = TokenJobMaker(self.llm.renderer, self.vllm_config, self.config)
         self.renderer = Renderer(self.config, self.llm.renderer)
         self._completions, self._media = CompletionRunner(self.llm, self.jobs), MediaCheck(self.rpc)
 

@@ -10,18 +10,19 @@ from vllm import envs
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
+from omni_rollout.api.config import ServerConfig
 from omni_rollout.api.request import Request
 from omni_rollout.api.token_output import SEEDS, TokenChunk
 from omni_rollout.base.devices import platform_setting
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.token_ids import check_vocabulary
-from omni_rollout.base.validation import as_dict
+from omni_rollout.base.validation import as_dict, parse
 from omni_rollout.sampling.noise import key_of
 from omni_rollout.tokens.faults import refusing
 from omni_rollout.tokens.progress import Completion, TokenPartialState
 from omni_rollout.tokens.prompt import PromptMaker, TokenPrompt
 from omni_rollout.tokens.rendered import RenderedReader, is_rendered, rendered_settings
-from omni_rollout.tokens.settings import TokenSettings, read_settings
+from omni_rollout.tokens.settings import TokenSettings, TrainerLengths, read_settings
 
 TRANSLATED = {
     "n",
@@ -52,10 +53,11 @@ class TokenJob:
 
 
 class TokenJobMaker:
-    def __init__(self, renderer: Any, vllm_config: Any, defaults: dict[str, Any]) -> None:
+    def __init__(self, renderer: Any, vllm_config: Any, config: ServerConfig) -> None:
         self.prompts = PromptMaker(renderer)
         self._rendered = RenderedReader(self.prompts)
-        self._renderer, self._config, self._defaults = renderer, vllm_config, defaults
+        self._renderer, self._config, self._defaults = renderer, vllm_config, config.options.sampling
+        self._lengths = parse(TrainerLengths, config.given)
         self._generation_config = vllm_config.model_config.try_get_generation_config()
         self._has_gpu_runner = vllm_config.use_v2_model_runner
         self._keyed_noise = self._has_gpu_runner or platform_setting(current_platform, "keys_noise_by_position", False)
@@ -71,7 +73,8 @@ class TokenJobMaker:
         settings = self._settings(request) if partial is None else read_settings(partial.settings)
         prompt = await self.prompt(request)
         room = self.prompts.room_after(prompt)
-        settings = settings.model_copy(update={"max_tokens": min(room, settings.max_tokens or room)})
+        wanted = settings.max_tokens or self._lengths.after(len(prompt.token_ids)) or room
+        settings = settings.model_copy(update={"max_tokens": min(room, wanted)})
         samples = [Completion()] * settings.n if partial is None else self._resumed(partial, prompt, settings)
         job = TokenJob(prompt, settings, samples, request.priority)
         if settings.structured_outputs or settings.bad_words:
@@ -106,7 +109,8 @@ class TokenJobMaker:
             logprobs=0,
             flat_logprobs=True,
             detokenize=job.listener is not None or bool(settings.stop),
-            output_kind=RequestOutputKind.DELTA if in_pieces else RequestOutputKind.FINAL_ONLY,
+            # Deltas lose the routed experts when vLLM merges them for a slow reader.
+            output_kind=RequestOutputKind.CUMULATIVE if in_pieces else RequestOutputKind.FINAL_ONLY,
             skip_clone=True,
         )
 

@@ -1,6 +1,6 @@
 """transformers' names for a model's weights, on vLLM's version of that model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,13 +11,18 @@ from transformers.core_model_loading import WeightRenaming
 from vllm.config import CompilationMode, CUDAGraphMode
 
 from omni_rollout.base.errors import WeightSyncError
+from omni_rollout.tokens.expert_adapter import read_expert_adapter, targets_of
+from omni_rollout.tokens.experts import Experts, is_stack
 from omni_rollout.tokens.loader import LOAD_FORMAT
 from omni_rollout.tokens.replay import auto_class
 from omni_rollout.weights.adapter import LoraLayer
 from omni_rollout.weights.lora import Site
-from omni_rollout.weights.lora_config import LoraSettings
+from omni_rollout.weights.lora_config import LORA_NAME, LoraSettings
+from omni_rollout.weights.manifest import HeldWeights
 from omni_rollout.weights.policy import Policy
 
+THINKER = "thinker."
+"""A trainer may hold the thinker alone, whose names then lack this."""
 PARTS = {"q": 0, "k": 1, "v": 2}
 
 
@@ -29,10 +34,15 @@ class TokenPolicy(Policy):
         owners = {parameter: name for name, parameter in reference.named_parameters()}
         everywhere = reference.named_parameters(remove_duplicate=False)
         self._tied = {name: owners[parameter] for name, parameter in everywhere if owners[parameter] != name}
+        self._thinkers_parts = {name.split(".")[1] for name in owners.values() if name.startswith(THINKER)}
         self._targets = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
         layout = {name: tensor for name, tensor in reference.state_dict().items() if name not in self._tied}
-        awaited = owners.values() if vllm_config.load_config.load_format == LOAD_FORMAT else ()
-        super().__init__(layout, vllm_config.model_config.dtype, awaited)
+        self._left_out = {name for name in layout if self._find(name) is None}
+        """Such as a talker's. They are checked as the others are, and change nothing that the engine computes."""
+        self._experts = self._find_experts(reference)
+        layout |= {name: matrix.within(layout[matrix.whole]) for name, matrix in self._experts.matrices.items()}
+        awaited = {*owners.values()} - self._left_out if vllm_config.load_config.load_format == LOAD_FORMAT else ()
+        super().__init__(layout, vllm_config.model_config.dtype, (x for name in awaited for x in self.pieces(name)))
 
     def canonical(self, name: str) -> str:
         name = super().canonical(name)
@@ -40,15 +50,35 @@ class TokenPolicy(Policy):
             # Checkpoint files keep the names of older releases of transformers.
             for rule in self._renamings:
                 name, _ = rule.rename_source_key(name)
+        if name.partition(".")[0] in self._thinkers_parts:
+            name = THINKER + name
         return self._tied.get(name, name)
+
+    def pieces(self, name: str) -> Iterable[str]:
+        return self._experts.pieces.get(name, (name,))
+
+    def whole(self, name: str) -> str:
+        return self._experts.matrices[name].whole if name in self._experts.matrices else name
+
+    def layer_weights(self) -> Iterable[str]:
+        return (name for name in super().layer_weights() if name not in self._left_out and not self._experts.has(name))
+
+    def describe(self) -> HeldWeights:
+        held = super().describe()
+        held.checksums |= {name.removeprefix(THINKER): value for name, value in held.checksums.items()}
+        return held
 
     def check_base(self, tensors: Mapping[str, Tensor]) -> dict[str, str]:
         model = self._config.model_config
-        if tensors and (model.quantization or model.is_moe):
-            raise WeightSyncError("vLLM repacks quantized weights and experts as it starts, so they cannot be replaced")
+        if tensors and (model.quantization or model.use_mla):
+            raise WeightSyncError("vLLM repacks quantized weights and latent attention, so they cannot be replaced")
+        if tensors and self._experts.obstacle:
+            raise WeightSyncError(f"the weights cannot be replaced: {self._experts.obstacle}")
         return super().check_base(tensors)
 
     def write(self, tensors: Mapping[str, Tensor]) -> None:
+        self._experts.write({name: tensor for name, tensor in tensors.items() if self._experts.has(name)})
+        tensors = {name: x for name, x in tensors.items() if not self._experts.has(name) and name not in self._left_out}
         # The loader tags a tensor with its place in a fused layer, so each gets a view of its own.
         loaded = self._model.load_weights((name, tensor.detach()) for name, tensor in tensors.items()) or ()
         for name, tensor in tensors.items():
@@ -59,10 +89,25 @@ class TokenPolicy(Policy):
 
     def check_adapter(self, tensors: Mapping[str, Tensor], settings: LoraSettings) -> list[LoraLayer]:
         compiling = self._config.compilation_config
-        layers = super().check_adapter(tensors, settings)
+        on_experts, on_layers = self._divide(tensors)
+        read_expert_adapter(self, self._experts, on_experts, settings)
+        layers = super().check_adapter(on_layers, settings)
         if layers and (compiling.mode != CompilationMode.NONE or compiling.cudagraph_mode != CUDAGraphMode.NONE):
             raise WeightSyncError("a compiled model would ignore an adapter: set enforce_eager, or send merged weights")
         return layers
+
+    def set_adapter(self, tensors: Mapping[str, Tensor], settings: LoraSettings | None) -> None:
+        super().set_adapter(tensors, settings)
+        # On the host, since a change of the base under it merges it again.
+        on_experts = {name: tensor.cpu() for name, tensor in self._divide(tensors)[0].items()}
+        if on_experts or self._experts.is_adapted:
+            terms = read_expert_adapter(self, self._experts, on_experts, settings) if settings else {}
+            # A failure on the way would leave them half merged.
+            at_risk = self._experts.matrices.keys() - self.untrusted
+            self.untrusted |= at_risk
+            self._base_fingerprint = None
+            self._experts.set_adapter(terms)
+            self.untrusted -= at_risk
 
     def locate(self, layer: str) -> Site | None:
         target = self._find(f"{layer}.weight")
@@ -72,6 +117,31 @@ class TokenPolicy(Policy):
 
     def parameters(self) -> Iterator[Tensor]:
         return self._model.parameters()
+
+    def _divide(self, tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """An adapter's tensors that are on experts, and the rest but for those on parts that are left out."""
+        on_experts, rest = {}, {}
+        for name, tensor in tensors.items():
+            match = LORA_NAME.fullmatch(name)
+            layer = self.canonical(f"{match['layer']}.weight").removesuffix(".weight") if match else ""
+            if targets_of(layer, self._experts):
+                on_experts[name] = tensor
+            elif self._left_out.isdisjoint((layer, f"{layer}.weight", f"{layer}.down_proj")):
+                rest[name] = tensor
+        return on_experts, rest
+
+    def _find_experts(self, reference: Any) -> Experts:
+        experts, ours = Experts(), dict(self._model.named_modules(remove_duplicate=False))
+        for name, module in reference.named_modules():
+            if is_stack(module) and (found := self._find(name)):
+                holder, block = name.rpartition(".")[0], ours.get(found[0].rpartition(".")[0])
+                experts.add_layer(name, module, block)
+                router = getattr(reference.get_submodule(holder), "gate", None)
+                if hasattr(router, "weight") and hasattr(block, "gate"):
+                    experts.add_router(f"{holder}.gate.weight", block.gate.weight)  # type: ignore[union-attr]
+        if self._config.model_config.is_moe and not experts.matrices:
+            experts.obstacle = experts.obstacle or "transformers lays out the experts in a way that is not known here"
+        return experts
 
     def _find(self, name: str) -> tuple[str, int | None] | None:
         """vLLM's name for a tensor, and its place in a fused layer. None if the engine leaves that tensor out.

@@ -1,9 +1,11 @@
 """What a request has written so far, in a form that outlives the process and the release that made it."""
 
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.validation import parse
@@ -19,6 +21,32 @@ class Span(BaseModel):
     policy_version: int
 
 
+class Routing(BaseModel):
+    """The experts of each token that the model has read, in each layer."""
+
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    shape: tuple[PositiveInt, PositiveInt, PositiveInt]
+    dtype: Literal["uint8", "int16"]
+    data: bytes
+
+    @classmethod
+    def of(cls, experts: np.ndarray) -> "Routing":
+        # torch can do little with unsigned 16-bit integers.
+        dtype: Any = "uint8" if experts.itemsize == 1 else "int16"
+        return cls(shape=experts.shape, dtype=dtype, data=experts.astype(dtype).tobytes())
+
+    @property
+    def experts(self) -> np.ndarray:
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape).copy()
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        if len(self.data) != math.prod(self.shape) * np.dtype(self.dtype).itemsize:
+            raise ValueError("its data do not fit its shape")
+        return self
+
+
 class Completion(BaseModel):
     """One completion."""
 
@@ -29,6 +57,7 @@ class Completion(BaseModel):
     spans: list[Span] = []
     preemptions: NonNegativeInt = 0
     finish_reason: str | None = None
+    routing: Routing | None = Field(None, exclude_if=lambda routing: routing is None)
 
     def extended(self, token_ids: list[int], log_probs: list[float], version: int, **changes: Any) -> "Completion":
         spans, start = list(self.spans), len(self.token_ids)
@@ -39,6 +68,13 @@ class Completion(BaseModel):
             spans.append(Span(start=start, end=end, policy_version=version))
         grown = {"token_ids": self.token_ids + token_ids, "log_probs": self.log_probs + log_probs, "spans": spans}
         return self.model_copy(update=grown | changes)
+
+    def routing_after(self, experts: np.ndarray) -> Routing:
+        """A resumed request reads its earlier tokens again. They keep the experts that they were sampled with."""
+        earlier = experts[:0] if self.routing is None else self.routing.experts
+        if earlier.shape[1:] != experts.shape[1:]:
+            raise InputError("was made by a model with other layers or experts", "resume_from")
+        return Routing.of(np.concatenate([earlier, experts[len(earlier) :]]))
 
     @property
     def is_consistent(self) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,16 +12,15 @@ from vllm.model_executor.model_loader import get_model_cls
 
 from omni_rollout.api.request import Request
 from omni_rollout.base.errors import InputError
-from omni_rollout.base.media import read_images
 from omni_rollout.base.token_ids import check_vocabulary, drop_masked, normalize_token_ids
 from omni_rollout.base.validation import as_dict
 from omni_rollout.sampling.noise import key_of
 from omni_rollout.tokens.faults import refusing
+from omni_rollout.tokens.media import read_media
 from omni_rollout.tokens.placeholders import find_runs
-from omni_rollout.tokens.video import read_videos
 from omni_rollout.tokens.video_timing import timed_as_by_a_trainer
 
-UNUSED = ("audio_data", "negative_prompt_ids", "extra_prompt_ids", "negative_extra_prompt_ids")
+UNUSED = ("negative_prompt_ids", "extra_prompt_ids", "negative_extra_prompt_ids")
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class PromptMaker:
         if self.renderer.mm_processor is None:
             return {}
         limits, encode = self.renderer.mm_processor.info.allowed_mm_limits, self.renderer.get_tokenizer().encode
-        kinds = [kind for kind in ("image", "video") if limits.get(kind)]
+        kinds = [kind for kind in ("image", "video", "audio") if limits.get(kind)]
         texts = {kind: get_model_cls(self.model).get_placeholder_str(kind, 1) for kind in kinds}
         return {kind: encode(text or "", add_special_tokens=False) for kind, text in texts.items()}
 
@@ -60,7 +60,8 @@ class PromptMaker:
         request.refuse(*UNUSED, model="a policy that writes tokens")
         token_ids = drop_masked(normalize_token_ids(request.prompt_ids), request.prompt_mask)
         check_vocabulary(token_ids, self.vocabulary_size, "prompt_ids")
-        media = await self._read_media(request)
+        has_media = any(data is not None for data in (request.image_data, request.video_data, request.audio_data))
+        media = await asyncio.to_thread(read_media, request) if has_media else {}
         self.check_media(token_ids, set(media))
         if not media:
             return TokenPrompt(tokens_input(token_ids))
@@ -68,8 +69,11 @@ class PromptMaker:
         expanded = await self.process(token_ids, media, options)
         engine_input = _as_given(token_ids, expanded) or expanded
         _refuse_leftovers(engine_input)
+        self._refuse_unfilled(engine_input)
         engine_input = timed_as_by_a_trainer(engine_input, self.model, media.get("video", ()))
-        return TokenPrompt(engine_input, bool(options or self.model.multimodal_config.mm_processor_kwargs))
+        # verl names the rate with every clip. The processor only checks it.
+        is_foreign = options.keys() - {"sampling_rate"} or self.model.multimodal_config.mm_processor_kwargs
+        return TokenPrompt(engine_input, bool(is_foreign))
 
     async def process(self, token_ids: list[int], media: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
         prompt = {"prompt_token_ids": token_ids, "multi_modal_data": media, "mm_processor_kwargs": options}
@@ -78,11 +82,17 @@ class PromptMaker:
                 # The cache that is shared with the engine assumes that whatever is processed is also submitted.
                 return await self.renderer.process_for_engine_async(prompt, time.time(), skip_mm_cache=True)
             except AssertionError as error:
-                raise InputError(f"lacks a placeholder for an image or a video: {error}", "prompt_ids") from error
+                raise InputError(
+                    f"lacks a placeholder for an image, a video or a clip: {error}", "prompt_ids"
+                ) from error
+
+    def refuse_unusable(self, kinds: Iterable[str]) -> None:
+        for kind in kinds:
+            if kind not in self.markers:
+                raise InputError(f"{self.model.served_model_name} cannot use it", f"{kind}_data")
 
     def check_media(self, token_ids: list[int], kinds: set[str]) -> None:
-        for kind in kinds - self.markers.keys():
-            raise InputError(f"{self.model.served_model_name} cannot use it", f"{kind}_data")
+        self.refuse_unusable(kinds)
         for kind, marker in self.markers.items():
             if kind not in kinds and marker and marker[0] in token_ids and find_runs(token_ids, [marker[:2]]):
                 raise InputError("is missing, and the prompt has a placeholder for it", f"{kind}_data")
@@ -93,13 +103,14 @@ class PromptMaker:
             raise InputError(f"its {length} tokens leave no room in a context of {limit} (max_model_len)", "prompt_ids")
         return limit - length
 
-    async def _read_media(self, request: Request) -> dict[str, list[Any]]:
-        if request.image_data is None and request.video_data is None:
-            return {}
-        media = await asyncio.to_thread(
-            lambda: {"image": read_images(request.image_data), "video": read_videos(request.video_data)}
-        )
-        return {kind: items for kind, items in media.items() if items}
+    def _refuse_unfilled(self, engine_input: dict[str, Any]) -> None:
+        """vLLM would read a placeholder that has no item as text."""
+        rest = list(engine_input["prompt_token_ids"])
+        for place in (place for places in engine_input["mm_placeholders"].values() for place in places):
+            rest[place.offset : place.offset + place.length] = [-1] * place.length
+        for kind, places in engine_input["mm_placeholders"].items():
+            if self.markers[kind] and find_runs(rest, [self.markers[kind][:2]]):
+                raise InputError(f"has {len(places)} item(s), and the prompt has more placeholders", f"{kind}_data")
 
 
 def _as_given(token_ids: list[int], expanded: dict[str, Any]) -> dict[str, Any] | None:

@@ -18,13 +18,16 @@ from vllm.renderers.hf import resolve_chat_template, safe_apply_chat_template
 from vllm.renderers.online_renderer import OnlineRenderer
 
 from omni_rollout.api.config import ServerConfig
+from omni_rollout.api.request import Request
+from omni_rollout.base.audio import read_audios
 from omni_rollout.base.errors import InputError, did_you_mean
-from omni_rollout.base.media import read_images
 from omni_rollout.routes.faults import NotFoundError
-from omni_rollout.tokens.chat import check_messages, with_images
+from omni_rollout.tokens.chat import check_messages, with_media
 from omni_rollout.tokens.faults import refusing
 from omni_rollout.tokens.launch import engine_arguments
+from omni_rollout.tokens.media import read_media
 from omni_rollout.tokens.placeholders import expand_mask
+from omni_rollout.tokens.prompt import PromptMaker
 from omni_rollout.tokens.rendered import rendered_settings
 from omni_rollout.tokens.settings import TokenSettings, read_settings
 
@@ -34,6 +37,7 @@ Rendered = dict[str, Any]
 class Renderer:
     def __init__(self, config: ServerConfig, renderer: Any) -> None:
         self._renderer, self._model, self._defaults = renderer, renderer.model_config, config.options.sampling
+        self._prompts = PromptMaker(renderer)
         self.model_name: str = self._model.served_model_name
         self._names = {self.model_name, config.model.path}
         with refusing("engine_kwargs.vllm_omni.chat_template"):
@@ -87,25 +91,33 @@ class Renderer:
             inputs = _unless_error(await self._online.render_completion(request, skip_mm_cache=True))
             return [self._rendered(request, body, engine_input) for engine_input in inputs]
 
-    def tokenize(self, prompt: Any, image_data: Any = None) -> dict[str, Any]:
+    def tokenize(self, prompt: Any, image_data: Any = None, audio_data: Any = None) -> dict[str, Any]:
         """The prompt arguments of `generate`. A text is one user's turn, unless the model has no chat template."""
-        images, tokenizer = read_images(image_data), self._renderer.get_tokenizer()
-        if images and self._renderer.mm_processor is None:
-            raise InputError(f"{self.model_name} cannot use it", "image_data")
-        if isinstance(prompt, str) and not prompt.strip() and not images:
+        media, tokenizer = (
+            read_media(Request(image_data=image_data, audio_data=audio_data)),
+            self._renderer.get_tokenizer(),
+        )
+        self._prompts.refuse_unusable(media)
+        given = {f"{kind}_data": items for kind, items in media.items()}
+        if isinstance(prompt, str) and not prompt.strip() and not media:
             raise InputError("is empty", "prompt")
         if isinstance(prompt, str) and not resolve_chat_template(
             tokenizer, self._template, None, model_config=self._model
         ):
-            return {"prompt_ids": tokenizer.encode(prompt)} | ({"image_data": images} if images else {})
-        messages = with_images([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, images)
+            return {"prompt_ids": tokenizer.encode(prompt)} | given
+        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages = with_media(turns, media.get("image", ()), len(media.get("audio", ())))
         check_messages(messages, self._may_fetch, "prompt")
         options = {"add_generation_prompt": True, "tokenize": True}
         with refusing("prompt"):
             _, made = self._renderer.render_messages(messages, ChatParams(self._template, chat_template_kwargs=options))
-        media = made.get("multi_modal_data") or {}
+        found = made.get("multi_modal_data") or {}
         # vLLM wraps what it has decoded itself.
-        unwrapped = {f"{kind}_data": [getattr(item, "media", item) for item in items] for kind, items in media.items()}
+        unwrapped = {f"{kind}_data": [getattr(item, "media", item) for item in items] for kind, items in found.items()}
+        if "audio" in media and len(found["audio"]) != len(media["audio"]):
+            raise InputError("cannot be given beside messages that hold clips of their own", "audio_data")
+        if "audio" in found:
+            unwrapped["audio_data"] = media.get("audio") or read_audios(unwrapped["audio_data"])
         return {"prompt_ids": list(made["prompt_token_ids"]), **unwrapped}
 
     def check_model(self, body: Mapping[str, Any]) -> None:

@@ -15,6 +15,7 @@ from vllm.inputs import mm_input, tokens_input
 from vllm.multimodal.inputs import MultiModalKwargsItems, PlaceholderRange
 
 from omni_rollout.api.request import Request
+from omni_rollout.base.audio import SAMPLE_RATE
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.token_ids import check_vocabulary, normalize_token_ids
 from omni_rollout.base.validation import as_dict
@@ -55,7 +56,7 @@ class RenderedReader:
 
     async def read(self, request: Request) -> TokenPrompt:
         rendered, model = request.prompt_ids, self._prompts.model
-        given_twice = ("image_data", "video_data", "mm_processor_kwargs", "prompt_mask")
+        given_twice = ("image_data", "video_data", "audio_data", "mm_processor_kwargs", "prompt_mask")
         request.refuse(*UNUSED, *given_twice, model="a rendered request")
         if rendered.get("content_parts"):
             raise InputError("are not rendered: send them to the renderer first", "content_parts")
@@ -94,6 +95,8 @@ class RenderedReader:
                 frames = list(range(BLANK_FRAMES))
                 metadata = {"fps": 2.0, "total_num_frames": BLANK_FRAMES, "frames_indices": frames, "duration": 2.0}
                 blank = np.stack([np.asarray(blank)] * BLANK_FRAMES), metadata
+            elif kind == "audio":
+                blank = np.zeros(SAMPLE_RATE, np.float32), SAMPLE_RATE
             made = await self._prompts.process(self._prompts.markers[kind], {kind: [blank]}, {})
             first_embedding = made["mm_placeholders"][kind][0].extract_embeds_range()[0][0]
             self._examples[kind] = made["mm_kwargs"][kind][0], made["prompt_token_ids"][first_embedding]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,14 @@ from omni_rollout.api.request import Request
 from omni_rollout.api.token_output import TokenOutput
 from omni_rollout.base.devices import default_device
 from omni_rollout.base.errors import InputError
-from omni_rollout.base.media import read_images
 from omni_rollout.base.token_ids import drop_masked, normalize_token_ids
 from omni_rollout.base.validation import as_dict
 from omni_rollout.tokens.distribution import sampled_log_probs
+from omni_rollout.tokens.media import read_media
 from omni_rollout.tokens.placeholders import find_runs
+from omni_rollout.tokens.routing import recording_routes, routing_fault
 from omni_rollout.tokens.settings import read_settings
-from omni_rollout.tokens.video import describe, read_videos
+from omni_rollout.tokens.video import describe
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-2, torch.bfloat16: 5e-1}
 """The default bound on one token's gap. A half-precision logit near 20 is itself rounded by up to 0.008 or 0.06."""
@@ -45,8 +47,10 @@ class TokenReplayCheck:
             config = transformers.AutoConfig.from_pretrained(model, **trust)
             self._processor = transformers.AutoProcessor.from_pretrained(model, **trust)
             if policy is None:
-                place = device or default_device()
-                policy = auto_class(config).from_pretrained(model, dtype=dtype, **trust).to(place)
+                if hasattr(config, "enable_audio_output"):
+                    config.enable_audio_output = False
+                policy = auto_class(config).from_pretrained(model, config=config, dtype=dtype, **trust)
+                policy = policy.to(device or default_device())
         except (OSError, ValueError) as error:
             raise InputError(f"transformers cannot load {model}: {error}", "model") from error
         self.policy = policy
@@ -61,7 +65,8 @@ class TokenReplayCheck:
             raise InputError("was sampled with structured_outputs or bad_words, whose masks are not replayed", "output")
         tolerance = TOLERANCES[self.policy.dtype] if tolerance is None else tolerance
         prompt, media = self._read(Request.of(request))
-        logits = self._logits(prompt, media, output.token_ids)
+        with recording_routes(self._model) as routes:
+            logits = self._logits(prompt, media, output.token_ids)
         replayed = sampled_log_probs(logits, prompt, output.token_ids, settings, self._end_tokens())
         gaps = (replayed - torch.tensor(output.log_probs)).abs().nan_to_num(nan=math.inf, posinf=math.inf).tolist()
         cause = None
@@ -69,31 +74,42 @@ class TokenReplayCheck:
             cause = f"prompt: the rollout's had {length} tokens, and the replay's has {len(prompt)}"
         elif max(gaps) > tolerance:
             cause = "prediction: the prompt's length agrees, so its content, the weights or the settings differ"
+        # In half precision a near tie falls either way, and moves every layer after it.
+        elif output.routed_experts is not None and self.policy.dtype == torch.float32:
+            cause = routing_fault(output.routed_experts, routes, tolerance)
         return Replay([float(position) for position in range(len(gaps))], gaps, [tolerance] * len(gaps), cause)
 
     def _logits(self, prompt: list[int], media: dict[str, Tensor], written: list[int]) -> Tensor:
-        def batch(token_ids: list[int]) -> Tensor:
-            return torch.tensor([token_ids], device=self.policy.device)
+        def inputs(token_ids: list[int], earlier: int = 0) -> dict[str, Any]:
+            batch = torch.tensor([token_ids], device=self._model.device)
+            # Qwen3-Omni needs a mask to number a picture's tokens. With one, Qwen-VL cannot go on from a cache.
+            needs_mask = hasattr(self._model, "audio_tower")
+            mask = batch.new_ones(1, earlier + len(token_ids)) if needs_mask else None
+            return {"input_ids": batch, "attention_mask": mask}
 
         # Qwen-VL remembers the position offset of the last prompt that had an image.
-        for module in self.policy.modules():
+        for module in self._model.modules():
             if hasattr(module, "rope_deltas"):
                 module.rope_deltas = None
         # In two passes, so that a placeholder token that the policy wrote is not taken for an image's.
-        first = self.policy(input_ids=batch(prompt), **media, use_cache=True, logits_to_keep=1)
+        first = self._model(**inputs(prompt), **media, use_cache=True, logits_to_keep=1)
         logits = [first.logits[0, -1:]]
         if len(written) > 1:
-            logits.append(self.policy(input_ids=batch(written[:-1]), past_key_values=first.past_key_values).logits[0])
+            rest = inputs(written[:-1], len(prompt))
+            logits.append(self._model(**rest, past_key_values=first.past_key_values).logits[0])
         return torch.cat(logits).float().cpu()
+
+    @property
+    def _model(self) -> Any:
+        return getattr(self.policy, "thinker", self.policy)
 
     def _read(self, request: Request) -> tuple[list[int], dict[str, Tensor]]:
         """The prompt with its placeholders expanded by transformers' processor, and that processor's tensors."""
-        given = request.prompt_ids
-        media = {"image": read_images(request.image_data), "video": read_videos(request.video_data)}
-        media = {kind: items for kind, items in media.items() if items}
+        given, media = request.prompt_ids, read_media(request)
         if isinstance(given, Mapping) and "token_ids" in given:
             if given.get("features") and not media:
-                raise InputError("is needed to replay a rendered request, whose tensors are vLLM's", "image_data")
+                kind = min(given["features"].get("mm_hashes") or ["image"])
+                raise InputError("is needed to replay a rendered request, whose tensors are vLLM's", f"{kind}_data")
             given = given["token_ids"]
         prompt = drop_masked(normalize_token_ids(given), request.prompt_mask)
         options = as_dict(request.mm_processor_kwargs, "mm_processor_kwargs")
@@ -103,7 +119,7 @@ class TokenReplayCheck:
             if not hasattr(self._processor, f"{kind}_token"):
                 raise InputError("this model cannot use it", f"{kind}_data")
             fillers[kind] = self._processor.tokenizer.convert_tokens_to_ids(getattr(self._processor, f"{kind}_token"))
-            runs = [self._process(kind, [item], options)["input_ids"][0].tolist() for item in items]
+            runs = self._runs(kind, items, options)
             if find_runs(prompt, runs) is None:
                 rest = iter(runs)
                 prompt = [
@@ -114,14 +130,26 @@ class TokenReplayCheck:
             tensors["mm_token_type_ids"] = sum(
                 TOKEN_TYPES[k] * (torch.tensor([prompt]) == f) for k, f in fillers.items()
             )
-        kept = tensors.keys() - {"input_ids", "attention_mask"}
-        return prompt, {name: torch.as_tensor(tensors[name]).to(self.policy.device) for name in kept}
+        kept = {name: torch.as_tensor(tensors[name]) for name in tensors.keys() - {"input_ids", "attention_mask"}}
+        if "input_features" in kept:
+            kept["input_features"] = kept["input_features"].to(self._model.dtype)
+        return prompt, {name: tensor.to(self._model.device) for name, tensor in kept.items()}
 
-    def _process(self, kind: str, items: list[Any], options: dict[str, Any]) -> dict[str, Any]:
-        inputs: dict[str, Any] = {f"{kind}s": [item[0] if isinstance(item, tuple) else item for item in items]}
-        if all(isinstance(item, tuple) for item in items):
+    def _runs(self, kind: str, items: list[Any], options: dict[str, Any]) -> list[list[int]]:
+        """The tokens that each item's placeholder becomes."""
+        if kind != "audio":
+            return [self._process(kind, [item], options)["input_ids"][0].tolist() for item in items]
+        # A clip's length depends on the others, so they are processed together, and parted by a token.
+        tokenizer = self._processor.tokenizer
+        token_ids = self._process(kind, items, options, tokenizer.eos_token)["input_ids"][0].tolist()
+        return [list(run) for is_parting, run in groupby(token_ids, tokenizer.eos_token_id.__eq__) if not is_parting]
+
+    def _process(self, kind: str, items: list[Any], options: dict[str, Any], parting: str = "") -> dict[str, Any]:
+        contents = [item[0] if isinstance(item, tuple) else item for item in items]
+        inputs: dict[str, Any] = {"audio" if kind == "audio" else f"{kind}s": contents}
+        if kind == "video" and all(isinstance(item, tuple) for item in items):
             inputs["video_metadata"] = [describe(*item) for item in items]
-        text = getattr(self._processor, f"{kind}_token") * len(items)
+        text = parting.join([getattr(self._processor, f"{kind}_token")] * len(items))
         return dict(self._processor(text=[text], **inputs, **options, add_special_tokens=False, return_tensors="pt"))
 
     def _end_tokens(self) -> set[int]:
@@ -132,6 +160,8 @@ class TokenReplayCheck:
 
 def auto_class(config: Any) -> Any:
     """The class that loads a checkpoint with this config."""
+    if hasattr(config, "thinker_config"):
+        return transformers.AutoModelForMultimodalLM
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM

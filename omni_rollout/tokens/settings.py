@@ -60,6 +60,19 @@ class TokenSettings(Strict, allow_inf_nan=False):
         return not (self.structured_outputs or self.bad_words or self.presence_penalty or self.frequency_penalty)
 
 
+class TrainerLengths(BaseModel):
+    """verl sends no `max_tokens`, and throws away whatever is written past these."""
+
+    prompt_length: PositiveInt | None = None
+    response_length: PositiveInt | None = None
+
+    def after(self, prompt_tokens: int) -> int | None:
+        if self.response_length is None or self.prompt_length is None:
+            return self.response_length
+        # A later turn's prompt holds the response so far.
+        return max(1, self.response_length - max(0, prompt_tokens - self.prompt_length))
+
+
 class BeamSettings(Strict, allow_inf_nan=False):
     beam_width: PositiveInt
     max_tokens: PositiveInt | None = None

@@ -1,7 +1,7 @@
 """One request's time in `AsyncLLM`."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Coroutine, Iterable
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 from omni_rollout.api.engine import Ticket
@@ -11,9 +11,14 @@ T = TypeVar("T")
 
 
 async def submit(
-    llm: Any, engine_input: dict[str, Any], parameters: Any, ticket: Ticket, priority: int
+    llm: Any,
+    engine_input: dict[str, Any],
+    parameters: Any,
+    ticket: Ticket,
+    priority: int,
+    is_enough: Callable[[], bool] = lambda: False,
 ) -> AsyncGenerator[Any, None]:
-    """The engine's outputs, of which the last is finished. All of a ticket's requests end when its key is aborted."""
+    """The engine's outputs, of which the last is finished. It comes early once `is_enough`, or the key is aborted."""
     with engine_call("the request"):
         outputs = await llm.add_request(ticket.key, engine_input, parameters, priority=priority)
         finished = False
@@ -25,6 +30,8 @@ async def submit(
                 output = await outputs.get()
                 finished = output.finished
                 yield output
+                if not finished and is_enough():
+                    await llm.abort(outputs.request_id, internal=True)
         finally:
             if not finished and not llm.errored:
                 await llm.abort(outputs.request_id, internal=True)

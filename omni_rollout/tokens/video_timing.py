@@ -1,4 +1,4 @@
-"""The time between a video's patches, from which Qwen2.5-VL takes their positions."""
+"""The time between a video's patches, from which Qwen2.5-VL and Qwen3-Omni take their positions."""
 
 import math
 from collections.abc import Sequence
@@ -15,18 +15,15 @@ SECONDS = "second_per_grid_ts"
 
 
 def timed_as_by_a_trainer(engine_input: dict[str, Any], model: Any, videos: Sequence[Any] = ()) -> dict[str, Any]:
-    """vLLM drops a video's frame rate, and keeps fractions of a second that transformers drops."""
+    """Checked, and with each video's seconds as transformers counts them."""
     items = engine_input.get("mm_kwargs", {}).get("video", ())
     if not items or SECONDS not in items[0]:
         return engine_input
-    vision, timed, hashes, span = model.hf_config.vision_config, [], [], 0
+    timed, hashes, span = [], [], 0
     for index, item in enumerate(items):
         with refusing("video_data"):
-            seconds = item[SECONDS].data.item()
-            if videos and isinstance(videos[index], tuple):
-                seconds = vision.temporal_patch_size / describe(*videos[index]).sampled_fps
-            seconds = math.floor(seconds)
-        span += seconds * vision.tokens_per_second * (int(item["video_grid_thw"].data[0]) - 1)
+            seconds, positions = _step(model.hf_config, item[SECONDS].data.item(), videos[index] if videos else None)
+        span += positions * (int(item["video_grid_thw"].data[0]) - 1)
         # A position beyond the rotary table would end the engine.
         if not 0 <= seconds <= model.max_model_len or span > model.max_model_len:
             raise InputError(
@@ -39,3 +36,17 @@ def timed_as_by_a_trainer(engine_input: dict[str, Any], model: Any, videos: Sequ
         "mm_kwargs": MultiModalKwargsItems({**engine_input["mm_kwargs"], "video": timed}),
         "mm_hashes": engine_input["mm_hashes"] | {"video": hashes},
     }
+
+
+def _step(config: Any, seconds: float, video: Any) -> tuple[float, int]:
+    """From one patch to the next, in seconds and in positions."""
+    if hasattr(config, "thinker_config"):
+        positions = seconds * config.thinker_config.position_id_per_seconds
+        if positions != round(positions):
+            message = f"puts patches {positions:g} positions apart, and the engine's positions are whole numbers"
+            raise InputError(f"{message}: use 2, 1 or 0.5", "mm_processor_kwargs.fps")
+        return seconds, round(positions)
+    # vLLM drops a video's frame rate, and keeps fractions of a second that transformers drops.
+    if isinstance(video, tuple):
+        seconds = config.vision_config.temporal_patch_size / describe(*video).sampled_fps
+    return math.floor(seconds), math.floor(seconds) * config.vision_config.tokens_per_second

@@ -24,7 +24,7 @@ class OmniRolloutReplica(RolloutReplica):
     async def launch_servers(self) -> None:
         if self.nnodes != 1:
             raise InputError("a replica must fit on one node: lower it", "tensor_model_parallel_size")
-        config = server_config(self.config, self.rollout_mode)
+        config = server_config(self.config, self.rollout_mode, self.model_config)
         for disagreement in disagreements(config, self.model_config):
             logger.warning("The trainer's log-probs will not match the rollout's: %s", disagreement)
         for setting in inexact_in_a_replica(config, self.model_config):

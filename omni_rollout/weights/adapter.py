@@ -31,17 +31,12 @@ def read_adapter(policy: "Policy", tensors: Mapping[str, Tensor], settings: Lora
     if not has_own_tensors and (stray := next((name for name in tensors if not LORA_NAME.fullmatch(name)), None)):
         raise WeightSyncError(f"{stray} is not a lora_A or lora_B weight, and peft_config has no modules_to_save")
     layers = []
-    for (layer, _), names in _pair_up(policy, tensors, settings.scales is not None).items():
+    for (layer, _), names in pair_up(policy, tensors, settings.scales is not None).items():
         if (site := policy.linear_site(layer)) is None:
             raise WeightSyncError(f"the model has no linear layer for {names['A.weight']}")
         down, up, bias = tensors[names["A.weight"]], tensors[names["B.weight"]], tensors.get(names.get("B.bias", ""))
-        if settings.scales is None:
-            # PEFT matches its patterns against the name inside the trainer's module.
-            rank, scale = settings.rank(inner := policy.split(layer)[1]), settings.scale(inner)
-        elif names["A.weight"] in settings.scales:
-            rank, scale = down.shape[0] if down.ndim else 0, settings.scales[names["A.weight"]]
-        else:
-            raise WeightSyncError(f"peft_config.scales has none for {names['A.weight']}")
+        # PEFT matches its patterns against the name inside the trainer's module.
+        rank, scale = rank_and_scale(settings, policy.split(layer)[1], names["A.weight"], down)
         outputs, inputs = policy.layout[f"{layer}.weight"].shape
         shapes = {"A.weight": (rank, inputs), "B.weight": (outputs, rank), "B.bias": (outputs,)}
         for role, name in names.items():
@@ -57,6 +52,14 @@ def read_adapter(policy: "Policy", tensors: Mapping[str, Tensor], settings: Lora
     return layers
 
 
+def rank_and_scale(settings: LoraSettings, layer: str, sent: str, down: Tensor, experts: int = 1) -> tuple[int, float]:
+    if settings.scales is None:
+        return settings.rank(layer), settings.scale(layer)
+    if sent not in settings.scales:
+        raise WeightSyncError(f"peft_config.scales has none for {sent}")
+    return len(down) // experts if down.ndim else 0, settings.scales[sent]
+
+
 def check_fit(name: str, tensor: Tensor, shape: tuple[int, ...], is_float: bool) -> None:
     if tensor.shape != shape:
         raise WeightSyncError(f"{name} has shape {tuple(tensor.shape)}, and the model needs {tuple(shape)}")
@@ -65,7 +68,7 @@ def check_fit(name: str, tensor: Tensor, shape: tuple[int, ...], is_float: bool)
         raise WeightSyncError(f"{name} is {tensor.dtype}, and the model needs {wanted}")
 
 
-def _pair_up(policy: "Policy", sent: Collection[str], several: bool) -> dict[tuple[str, str], dict[str, str]]:
+def pair_up(policy: "Policy", sent: Collection[str], several: bool) -> dict[tuple[str, str], dict[str, str]]:
     """The names that were sent for each (layer, adapter), by role. Only with `several` may a layer have two."""
     pairs: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for match in filter(None, map(LORA_NAME.fullmatch, sent)):
@@ -83,13 +86,16 @@ def _pair_up(policy: "Policy", sent: Collection[str], several: bool) -> dict[tup
 def _check_whole(policy: "Policy", sent: Collection[str], settings: LoraSettings) -> None:
     """The trainer computes with every layer that its config targets, whichever of them its sync collects."""
     modules = {policy.split(layer)[0] for layer in sent} if settings.target_modules else ()
-    matrices = (name for name, like in policy.layout.items() if name.endswith(".weight") and like.ndim > 1)
     lacking = [
         layer
-        for layer in (name.removesuffix(".weight") for name in matrices)
+        for layer in (name.removesuffix(".weight") for name in policy.layer_weights())
         if layer not in sent and policy.split(layer)[0] in modules
         if settings.targets(policy.split(layer)[1], policy.linear_site(layer) is not None)
     ]
+    refuse_lacking(lacking)
+
+
+def refuse_lacking(lacking: list[str]) -> None:
     if lacking:
         listed = ", ".join(lacking[:LAYERS_NAMED]) + (", ..." if len(lacking) > LAYERS_NAMED else "")
         raise WeightSyncError(

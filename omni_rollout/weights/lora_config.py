@@ -23,6 +23,7 @@ class LoraSettings(BaseModel, allow_inf_nan=False):
     rank_pattern: dict[str, int] = {}
     alpha_pattern: dict[str, float] = {}
     target_modules: str | list[str] | None = None
+    target_parameters: list[str] | None = None
     exclude_modules: str | list[str] | None = None
     layers_to_transform: int | list[int] | None = None
     layers_pattern: str | list[str] | None = None
@@ -52,8 +53,11 @@ class LoraSettings(BaseModel, allow_inf_nan=False):
         from peft.tuners.tuners_utils import check_target_module_exists
 
         if self.target_modules == ALL_LINEAR:
-            return is_linear and self.model_copy(update={"target_modules": [layer]}).targets(layer, is_linear)
+            return is_linear and not self.excludes(layer)
         return bool(self.target_modules and check_target_module_exists(self, layer))
+
+    def excludes(self, name: str) -> bool:
+        return not self.model_copy(update={"target_modules": [name]}).targets(name, True)
 
     def rank(self, layer: str) -> int:
         return _for_layer(self.rank_pattern, layer, self.r)

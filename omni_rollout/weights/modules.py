@@ -107,9 +107,16 @@ def _read_terms(layer: Any, prefix: str, state: ModuleState) -> None:
         names, sign = layer.merged_adapters, -1
     else:
         names, sign = [] if layer.merged else layer.active_adapters, 1
+    # Several adapters may wrap one module, each on a tensor of its own.
+    if (parameter := getattr(layer, "parameter_name", "weight")) != "weight":
+        prefix = f"{prefix}{parameter}."
     for name in (name for name in names if name in layer._get_available_adapters()):
         variant = getattr(layer, "lora_variant", {}).get(name)
-        if type(layer).forward is not lora.Linear.forward or variant or layer.fan_in_fan_out:
+        if (
+            type(layer).forward not in (lora.Linear.forward, lora.ParamWrapper.forward)
+            or variant
+            or layer.fan_in_fan_out
+        ):
             kind = type(variant or layer)
             raise InputError(f"{prefix[:-1]} has a {kind.__module__}.{kind.__name__}; {MERGE_IT}", "weights")
         if (

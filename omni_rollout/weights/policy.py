@@ -75,6 +75,18 @@ class Policy(abc.ABC):
         """A name as it is in `layout`."""
         return WRAPPERS.sub("", name)
 
+    def pieces(self, name: str) -> Iterable[str]:
+        """A tensor that may also be sent in pieces is accounted for by their names."""
+        return (name,)
+
+    def whole(self, name: str) -> str:
+        """The tensor of the trainer's module that this one is, or is a piece of."""
+        return name
+
+    def layer_weights(self) -> Iterable[str]:
+        """Those of the layers that an adapter must have if its config targets them."""
+        return (name for name, like in self.layout.items() if name.endswith(".weight") and like.ndim > 1)
+
     def linear_site(self, layer: str) -> Site | None:
         like = self.layout.get(f"{layer}.weight")
         site = self.locate(layer) if like is not None and like.ndim == 2 else None
@@ -89,7 +101,7 @@ class Policy(abc.ABC):
             dtype=str(self.dtype).removeprefix("torch."),
             device_type=self.device.type,
             components=list(self.components),
-            checksums={**self._checksums, **dict.fromkeys((*self.untrusted, *self._replaced))},
+            checksums={**self._checksums, **dict.fromkeys(map(self.whole, (*self.untrusted, *self._replaced)))},
         )
 
     def check_base(self, tensors: Mapping[str, Tensor]) -> dict[str, str]:
@@ -113,12 +125,15 @@ class Policy(abc.ABC):
         names = self.check_base(bucket)
         tensors = {sent: tensor.to(self.device) for sent, tensor in bucket.items()}
         checksums = checksums or checked_checksums(tensors.items(), self.dtype)
-        if written := set(names.values()):
+        if written := {piece for name in names.values() for piece in self.pieces(name)}:
             self.changes, self._base_fingerprint = self.changes + 1, None
             self._never_loaded -= written
             self.untrusted |= written
-            self._checksums |= {name: checksums[sent] for sent, name in names.items()}
-            self._replaced = {name: was for name, was in self._replaced.items() if name not in written}
+            # A piece's checksum is not its whole's, so a sender that has the whole will send it again.
+            self._checksums |= {self.whole(name): checksums[sent] for sent, name in names.items()}
+            self._replaced = {
+                name: was for name, was in self._replaced.items() if written.isdisjoint(self.pieces(name))
+            }
             self.write({names[sent]: tensor for sent, tensor in tensors.items()})
         return written
 
@@ -188,7 +203,7 @@ class Policy(abc.ABC):
     def _put_back(self, names: Iterable[str], replaced_again: Collection[str]) -> None:
         """What the last adapter replaced. A value that the checkpoint does not have must be sent again."""
         leaving = {name: self._replaced.pop(name) for name in names if name not in replaced_again}
-        self.untrusted |= leaving.keys()
+        self.untrusted.update(*map(self.pieces, leaving))
         self.load_stored({name for name, was_checkpoints in leaving.items() if was_checkpoints})
 
     def _install(self, adapter: list[tuple[str, Any, Term]]) -> None:

@@ -98,7 +98,9 @@ def _read(weights: Any, config: dict[str, Any] | None, held: HeldWeights) -> _Fo
 
 
 def _first_lora_name(tensors: Mapping[str, Tensor]) -> str | None:
-    return next((name for name in tensors if LORA_NAME.fullmatch(name) or FOREIGN_LORA.search(name)), None)
+    # A model may have an `alpha` of its own, as a vocoder's activations do.
+    names = (name for name in tensors if not name.endswith(".alpha"))
+    return next((name for name in names if LORA_NAME.fullmatch(name) or FOREIGN_LORA.search(name)), None)
 
 
 def _read_module(module: nn.Module) -> _Found:

@@ -22,6 +22,7 @@ from omni_rollout.cli.main import app
 from omni_rollout.tiny.shapes import COLOURS, TOY_MODEL
 from tests.e2e.pool.probes import has_ended
 from tests.e2e.support import wait_until
+from tests.sounds import encoded, sound
 
 COMMAND = [sys.executable, "-m", "omni_rollout"]
 EXAMPLE = Path(__file__).parents[3] / "examples" / "flow_grpo.py"
@@ -160,6 +161,26 @@ def test_doctor_reads_the_rest_of_a_trainers_config(tmp_path):
     online = in_process("doctor", "--config", tmp_path / "whole.yaml")
     assert (online.exit_code, "set rollout.calculate_log_probs=true" in online.stdout) == (1, True)
     assert in_process("doctor", "--config", tmp_path / "whole.yaml", "algorithm.sample_source=offline").exit_code == 0
+
+
+@pytest.mark.slow
+def test_sample_hears_a_prompt_files_clips_and_verify_knows_them(tmp_path):
+    for kind, rate in (("wav", 8000), ("flac", 16_000), ("mp3", 44_100)):
+        (tmp_path / f"a clip.{kind}").write_bytes(encoded(sound(50_000)[:, None].repeat(2, 1), rate, kind))
+    (tmp_path / "broken.wav").write_bytes(encoded(sound(0), 16_000, "wav"))
+    rows = "Who?,a clip.wav\nWhat?,a clip.flac\nWhere?,a clip.mp3\nNo sound,\nEmpty,broken.wav\n"
+    (tmp_path / "prompts.csv").write_text("prompt,audio\n" + rows)
+    assert in_process("tiny-model", "--family", "qwen-omni", "--out", tmp_path / "model").exit_code == 0
+    engine = ["engine_kwargs.vllm_omni.output_mode=ar", "rollout.response_length=8", "dtype=float32"]
+    options = ["--model", "./model", "--prompts", "prompts.csv", "--out", "run", "-n", "2"]
+    command = [*COMMAND, "sample", *options, *engine, "rollout.enable_rollout_routing_replay=true"]
+    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "1 of 5 prompts failed (prompt 5: audio_data[0]: is empty)" in ran.stderr, ran.stderr[-3000:]
+    groups = list(load_rollouts(tmp_path / "run"))
+    assert [len(group.request.get("audio_data", ())) for group in groups] == [1, 1, 1, 0]
+    assert all(sample.routed_experts is not None for group in groups for sample in group.samples)
+    assert (tmp_path / "run" / "report.html").read_text().count("<audio src") == 3
+    assert in_process("verify", tmp_path / "run").exit_code == 0
 
 
 def test_rehearse_appends_its_overrides_and_lends_a_cluster_to_the_command(tmp_path):

@@ -12,6 +12,7 @@ from omni_rollout.api.token_output import TokenOutput
 from omni_rollout.files.folder import FolderWriter, Group, group_path
 from omni_rollout.files.prompts import PromptRow
 from omni_rollout.files.report import SAMPLES_PER_PAGE, write_report
+from tests.sounds import sound
 from tests.unit.files.test_movies import humming
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "folder_v1"
@@ -67,6 +68,19 @@ def test_a_movie_plays_with_its_sound(page, tmp_path, monkeypatch, room):
         while (video.currentTime < 0.3) await new Promise((wake) => setTimeout(wake, 20));
     }""")
     assert video.evaluate("(video) => [video.videoWidth, video.webkitAudioDecodedByteCount > 0]") == [64, True]
+
+
+@pytest.mark.parametrize("room", [2**20, 0], ids=["in the page", "beside it"])
+def test_a_prompts_clip_plays(page, tmp_path, monkeypatch, room):
+    monkeypatch.setattr("omni_rollout.files.report.MOVIE_BYTES", room)
+    with FolderWriter(tmp_path, {}) as writer:
+        writer.write(Group(0, PromptRow("Who?"), {"audio_data": [sound(24_000)]}, [TokenOutput([1])]))
+    page.goto(write_report(tmp_path).as_uri())
+    clip = page.get_by_label("Clip 0")
+    assert clip.get_attribute("src").startswith("data:" if room else "groups/")
+    page.get_by_text("Who?").click()
+    clip.evaluate("(clip) => clip.play()")
+    assert clip.evaluate("(clip) => [clip.duration, clip.webkitAudioDecodedByteCount > 0]") == [1.5, True]
 
 
 def test_a_thumbnail_opens_its_file(page, report):

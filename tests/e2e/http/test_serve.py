@@ -1,5 +1,6 @@
 """`omni-rollout serve` as a process of its own, on a tiny token model. The last test ends it."""
 
+import base64
 import contextlib
 import os
 import signal
@@ -18,11 +19,13 @@ from PIL import Image
 
 from omni_rollout import InputError, RolloutClient
 from omni_rollout.tiny.build import build_tiny_model
+from omni_rollout.tokens.replay import TokenReplayCheck
+from tests.sounds import encoded, sound
 
 KEY = "a key"
 GREEDY = {"temperature": 0, "max_tokens": 96, "ignore_eos": True, "logprobs": True}
 CONFIG = ["dtype=float32", "engine_kwargs.vllm_omni.output_mode=ar", "engine_kwargs.vllm_omni.max_model_len=512"]
-CONFIG += ["enforce_eager=true", "gpu_memory_utilization=0.1"]
+CONFIG += ["enforce_eager=true", "gpu_memory_utilization=0.1", "rollout.enable_rollout_routing_replay=true"]
 
 
 @contextlib.contextmanager
@@ -42,7 +45,7 @@ def url_of(process):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return build_tiny_model("qwen-vl", tmp_path_factory.mktemp("model"))
+    return build_tiny_model("qwen-omni", tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture(scope="module")
@@ -110,6 +113,22 @@ def test_a_rendered_request_gives_the_same_tokens(client, processes):
     direct = client.tokenize("Hello") | {"sampling_params": {"max_tokens": 6, "seed": 3}}
     first, second = client.generate([{"prompt_ids": rendered}, direct])
     assert first.token_ids == second.token_ids
+
+
+def test_sound_goes_in_as_a_file_a_waveform_or_a_rendered_chat_and_experts_come_back(client, processes, model):
+    file = encoded(sound(30_000), 22_050, "FLAC")
+    clip = {"type": "input_audio", "input_audio": {"data": base64.b64encode(file).decode(), "format": "flac"}}
+    body = {"messages": [{"role": "user", "content": [clip, {"type": "text", "text": "Who?"}]}]}
+    route, headers = f"{url_of(processes[1])}/v1/chat/completions/render", {"Authorization": f"Bearer {KEY}"}
+    rendered = httpx.post(route, json=body, headers=headers, timeout=60).json()
+    prompt = client.tokenize("Who?", audio_data=[file])
+    [(waveform, rate)] = prompt["audio_data"]
+    forms = [prompt | {"audio_data": audio} for audio in (prompt["audio_data"], [file], [[waveform.tolist(), rate]])]
+    settings = {"sampling_params": GREEDY | {"max_tokens": 6}}
+    check = TokenReplayCheck(model)
+    for output in client.generate([request | settings for request in (*forms, {"prompt_ids": rendered})]):
+        assert output.routed_experts.shape == (len(rendered["token_ids"]) + 5, 2, 2)
+        assert check(output, **prompt).cause is None
 
 
 def test_no_url_in_a_request_is_fetched(client):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy
 import pytest
+import soundfile
 import torch
 from PIL import Image
 
@@ -18,6 +19,7 @@ from omni_rollout.base.errors import InputError, RolloutError
 from omni_rollout.files import folder as folder_module
 from omni_rollout.files.folder import FolderWriter, Group, load_rollouts
 from omni_rollout.files.prompts import PromptRow
+from tests.sounds import sound
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "folder_v1"
 RUN = {"model": {"path": "tiny"}, "rollout": {"pipeline": {"height": 8}}, "seed": 2**64 - 1, "n": 2}
@@ -127,6 +129,13 @@ def test_every_kind_of_output_and_field_is_exact(tmp_path, output, output_type, 
     group = one_sample(output, extra_fields=fields, settings={"output_type": output_type})
     assert comparable(load_rollouts(write(tmp_path, [group]))[0]) == comparable(group)
     assert [path.name for path in tmp_path.rglob("sample-*")] == picture
+
+
+def test_clips_and_routed_experts_come_back(tmp_path):
+    sample = TokenOutput([1, 2], routed_experts=ramp(3, 2, 2, dtype=torch.uint8))
+    group = Group(0, PromptRow("a", audios=(Path("/a.wav"), b"RIFF")), {"audio_data": [(sound(999), 8000)]}, [sample])
+    assert comparable(load_rollouts(write(tmp_path, [group]))[0]) == comparable(group)
+    assert soundfile.info(tmp_path / "groups/000000/clip-000.flac").duration == pytest.approx(999 / 8000)
 
 
 def test_equal_tensors_are_stored_once(tmp_path):

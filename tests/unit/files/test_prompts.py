@@ -284,3 +284,36 @@ def test_other_media_are_never_dropped_in_silence(read):
     assert read("m.jsonl", json.dumps({"prompt": "a", "media": [clip]}))[0].extra == {"media": [clip]}
     with pytest.raises(InputError, match="has 'video' media"):
         read("m.jsonl", json.dumps({"prompt": "a", "media": [clip, picture]}))
+
+
+@pytest.mark.parametrize("column", ["audio", "Audio Path", "audios"])
+def test_an_audio_column_names_clips(tmp_path, column):
+    for name in ("a.wav", "b.FLAC", "c.mp3"):
+        (tmp_path / name).touch()
+    (tmp_path / "p.csv").write_text(f"prompt,{column}\none,a.wav\ntwo,\nthree, b.FLAC\nfour,c.mp3\n")
+    rows = list(read_prompts(tmp_path / "p.csv"))
+    assert [[path.name for path in row.audios] for row in rows] == [["a.wav"], [], ["b.FLAC"], ["c.mp3"]]
+    assert rows[0].extra == {}
+    left = next(read_prompts(tmp_path / "p.csv", PromptOptions(audio_column="")))
+    assert (left.audios, left.extra) == ((), {column: "a.wav"})
+
+
+def test_clips_in_verls_layout_in_a_chat_and_in_a_row(read):
+    chat = [{"role": "user", "content": "<audio>Who?"}]
+    [row] = read("p.parquet", parquet([{"prompt": chat, "audios": [{"bytes": b"RIFF", "path": "a.wav"}]}]))
+    assert (row.prompt, row.messages, row.audios) == ("Who?", chat, (b"RIFF",))
+    parts = [{"type": "audio", "audio": "data:audio/wav;base64,UklGRg=="}, {"type": "text", "text": "Who?"}]
+    [row] = read("p.json", json.dumps([{"prompt": [{"role": "user", "content": parts}]}]))
+    assert row.audios == (b"RIFF",)
+
+
+def test_words_about_sound_are_no_clip_and_a_missing_clip_is_named(read):
+    [row] = read("p.csv", "prompt,audio\na storm,rain on a roof\n")
+    assert (row.audios, row.extra) == ((), {"audio": "rain on a roof"})
+    with pytest.raises(InputError, match=r"line 2: the audio 'gone\.wav' is not a file.*--audio-column"):
+        read("p.csv", "prompt,audio\na storm,gone.wav\n")
+
+
+def test_a_row_without_clips_has_the_repr_that_older_folders_know_it_by():
+    old = "PromptRow(prompt='a', negative_prompt=None, messages=None, negative_messages=None, images=(), extra={})"
+    assert repr(PromptRow("a")) == old

@@ -29,3 +29,10 @@ def test_the_trainers_keys_arrive_and_the_engines_win(tmp_path):
 def test_a_bad_option_is_named(tmp_path, overrides, message):
     with pytest.raises(InputError, match=message):
         arguments(tmp_path, overrides)
+
+
+def test_verl_omnis_choice_of_the_thinker_is_taken_and_a_talker_is_refused(tmp_path):
+    thinker = {"pipeline_name": "qwen3_omni_moe", "pipeline_mode": "thinker_only"}
+    assert arguments(tmp_path, thinker, enable_rollout_routing_replay=True).enable_return_routed_experts
+    with pytest.raises(InputError, match=r"pipeline_mode.*talker"):
+        arguments(tmp_path, thinker | {"pipeline_mode": "full"})

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from omni_rollout import InputError
 from omni_rollout.server.token_methods import TokenMethods
 from omni_rollout.tiny.tokenizer import byte_tokenizer
-from omni_rollout.tokens.chat import check_messages, with_images
+from omni_rollout.tokens.chat import check_messages, with_media
 from omni_rollout.tokens.distribution import sampled_log_probs
 from omni_rollout.tokens.placeholders import expand_mask, find_runs
 from omni_rollout.tokens.progress import Completion, TokenPartialState
@@ -146,7 +146,7 @@ def test_videos_in_every_form():
 def test_images_go_where_the_chat_marks_them():
     def layout(content, images):
         messages = [{"role": "system", "content": "s"}, {"role": "user", "content": content}]
-        parts = with_images(messages, images)[1]["content"]
+        parts = with_media(messages, images)[1]["content"]
         assert messages[1]["content"] == content
         return [part.get("text") or part["image_pil"] for part in parts]
 
@@ -155,6 +155,20 @@ def test_images_go_where_the_chat_marks_them():
     assert layout([{"type": "text", "text": "a"}, {"type": "image", "text": None}], [1]) == ["a", 1]
     with pytest.raises(InputError, match="places for 1"):
         layout("<image>", [1, 2])
+
+
+def test_clips_go_where_the_chat_marks_them():
+    def kinds(content, images, clips):
+        return [
+            part["type"] for part in with_media([{"role": "user", "content": content}], images, clips)[0]["content"]
+        ]
+
+    assert kinds("a<audio><image>", [1], 1) == ["text", "input_audio", "image_pil"]
+    assert kinds("a", [1], 2) == ["image_pil", "input_audio", "input_audio", "text"]
+    assert kinds("the <audio> tag", [1], 0) == ["image_pil", "text"]
+    assert kinds([{"type": "audio", "audio": "a.wav"}], [], 1) == ["input_audio"]
+    with pytest.raises(InputError, match="audio_data: has 2 clips"):
+        kinds("<audio>", [], 2)
 
 
 def test_a_chat_cannot_make_the_renderer_fetch():

@@ -3,6 +3,7 @@
 import importlib.metadata
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -203,3 +204,15 @@ def test_what_breaks_exactness_is_named(rollout, model, actor, message):
     found = list(inexact_settings(config, model["attn_backend"], model.get("architecture"), actor, bypass=False))
     assert [message in each for each in found] == ([] if message is None else [True])
     assert list(inexact_in_a_replica(rollout, model)) == ([] if actor else found)
+
+
+@pytest.mark.parametrize(("rank", "merge", "eager"), [(0, False, False), (8, True, False), (8, False, True)])
+def test_verls_own_config_means_tokens_and_an_adapter_means_no_compiling(rank, merge, eager):
+    given = {"response_length": 8, "ignore_eos": True, "engine_kwargs": {"vllm": {"block_size": 64}}}
+    tokenizer = SimpleNamespace(convert_tokens_to_ids={"<i>": 5, "<a>": 7}.get)
+    processor = SimpleNamespace(image_token="<i>", audio_token="<a>", tokenizer=tokenizer)
+    model = SimpleNamespace(lora_rank=rank, lora={"merge": merge}, processor=processor)
+    config = ServerConfig.read(server_config(given, "hybrid", model), {"path": "a"})
+    assert (config.output_mode, config.engine_overrides) == ("ar", {"block_size": 64})
+    assert config.options.sampling == {"ignore_eos": True, "blocked_token_ids": [5, 7]}
+    assert config.rollout.enforce_eager == eager
