@@ -1,17 +1,19 @@
 """What a server must be set to for verl's trainers, beyond what its config says."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from omni_rollout.api.config import RolloutMode, with_checkpoint_loaded, with_options
+from omni_rollout.base.errors import InputError
 from omni_rollout.base.validation import as_dict, plain
 
 
-def server_config(config: Any, rollout_mode: Any, model: Any = None) -> dict[str, Any]:
+def server_config(config: Any, rollout_mode: Any, model: Mapping[str, Any]) -> dict[str, Any]:
     given = with_options(config, pixel_dtype="uint8")
     kwargs, mode = given["engine_kwargs"], RolloutMode(plain(rollout_mode))
     engine = as_dict(kwargs.get("vllm_omni"), "engine_kwargs.vllm_omni")
-    if "response_length" in given and "pipeline" not in given:
-        # verl's own config, for a language model. Its options for vLLM hold here too.
+    if "hf_config_path" in set(model):
+        # Only a language model's config has this key. verl's options for vLLM hold here too.
         engine = kwargs["vllm_omni"] = (
             as_dict(kwargs.get("vllm"), "engine_kwargs.vllm") | {"output_mode": "ar"} | engine
         )
@@ -32,14 +34,21 @@ def server_config(config: Any, rollout_mode: Any, model: Any = None) -> dict[str
     return given
 
 
-def _placeholder_ids(model: Any) -> list[int] | None:
+def _placeholder_ids(model: Mapping[str, Any]) -> list[int]:
     """The trainer looks for an image or a clip behind each, and fails on a response that holds one."""
-    processor = getattr(model, "processor", None)
-    tokens = filter(None, (getattr(processor, f"{kind}_token", None) for kind in ("image", "video", "audio")))
-    return processor and [processor.tokenizer.convert_tokens_to_ids(str(token)) for token in tokens]
+    import transformers
+
+    path = model.get("local_path") or model.get("path")
+    try:
+        config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=bool(model.get("trust_remote_code")))
+    except (OSError, ValueError) as error:
+        raise InputError(f"has no config of a language model: {error}", "model_config.path") from error
+    config = getattr(config, "thinker_config", config)
+    found = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
+    return [token_id for token_id in found if token_id is not None]
 
 
-def _sends_an_adapter(model: Any) -> bool:
-    lora = getattr(model, "lora", None) or {}
-    is_adapted = getattr(model, "lora_rank", 0) or lora.get("rank") or getattr(model, "lora_adapter_path", None)
+def _sends_an_adapter(model: Mapping[str, Any]) -> bool:
+    lora = model.get("lora") or {}
+    is_adapted = model.get("lora_rank") or lora.get("rank") or model.get("lora_adapter_path")
     return bool(is_adapted and not lora.get("merge"))

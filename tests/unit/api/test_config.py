@@ -37,7 +37,7 @@ def test_a_misspelt_option_is_refused():
 )
 def test_verls_replica_sets_what_its_trainer_assumes(mode, load_format, sleeps):
     given = {"load_format": "dummy", "engine_kwargs": {"omni_rollout": {"sampling": {"tail_steps": 2}}}}
-    config = ServerConfig.read(server_config(given, mode), {"path": "a"})
+    config = ServerConfig.read(server_config(given, mode, {}), {"path": "a"})
     assert (config.rollout.load_format, config.rollout.free_cache_engine) == (load_format, sleeps)
     assert config.options.pixel_dtype == "uint8"
     assert config.options.sampling == {"tail_steps": 2, "whole_timesteps": True}

@@ -3,9 +3,9 @@
 import importlib.metadata
 import re
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
@@ -109,7 +109,7 @@ def test_a_group_without_noise_does_not_share_its_start_unless_asked(given):
 )
 @pytest.mark.parametrize("mode", ["hybrid", "standalone"])
 def test_every_spelling_of_a_dummy_load_is_treated_as_dummy_is(given, mode):
-    assert ServerConfig.read(server_config(given, mode), {"path": "a"}).weights_arrive_by_sync == (mode == "hybrid")
+    assert ServerConfig.read(server_config(given, mode, {}), {"path": "a"}).weights_arrive_by_sync == (mode == "hybrid")
 
 
 @pytest.mark.parametrize(
@@ -206,13 +206,42 @@ def test_what_breaks_exactness_is_named(rollout, model, actor, message):
     assert list(inexact_in_a_replica(rollout, model)) == ([] if actor else found)
 
 
+@pytest.fixture
+def language_model(tmp_path):
+    """As verl hands it to a replica: Hydra's node, in which nothing has been loaded."""
+
+    def node(config, **keys):
+        config.save_pretrained(tmp_path)
+        return OmegaConf.create({"path": str(tmp_path), "hf_config_path": None, **keys}, flags={"struct": True})
+
+    return node
+
+
 @pytest.mark.parametrize(("rank", "merge", "eager"), [(0, False, False), (8, True, False), (8, False, True)])
-def test_verls_own_config_means_tokens_and_an_adapter_means_no_compiling(rank, merge, eager):
-    given = {"response_length": 8, "ignore_eos": True, "engine_kwargs": {"vllm": {"block_size": 64}}}
-    tokenizer = SimpleNamespace(convert_tokens_to_ids={"<i>": 5, "<a>": 7}.get)
-    processor = SimpleNamespace(image_token="<i>", audio_token="<a>", tokenizer=tokenizer)
-    model = SimpleNamespace(lora_rank=rank, lora={"merge": merge}, processor=processor)
-    config = ServerConfig.read(server_config(given, "hybrid", model), {"path": "a"})
+def test_a_language_model_means_tokens_and_an_adapter_means_no_compiling(language_model, rank, merge, eager):
+    given = {"ignore_eos": True, "engine_kwargs": {"vllm": {"block_size": 64}}}
+    model = language_model(transformers.Qwen3Config(), lora_rank=rank, lora={"merge": merge})
+    config = ServerConfig.read(server_config(given, "hybrid", model), model)
     assert (config.output_mode, config.engine_overrides) == ("ar", {"block_size": 64})
-    assert config.options.sampling == {"ignore_eos": True, "blocked_token_ids": [5, 7]}
+    assert config.options.sampling == {"ignore_eos": True, "blocked_token_ids": []}
     assert config.rollout.enforce_eager == eager
+
+
+def test_verls_rollout_config_alone_does_not_mean_tokens():
+    model = {"path": TOY_MODEL}
+    assert ServerConfig.read(server_config({"response_length": 8}, "hybrid", model), model).output_mode == "diffusion"
+
+
+def test_a_trainer_gets_no_placeholder_in_a_response(language_model):
+    def blocked(config):
+        given = server_config({}, "hybrid", language_model(config))
+        return given["engine_kwargs"]["omni_rollout"]["sampling"]["blocked_token_ids"]
+
+    marks = {"image_token_id": 0, "video_token_id": 6}
+    assert blocked(transformers.Qwen2_5_VLConfig(**marks)) == [0, 6]
+    assert blocked(transformers.Qwen3OmniMoeConfig(thinker_config=marks | {"audio_token_id": 7})) == [0, 6, 7]
+
+
+def test_a_folder_without_a_language_model_is_named(tmp_path):
+    with pytest.raises(InputError, match=r"model_config\.path.*no config of a language model"):
+        server_config({}, "hybrid", {"path": str(tmp_path), "hf_config_path": None})
