@@ -32,13 +32,14 @@ def write_prompts(path: Path, count: int, with_images: bool) -> Path:
 
 
 def write_questions(path: Path, count: int, with_media: bool) -> Path:
-    """With media, each has an image, and a clip of its own length in a file beside this one."""
+    """With media, each has an image and a clip, in files beside this one."""
     rows: list[dict[str, Any]] = []
     for index, (shape, colour) in enumerate(_subjects(count)):
-        text = f"{'<image><audio>' if with_media else ''}Is it a {colour} {shape}?"
+        text = "<image><audio>What is it?" if with_media else f"Is it a {colour} {shape}?"
         rows.append({"prompt": [{"role": "user", "content": text}]})
         if with_media:
-            clip, samples = path.with_name(f"clip-{index}.flac"), np.arange(SAMPLE_RATE + 1291 * (index + 1))
+            # No two are as many tokens long: verl cannot split a batch of pictures whose rows all have one length.
+            clip, samples = path.with_name(f"clip-{index}.flac"), np.arange(SAMPLE_RATE + 2591 * (index + 1))
             clip.write_bytes(flac_bytes(np.sin(samples / (2 + index)) / 2, SAMPLE_RATE))
             picture = clip.with_suffix(".png")
             picture.write_bytes(_swatch(colour))

@@ -1,19 +1,26 @@
 """verl-omni's whole trainer, from a cold start. It runs in an environment of its own, given as --trainer-python."""
 
 import re
-import subprocess
 
 import pytest
 
+from tests.e2e.verl.support import (
+    ACTOR,
+    BFLOAT16,
+    FLOAT32,
+    FSDP2,
+    MODEL,
+    ROLLOUT,
+    STEPS,
+    assert_trained,
+    logged,
+    rehearsed,
+)
+
 pytestmark = pytest.mark.timeout(1800)
 
-STEPS = 3
-MODEL, ACTOR, ROLLOUT = (f"actor_rollout_ref.{section}" for section in ("model", "actor", "rollout"))
-FLOAT32 = [f"{ROLLOUT}.dtype=float32", f"+{ACTOR}.fsdp_config.mixed_precision={{param_dtype:fp32}}"]
-BFLOAT16 = [f"{ACTOR}.fsdp_config.model_dtype=bfloat16"]
 QWEN = ["+configs=qwen_image_flow_grpo"]
 SUMMON = [f"{ROLLOUT}.layered_summon=true"]
-FSDP2 = [f"{ACTOR}.strategy=fsdp2"]
 MIX = [
     f"{MODEL}.algorithm=mix_grpo",
     *("algorithm.adv_estimator=flow_grpo", f"{ACTOR}.diffusion_loss.loss_mode=flow_grpo"),
@@ -55,40 +62,20 @@ RUNS = {
 
 
 @pytest.fixture
-def rehearse(request, tmp_path):
-    python = request.config.getoption("--trainer-python")
-    if not python:
-        pytest.skip("needs --trainer-python")
-
+def rehearse(trainer_python, tmp_path):
     def run(options, overrides):
         module = "main_diffusion_v1" if "trainer.use_v1=true" in overrides else "main_diffusion"
-        trainer = [python, "-m", f"verl_omni.trainer.{module}", "hydra.searchpath=[pkg://omni_rollout]", *overrides]
-        command = [python, "-m", "omni_rollout", "rehearse", f"--steps={STEPS}", *options, "--", *trainer]
-        with (tmp_path / "log").open("w") as log:
-            status = subprocess.run(command, cwd=tmp_path, stdout=log, stderr=log).returncode
-        return status, (tmp_path / "log").read_text(errors="replace")
+        overrides = ["hydra.searchpath=[pkg://omni_rollout]", *overrides]
+        return rehearsed(trainer_python, tmp_path, options, f"verl_omni.trainer.{module}", overrides)
 
     return run
-
-
-def logged(log, metric):
-    return [float(value) for value in re.findall(rf"{metric}:(?:np\.float\d+\()?([-+.\w]+)", log)]
 
 
 @pytest.mark.parametrize("name", RUNS)
 def test_three_steps(rehearse, name):
     options, overrides, kind = RUNS[name]
     status, log = rehearse(options, overrides)
-    assert status == 0, log[-6000:]
-
-    norms = logged(log, "actor/grad_norm")
-    assert len(norms) == STEPS
-    assert min(norms) > 0
-    fingerprints = re.findall(rf"replica 0 sync: {kind}, .* 0 missing, fingerprint (\w+)", log)
-    assert len(set(fingerprints)) > STEPS, "each optimizer step must change the engine's weights"
-    assert len(re.findall(r"replica 0 rollout: [1-9]\d* samples .* 0 failed", log)) >= STEPS
-    assert "val-core" in log
-    assert "does not know it" not in log
+    assert_trained(status, log, kind)
     if not name.endswith("nft"):
         gaps = logged(log, "logprob_abs_diff_max")
         print(f"{name}: the largest gap is {max(gaps):.1e}")
