@@ -43,6 +43,8 @@ def qwen_omni(size: Size) -> OmniCheckpoint:
     tokenizer.chat_template = tokenizer.chat_template.replace(VIDEO_PART, AUDIO_PART + VIDEO_PART)
     model = transformers.Qwen3OmniMoeForConditionalGeneration(_config(tokenizer, size.text_width))
     sharpen(model.thinker)
+    # transformers leaves its experts as whatever the memory held.
+    sharpen(model.talker)
     _never_write(model.thinker, tokenizer.convert_tokens_to_ids(list(MEDIA_TOKENS.values())))
     pictures = {"patch_size": 16, "size": {"shortest_edge": 64 * 64, "longest_edge": 128 * 128}}
     processor = transformers.Qwen3OmniMoeProcessor(

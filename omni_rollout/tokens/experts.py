@@ -48,7 +48,7 @@ class Experts:
     def add_layer(self, name: str, theirs: Any, block: Any) -> None:
         """`theirs` is transformers' module of that name. `block` is vLLM's, around the experts and the router."""
         ours = getattr(getattr(block, "experts", None), "routed_experts", None)
-        if ours is None or getattr(theirs, "is_transposed", True) or getattr(theirs, "has_bias", True):
+        if ours is None or not _is_plain_stack(theirs):
             self.obstacle = f"vLLM lays out {name} in a way that is not known here"
             return
         method = ours.quant_method
@@ -56,16 +56,11 @@ class Experts:
         if getattr(method, "repacks_weights", kernel not in UNPACKED_KERNELS):
             self.obstacle = "this kernel repacks the experts; on a GPU, set engine_kwargs.vllm_omni.moe_backend=triton"
             return
-        for stack, members in STACKS.items():
-            count, rows, _ = getattr(theirs, stack).shape
-            for expert in range(count):
-                for index, (member, shard) in enumerate(members.items()):
-                    own = slice(index * rows // len(members), (index + 1) * rows // len(members))
-                    matrix = Matrix(f"{name}.{stack}", expert, own, *_loader(ours, shard, expert))
-                    self._add(f"{name}.{expert}.{member}.weight", matrix)
+        for piece, stack, expert, rows, shard in _cut(name, theirs):
+            self._add(piece, Matrix(f"{name}.{stack}", expert, rows, *_loader(ours, shard, expert)))
 
     def add_router(self, name: str, parameter: Tensor) -> None:
-        self._add(name, Matrix(name, None, slice(None), parameter, parameter.data.copy_))
+        self._add(name, Matrix(name, None, slice(None), parameter, parameter.copy_))
 
     def has(self, name: str) -> bool:
         return name in self.matrices or name in self.pieces
@@ -119,6 +114,30 @@ class Experts:
 
 def is_stack(module: nn.Module) -> bool:
     return any(parameter.ndim == 3 and name in STACKS for name, parameter in module.named_parameters(recurse=False))
+
+
+def by_expert(model: nn.Module) -> dict[str, Tensor]:
+    """Every stack of transformers' model, as checkpoints spell it."""
+    return {
+        piece: getattr(module, stack)[expert, rows]
+        for name, module in model.named_modules()
+        if _is_plain_stack(module)
+        for piece, stack, expert, rows, _ in _cut(name, module)
+    }
+
+
+def _is_plain_stack(module: nn.Module) -> bool:
+    return is_stack(module) and not getattr(module, "is_transposed", True) and not getattr(module, "has_bias", True)
+
+
+def _cut(name: str, module: nn.Module) -> Iterator[tuple[str, str, int, slice, str]]:
+    """Each matrix's name, its stack, its expert, its rows there, and vLLM's word for its kind."""
+    for stack, members in STACKS.items():
+        count, rows, _ = getattr(module, stack).shape
+        for expert in range(count):
+            for index, (member, shard) in enumerate(members.items()):
+                own = slice(index * rows // len(members), (index + 1) * rows // len(members))
+                yield f"{name}.{expert}.{member}.weight", stack, expert, own, shard
 
 
 def _loader(layer: Any, shard: str, expert: int) -> tuple[Tensor, Callable[[Tensor], Any]]:

@@ -12,7 +12,7 @@ from vllm.config import CompilationMode, CUDAGraphMode
 
 from omni_rollout.base.errors import WeightSyncError
 from omni_rollout.tokens.expert_adapter import read_expert_adapter, targets_of
-from omni_rollout.tokens.experts import Experts, is_stack
+from omni_rollout.tokens.experts import Experts, by_expert, is_stack
 from omni_rollout.tokens.loader import LOAD_FORMAT
 from omni_rollout.tokens.replay import auto_class
 from omni_rollout.weights.adapter import LoraLayer
@@ -37,10 +37,10 @@ class TokenPolicy(Policy):
         self._thinkers_parts = {name.split(".")[1] for name in owners.values() if name.startswith(THINKER)}
         self._targets = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
         layout = {name: tensor for name, tensor in reference.state_dict().items() if name not in self._tied}
+        layout |= by_expert(reference)
         self._left_out = {name for name in layout if self._find(name) is None}
         """Such as a talker's. They are checked as the others are, and change nothing that the engine computes."""
         self._experts = self._find_experts(reference)
-        layout |= {name: matrix.within(layout[matrix.whole]) for name, matrix in self._experts.matrices.items()}
         awaited = {*owners.values()} - self._left_out if vllm_config.load_config.load_format == LOAD_FORMAT else ()
         super().__init__(layout, vllm_config.model_config.dtype, (x for name in awaited for x in self.pieces(name)))
 

@@ -68,12 +68,12 @@ def scaled_down(folder: Path) -> ScaledDown:
         folder = family.checkpoint.folder
         paths = {"actor_rollout_ref.model": {"path": folder, "tokenizer_path": folder / "tokenizer"}}
         write = functools.partial(rehearsal_data.write_prompts, with_images=0 not in family.image_counts)
-        reward = _reward("VisualRewardManager", rehearsal_data.brightness)
+        reward = _reward("VisualRewardManager", "importlib", rehearsal_data.brightness)
         return ScaledDown(_dotted(COMMON, DIFFUSION, paths), write, {}, reward)
     settings = _dotted(COMMON, TOKENS, {"actor_rollout_ref.model": {"path": folder}})
     write = functools.partial(rehearsal_data.write_questions, with_media=listens(folder))
     reader = _dotted({"data.custom_cls": READS_CLIPS}) if listens(folder) else {}
-    return ScaledDown(settings, write, reader, _reward("naive", rehearsal_data.text_hash))
+    return ScaledDown(settings, write, reader, _reward("naive", "register", rehearsal_data.text_hash))
 
 
 def listens(folder: Path) -> bool:
@@ -87,9 +87,9 @@ def _language_config(folder: Path) -> dict[str, Any]:
     return json.loads(path.read_bytes()) if path.is_file() and not is_checkpoint(folder) else {}
 
 
-def _reward(manager: str, function: Callable[..., float]) -> dict[str, Any]:
+def _reward(manager: str, source: str, function: Callable[..., float]) -> dict[str, Any]:
     own = {"path": f"pkg://{function.__module__}", "name": function.__name__}
-    rest = {"reward_model.enable": False, "reward_manager.name": manager}
+    rest = {"reward_model.enable": False, "reward_manager.name": manager, "reward_manager.source": source}
     return _dotted({"reward": rest, "reward.custom_reward_function": own})
 
 

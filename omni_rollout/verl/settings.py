@@ -3,21 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from omni_rollout.api.config import RolloutMode, with_checkpoint_loaded, with_options
+from omni_rollout.api.config import RolloutMode, with_checkpoint_loaded, with_options, writes_tokens
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.validation import as_dict, plain
 
 
 def server_config(config: Any, rollout_mode: Any, model: Mapping[str, Any]) -> dict[str, Any]:
-    given = with_options(config, pixel_dtype="uint8")
+    given = with_output_mode(with_options(config, pixel_dtype="uint8"), model)
     kwargs, mode = given["engine_kwargs"], RolloutMode(plain(rollout_mode))
-    engine = as_dict(kwargs.get("vllm_omni"), "engine_kwargs.vllm_omni")
-    if "hf_config_path" in set(model):
-        # Only a language model's config has this key. verl's options for vLLM hold here too.
-        engine = kwargs["vllm_omni"] = (
-            as_dict(kwargs.get("vllm"), "engine_kwargs.vllm") | {"output_mode": "ar"} | engine
-        )
-    if engine.get("output_mode") == "ar":
+    if writes_tokens(given):
         defaults = {"ignore_eos": given.get("ignore_eos"), "blocked_token_ids": _placeholder_ids(model)}
         # A compiled model would pass over an adapter.
         given["enforce_eager"] = given.get("enforce_eager") or _sends_an_adapter(model)
@@ -32,6 +26,16 @@ def server_config(config: Any, rollout_mode: Any, model: Mapping[str, Any]) -> d
         # verl may put a server with GPUs of its own to sleep, and never wakes it.
         given["free_cache_engine"] = False
     return given
+
+
+def with_output_mode(rollout: dict[str, Any], model: Mapping[str, Any]) -> dict[str, Any]:
+    """A language model means tokens, and verl's options for vLLM then hold here too."""
+    # No diffusion model's config has this key.
+    if "hf_config_path" not in set(model):
+        return rollout
+    kwargs = as_dict(rollout.get("engine_kwargs"), "engine_kwargs")
+    verls, ours = (as_dict(kwargs.get(name), f"engine_kwargs.{name}") for name in ("vllm", "vllm_omni"))
+    return rollout | {"engine_kwargs": kwargs | {"vllm_omni": verls | {"output_mode": "ar"} | ours}}
 
 
 def _placeholder_ids(model: Mapping[str, Any]) -> list[int]:

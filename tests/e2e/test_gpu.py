@@ -19,7 +19,10 @@ from omni_rollout.pipelines.requests import tokenize_prompts
 from omni_rollout.server.blocking import BlockingServer
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tiny.size import Size
+from omni_rollout.tokens.replay import TokenReplayCheck
 from tests.e2e.support import SMALL, Remote, disturb, generate_together, request
+from tests.e2e.tokens.support import IMAGE, TokenRemote
+from tests.sounds import sound
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -64,6 +67,29 @@ def test_the_default_engine_replays_through_a_sync_an_adapter_and_sleep(ray_clus
     for seed in range(2):
         disturb((weight for name, weight in check.transformer.named_parameters() if "lora_B" in name), seed)
         sync_while_asleep()
+    server.shutdown()
+    ray.kill(server.handle)
+
+
+def test_the_thinker_replays_with_its_experts_through_a_sync_and_sleep(ray_cluster, tmp_path):
+    folder = build_tiny_model("qwen-omni", tmp_path, SIZE)
+    config = {"gpu_memory_utilization": 0.1, "max_model_len": 1024, "enable_rollout_routing_replay": True}
+    server = TokenRemote.launch(config | {"engine_kwargs": {"vllm_omni": {"output_mode": "ar"}}}, folder)
+    check = TokenReplayCheck(folder, dtype="bfloat16")
+    prompt = server.tokenize("Is <audio> in <image>?", None, IMAGE, [sound(20_001)])
+    disturb(check.policy.parameters())
+    stale = check(server.write(prompt), **prompt)
+    server.sleep()
+    server.wake_up(tags=["weights"])
+    push_weights(server.handle, check.policy)
+    server.wake_up(tags=["kv_cache"])
+    output = server.write(prompt)
+    fresh = check(output, **prompt)
+    print(f"qwen-omni: the gap was {stale.gap:.1e} before the sync, and {fresh.gap:.1e} after it")
+    assert fresh.cause is None
+    assert fresh.gap < stale.gap / 3
+    assert output.routed_experts.shape == (output.extra_fields["num_prompt_tokens"] + len(output.token_ids) - 1, 2, 2)
+    assert (output.routed_experts[..., 0] != output.routed_experts[..., 1]).all()
     server.shutdown()
     ray.kill(server.handle)
 

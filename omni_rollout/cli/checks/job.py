@@ -21,7 +21,10 @@ from omni_rollout.sampling.settings import SamplingSettings
 from omni_rollout.verl.agreement import disagreements
 from omni_rollout.verl.exactness import inexact_settings
 from omni_rollout.verl.keys import unknown_keys
+from omni_rollout.verl.settings import with_output_mode
 from omni_rollout.verl.trainer_faults import Trainer
+
+UNWATCHED = "the trainer will not log how far its log-probs are from ours; set rollout.calculate_log_probs=true"
 
 
 def check_checkpoint(recipe: dict[str, Any]) -> Iterator[Finding]:
@@ -49,13 +52,25 @@ def check_config(recipe: dict[str, Any], whole: DictConfig) -> Iterator[Finding]
     if trainer.sample_source == "offline":
         yield Finding("ok", "config", "it trains on stored samples, and launches no engine")
         return
-    config = ServerConfig.read(rollout, {**model, "path": model.get("path") or "unset"})
-    if config.output_mode != "diffusion":
-        yield Finding("ok", "config", f"token rollouts in {config.rollout.dtype}")
-        return
+    config = ServerConfig.read(with_output_mode(rollout, model), {**model, "path": model.get("path") or "unset"})
+    if rollout.get("name") not in (None, "omni_rollout"):
+        yield Finding("warn", "config", f"rollout.name is {rollout['name']}; set omni_rollout to use this engine")
+    yield from _check_diffusion(config, model, trainer) if config.output_mode == "diffusion" else _check_tokens(config)
 
+
+def _check_tokens(config: ServerConfig) -> Iterator[Finding]:
+    from omni_rollout.tokens.launch import engine_arguments
+
+    engine_arguments(config)
+    if config.given.get("calculate_log_probs") is False:
+        yield Finding("warn", "config", UNWATCHED)
+    yield Finding("ok", "config", f"token rollouts in {config.rollout.dtype}")
+
+
+def _check_diffusion(config: ServerConfig, model: dict[str, Any], trainer: Trainer) -> Iterator[Finding]:
     from omni_rollout.diffusion.launch import engine_arguments
 
+    rollout = config.given
     engine_arguments(config, config.model.path, {})
     family = _family(config) if model.get("path") else None
     architecture = family.checkpoint.architecture if family else config.model.architecture
@@ -72,11 +87,8 @@ def check_config(recipe: dict[str, Any], whole: DictConfig) -> Iterator[Finding]
     if trainer.bypass_mode and config.rollout.dtype != "float32" and not config.options.exact_batch:
         advice = "set engine_kwargs.omni_rollout.exact_batch"
         yield Finding("warn", "config", f"under bypass_mode, {config.rollout.dtype}'s rounding clips ratios; {advice}")
-    if rollout.get("name") not in (None, "omni_rollout"):
-        yield Finding("warn", "config", f"rollout.name is {rollout['name']}; set omni_rollout to use this engine")
     if config.trainer_requests and settings.has_window and not rollout.get("calculate_log_probs"):
-        advice = "set rollout.calculate_log_probs=true"
-        yield Finding("warn", "config", f"the trainer will not log how far its log-probs are from ours; {advice}")
+        yield Finding("warn", "config", UNWATCHED)
     if not faults:
         size = f"{settings.height}x{settings.width} in {settings.num_inference_steps} steps"
         yield Finding("ok", "config", f"{settings.algorithm}, {size}, {config.rollout.dtype}")

@@ -19,6 +19,7 @@ from typer.testing import CliRunner
 
 from omni_rollout import InputError, RolloutError, load_rollouts
 from omni_rollout.cli.main import app
+from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tiny.shapes import COLOURS, TOY_MODEL
 from tests.e2e.pool.probes import has_ended
 from tests.e2e.support import wait_until
@@ -161,6 +162,17 @@ def test_doctor_reads_the_rest_of_a_trainers_config(tmp_path):
     online = in_process("doctor", "--config", tmp_path / "whole.yaml")
     assert (online.exit_code, "set rollout.calculate_log_probs=true" in online.stdout) == (1, True)
     assert in_process("doctor", "--config", tmp_path / "whole.yaml", "algorithm.sample_source=offline").exit_code == 0
+
+
+def test_doctor_knows_verls_config_for_a_language_model(tmp_path):
+    model = {"path": str(build_tiny_model("qwen-text", tmp_path / "model")), "hf_config_path": None}
+    (tmp_path / "ppo.yaml").write_text(json.dumps({"model": model, "rollout": {"calculate_log_probs": False}}))
+    sound = in_process("doctor", "--config", tmp_path / "ppo.yaml")
+    assert sound.exit_code == 0
+    assert "token rollouts in bfloat16" in sound.stdout
+    assert "set rollout.calculate_log_probs=true" in sound.stdout
+    staged = in_process("doctor", "--config", tmp_path / "ppo.yaml", "engine_kwargs.vllm_omni.stage_configs_path=a")
+    assert (staged.exit_code, "stage_configs_path" in staged.stdout) == (1, True)
 
 
 @pytest.mark.slow

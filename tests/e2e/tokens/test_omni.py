@@ -10,6 +10,7 @@ import pytest
 import ray
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from omni_rollout import InputError, WeightSyncError
 from omni_rollout.tiny.build import build_tiny_model
@@ -61,6 +62,16 @@ def restoring(server, checkpoint):
     yield
     server.remove_lora()
     assert server.update_weights(str(checkpoint))["missing"] == 0
+
+
+def test_no_weight_of_the_tiny_model_is_left_unset(tmp_path):
+    # This fills new memory with NaN.
+    torch.use_deterministic_algorithms(True)
+    try:
+        folder = build_tiny_model("qwen-omni", tmp_path)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert [name for name, x in load_file(folder / "model.safetensors").items() if not x.isfinite().all()] == []
 
 
 class Prompt:
