@@ -44,7 +44,7 @@ def _read_clip(clip: Any, field: str) -> np.ndarray:
     else:
         waveform, rate = clip if _has_rate(clip) else (clip, SAMPLE_RATE)
         samples = _from_array(waveform, field)
-    _check_size(*samples.shape, rate, field)
+    _check_size(len(samples), samples.shape[1], rate, field)
     if not np.abs(samples).max() <= MAX_AMPLITUDE:
         raise InputError(f"holds values that are not finite, or beyond {MAX_AMPLITUDE}", field)
     mono = samples.mean(axis=1, dtype=np.float32)

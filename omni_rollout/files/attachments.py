@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,8 @@ def locate_attachment(source: Any, kind: str, folder: Path) -> Path | bytes:
     if "://" in name:
         raise InputError(f"the {kind} {name!r:.120} is a URL; download it and give its path, or {remedy}")
     try:
-        for spelling in (name, name.replace("\\", "/")):
+        # Windows has its own separator, and macOS its own form of an accent.
+        for spelling in (name, *(unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD"))):
             if (path := folder / Path(spelling).expanduser()).is_file():
                 return path.resolve()
     except (OSError, RuntimeError) as error:

@@ -105,7 +105,7 @@ class Experts:
             self._bases[parameter] = parameter.to("cpu", copy=True)
         # vLLM's loader then shards the change as it would a weight.
         parameter.zero_()
-        like = {"device": parameter.device, "dtype": torch.float32}
+        like: dict[str, Any] = {"device": parameter.device, "dtype": torch.float32}
         for name, factors in self._terms[parameter].items():
             change = torch.stack([up.to(**like) @ down.to(**like) * scale for down, up, scale in factors]).sum(0)
             self.matrices[name].load(change)

@@ -57,7 +57,7 @@ class Completion(BaseModel):
     spans: list[Span] = []
     preemptions: NonNegativeInt = 0
     finish_reason: str | None = None
-    routing: Routing | None = Field(None, exclude_if=lambda routing: routing is None)
+    routing: Routing | None = Field(default=None, exclude_if=lambda routing: routing is None)
 
     def extended(self, token_ids: list[int], log_probs: list[float], version: int, **changes: Any) -> "Completion":
         spans, start = list(self.spans), len(self.token_ids)

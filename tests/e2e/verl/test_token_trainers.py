@@ -31,6 +31,7 @@ ON_ATTENTION = [
     f"{MODEL}.exclude_modules='.*(talker|code2wav|visual|audio_tower).*'",
 ]
 ON_EXPERTS = [f"{MODEL}.target_parameters=[mlp.experts.gate_up_proj,mlp.experts.down_proj]"]
+FSDP1 = [f"{ACTOR}.strategy=fsdp", f"{ACTOR}.fsdp_config.use_orig_params=true"]
 ROUTED = [f"{ROLLOUT}.enable_rollout_routing_replay=true"]
 # The options of `rehearse`, the trainer's overrides, and the kind of sync. Under FSDP2 full weights come in bfloat16.
 OMNI_RUNS = {
@@ -38,7 +39,7 @@ OMNI_RUNS = {
     "lora": ([], [*ON_ATTENTION, *FSDP2, *FLOAT32, *ROUTED, f"{ROLLOUT}.temperature=0.8"], "lora"),
     "lora-on-experts": ([], [*ON_ATTENTION, *ON_EXPERTS, *FSDP2, *FLOAT32], "lora"),
     "two-ranks": (["--gpus=2"], [*ON_ATTENTION, *FSDP2, *FLOAT32, *ROUTED], "lora"),
-    "full": ([], [*FLOAT32, f"{ACTOR}.strategy=fsdp", f"{ROLLOUT}.load_format=dummy"], "full"),
+    "full": ([], [*FLOAT32, *FSDP1, f"{ROLLOUT}.load_format=dummy"], "full"),
 }
 
 

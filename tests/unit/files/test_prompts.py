@@ -317,3 +317,11 @@ def test_words_about_sound_are_no_clip_and_a_missing_clip_is_named(read):
 def test_a_row_without_clips_has_the_repr_that_older_folders_know_it_by():
     old = "PromptRow(prompt='a', negative_prompt=None, messages=None, negative_messages=None, images=(), extra={})"
     assert repr(PromptRow("a")) == old
+
+
+@pytest.mark.parametrize(("on_disk", "in_the_row"), [("\xe9.wav", "e\u0301.wav"), ("e\u0301.wav", "\xe9.wav")])
+def test_an_accent_in_a_files_name_may_be_in_either_form(tmp_path, on_disk, in_the_row):
+    (tmp_path / on_disk).write_bytes(b"RIFF")
+    (tmp_path / "p.csv").write_text(f"prompt,audio\nWho?,{in_the_row}\n", encoding="utf-8")
+    [row] = read_prompts(tmp_path / "p.csv")
+    assert [path.read_bytes() for path in row.audios] == [b"RIFF"]
