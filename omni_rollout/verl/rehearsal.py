@@ -46,6 +46,7 @@ class Rehearsal:
             # The workers mostly wait for each other, so they need not have a core each.
             start_local_ray(num_cpus=16 * self.gpus, num_gpus=self.gpus, log_to_driver=False)
             try:
+                _skip_job_ids()
                 return subprocess.run(arguments, env=environment_to_join()).returncode
             finally:
                 ray.shutdown()
@@ -73,3 +74,11 @@ class Rehearsal:
         if not self.own_reward:
             settings |= small.for_made_up_reward
         return [f"++{key}={json.dumps(value, default=str, ensure_ascii=False)}" for key, value in settings.items()]
+
+
+def _skip_job_ids() -> None:
+    """verl names its socket for weights by the Ray job, and every cluster on a machine counts its jobs from 1."""
+    from ray._private.state import next_job_id
+
+    for _ in range(100 + os.getpid() % 4096):
+        next_job_id()
