@@ -1,6 +1,8 @@
 PYTHON ?= python3
 UV := .tools/bin/uv
 BIN := .venv/bin
+# Two lanes, which tests/conftest.py lays out.
+ARGS ?= -n 2 --dist loadgroup
 
 .PHONY: install demo test lint lock
 
@@ -10,7 +12,7 @@ demo: install
 	$(BIN)/omni-rollout demo
 
 test: install .venv/browser
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 import os
 
 import hypothesis
+import pytest
 
 from omni_rollout.base.local_ray import LOOPBACK_ONLY
 
@@ -9,6 +10,19 @@ os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
 
 hypothesis.settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
+
+# Two Ray clusters would share sockets for weights, and some tests watch /dev/shm, so all of those keep to one lane.
+MAIN_LANE = (
+    *(f"tests/e2e/{room}/" for room in ("http", "pool", "server", "tokens", "verl")),
+    *(f"tests/e2e/test_{name}.py" for name in ("gpu", "manual")),
+    *("tests/e2e/diffusion/test_launches.py", "tests/unit/weights/test_protocol.py"),
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("main" if item.nodeid.startswith(MAIN_LANE) else "side"))
 
 
 def pytest_addoption(parser):

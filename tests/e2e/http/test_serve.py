@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import os
 import signal
 import socket
@@ -39,6 +40,7 @@ def serve(model, *arguments):
             process.terminate()
 
 
+@functools.cache
 def url_of(process):
     return next(line.split()[-1] for line in process.stdout if line.startswith("Serving on http://127.0.0.1:"))
 
