@@ -19,7 +19,8 @@ PROCESSES.set_forkserver_preload([__name__])
 
 def leftovers():
     return {
-        *Path("/dev/shm").iterdir(),
+        # Any process in the other lane may hold a semaphore, as for a progress bar.
+        *(path for path in Path("/dev/shm").iterdir() if not path.name.startswith("sem.")),
         *Path("/tmp").glob(f"rl-colocate-zmq-{ray.get_runtime_context().get_job_id()}-*"),
     }
 
