@@ -30,7 +30,7 @@ class StubEngine(Engine):
     async def build_app(self, server):
         return FastAPI()
 
-    def tokenize(self, prompt, negative_prompt=None, images=None):
+    def tokenize(self, prompt, negative_prompt=None, images=None, audio=None):
         raise NotImplementedError
 
     async def prepare(self, request):
