@@ -36,7 +36,8 @@ def locate_attachment(source: Any, kind: str, folder: Path) -> Path | bytes:
         raise InputError(f"the {kind} {name!r:.120} is a URL; download it and give its path, or {remedy}")
     try:
         # Windows has its own separator, and macOS its own form of an accent.
-        for spelling in (name, *(unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD"))):
+        slashed = name.replace("\\", "/")
+        for spelling in (name, slashed, *(unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))):
             if (path := folder / Path(spelling).expanduser()).is_file():
                 return path.resolve()
     except (OSError, RuntimeError) as error:

@@ -37,10 +37,11 @@ class TokenPolicy(Policy):
         self._thinkers_parts = {name.split(".")[1] for name in owners.values() if name.startswith(THINKER)}
         self._targets = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
         layout = {name: tensor for name, tensor in reference.state_dict().items() if name not in self._tied}
-        layout |= by_expert(reference)
-        self._left_out = {name for name in layout if self._find(name) is None}
+        self._experts, pieces = self._find_experts(reference), by_expert(reference)
+        self._left_out = {name for name in layout | pieces if not self._experts.has(name) and self._find(name) is None}
         """Such as a talker's. They are checked as the others are, and change nothing that the engine computes."""
-        self._experts = self._find_experts(reference)
+        # Experts that cannot be written stay whole, or an adapter would be thought to lack their layers.
+        layout |= {name: like for name, like in pieces.items() if self._experts.has(name) or name in self._left_out}
         awaited = {*owners.values()} - self._left_out if vllm_config.load_config.load_format == LOAD_FORMAT else ()
         super().__init__(layout, vllm_config.model_config.dtype, (x for name in awaited for x in self.pieces(name)))
 
