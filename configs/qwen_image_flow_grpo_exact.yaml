@@ -19,6 +19,7 @@ rollout:
   n: 16
   log_prob_micro_batch_size_per_gpu: 16
   load_format: safetensors
+  rollout_attn_backend: TORCH_SDPA
   tensor_model_parallel_size: 1
   pipeline: {height: 512, width: 512, num_inference_steps: 10, true_cfg_scale: 4.0, max_sequence_length: 256}
   algo: {sde_type: sde, noise_level: 1.2, sde_window_size: 2, sde_window_range: [0, 5]}

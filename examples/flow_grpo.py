@@ -21,7 +21,7 @@ from peft import LoraConfig
 from torch import Tensor
 
 from omni_rollout import DiffusionOutput, RolloutPool, compute_log_probs
-from omni_rollout.tiny.shapes import COLOURS, SHAPES, TOY_MODEL
+from omni_rollout.tiny.shapes import COLOURS, SHAPES, TOY_MODEL, colour_share
 
 SUBJECTS = list(itertools.product(COLOURS, SHAPES))
 SIDE, STEPS, WINDOW = 64, 10, 3
@@ -34,8 +34,7 @@ PREVIEW = {"tail_steps": 1, "guide_tail": False}
 
 
 def reward(colour: str, samples: list[DiffusionOutput]) -> Tensor:
-    images = torch.stack([sample.diffusion_output for sample in samples]) / 255
-    return ((images - torch.tensor(COLOURS[colour]).view(3, 1, 1)).norm(dim=1) < 0.3).float().mean(dim=(1, 2))
+    return torch.tensor([colour_share(sample.diffusion_output, colour) for sample in samples])
 
 
 def roll_out(
@@ -118,13 +117,15 @@ def main() -> None:
     parser.add_argument("--guidance", type=float, default=1.0)
     parser.add_argument("--sampling", type=json.loads, default={}, help="settings for training's samples, as JSON")
     parser.add_argument("--select", action="store_true", help="preview each group, and finish its best and its worst")
+    parser.add_argument("--fast-steps", choices=["merged", "fp8"], help="for the steps outside the window")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
 
     # In bfloat16, only passes of the trainer's own shape give the trainer's own log-probs.
     micro_batch = PROMPTS_IN_A_STEP * (2 if arguments.select else GROUP) // UPDATES_IN_A_STEP
     exact = {"exact_batch": micro_batch} if arguments.dtype == "bfloat16" else {}
-    config = {"dtype": arguments.dtype, "enforce_eager": True, "engine_kwargs": {"omni_rollout": exact}}
+    own = {"omni_rollout": exact | {"fast_steps": arguments.fast_steps}}
+    config = {"dtype": arguments.dtype, "enforce_eager": True, "engine_kwargs": own}
     with RolloutPool(config, {"path": TOY_MODEL}, replicas=1) as pool:
         history = train(pool, arguments)
 

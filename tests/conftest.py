@@ -13,7 +13,7 @@ hypothesis.settings.load_profile("quick")
 
 # Two Ray clusters would share sockets for weights, and some tests watch /dev/shm, so all of those keep to one lane.
 MAIN_LANE = (
-    *(f"tests/e2e/{room}/" for room in ("http", "pool", "server", "tokens", "verl")),
+    *(f"tests/e2e/{room}/" for room in ("http", "pool", "selftest", "server", "tokens", "verl")),
     *(f"tests/e2e/test_{name}.py" for name in ("gpu", "manual")),
     *("tests/e2e/diffusion/test_launches.py", "tests/unit/weights/test_protocol.py"),
 )

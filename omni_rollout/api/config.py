@@ -1,6 +1,7 @@
 """A trainer's config, parsed once into what the server reads. docs/configuration.md describes each key."""
 
 import enum
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, get_args
 
@@ -33,6 +34,9 @@ class Options(Strict):
     sampling: dict[str, Any] = {}
     branch_points: list[int] = []
     exact_batch: PositiveInt | None = None
+    fast_steps: Literal["merged", "fp8"] | None = None
+    fast_validation: bool = False
+    compile_on_cpu: bool = False
     max_batch_tokens: PositiveInt | None = None
     max_sample_tokens: PositiveInt = 131_072
     prompt_cache_bytes: Annotated[int, Field(ge=0)] = 2**29
@@ -166,6 +170,13 @@ def with_checkpoint_loaded(config: dict[str, Any]) -> dict[str, Any]:
 
 def writes_tokens(config: dict[str, Any]) -> bool:
     return ServerConfig.read(config, {"path": "any"}).output_mode == "ar"
+
+
+def is_validation(sampling_params: Mapping[str, Any], val_kwargs: Mapping[str, Any]) -> bool:
+    """verl-omni does not say which a request is for. Only in validation does it send that one seed as it is."""
+    if "pipeline" not in val_kwargs or "seed" not in sampling_params or sampling_params.get("logprobs"):
+        return False
+    return bool(sampling_params["seed"] == val_kwargs.get("seed"))
 
 
 def is_dummy(load_format: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import abc
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -20,6 +20,9 @@ class Job(Protocol):
     @property
     def cost(self) -> int:
         """Its share of `Engine.capacity`."""
+
+    @property
+    def prompt_key(self) -> Hashable: ...
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Unread:
 
     request: Request
     cost: int = 0
+    prompt_key: int = 0
 
     def aborted(self, ticket: Ticket) -> dict[str, Any]:
         """Its output's fields. It keeps the partial state that it came with."""
@@ -78,6 +82,10 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     async def prepare_group(self, request: Request, n: int, branch_points: Sequence[int]) -> Sequence[Job]: ...
+
+    async def gather(self, job: Any, priority: int) -> tuple[Job, int]:
+        """Wait for others that should start with it. Gives the job, and the room that must be free before it does."""
+        return job, job.cost
 
     @abc.abstractmethod
     async def run(self, job: Any, ticket: Ticket) -> Any:

@@ -12,11 +12,12 @@ from omni_rollout.api.config import Options
 from omni_rollout.diffusion.batch_limit import BatchLimit, own_fault
 from omni_rollout.diffusion.encoder import PromptEncoder
 from omni_rollout.diffusion.exact import TrainersModel
+from omni_rollout.diffusion.fast_steps import FastSteps
 from omni_rollout.diffusion.forward import ForwardPasses
 from omni_rollout.diffusion.job import DiffusionJob
 from omni_rollout.diffusion.pixels import finish_pixels
 from omni_rollout.diffusion.run import Run
-from omni_rollout.diffusion.schedule import MOST_IN_A_STEP, choose_steps
+from omni_rollout.diffusion.schedule import choose_steps
 from omni_rollout.diffusion.trainer_pass import guide_rows
 from omni_rollout.pipelines.family import Family
 from omni_rollout.sampling.sample import Sample, advance
@@ -27,7 +28,7 @@ DECODE_COST = 4
 
 
 class Denoiser:
-    passes_in_a_step, most_in_a_step = PASSES_IN_A_STEP, MOST_IN_A_STEP
+    passes_in_a_step = PASSES_IN_A_STEP
 
     def __init__(
         self,
@@ -36,10 +37,11 @@ class Denoiser:
         max_batch_tokens: int,
         ranks: int = 1,
         exact: TrainersModel | None = None,
+        fast: FastSteps | None = None,
     ) -> None:
         self.family, self._ranks, self._pixel_dtype = family, ranks, options.pixel_dtype
-        self.counts: Counter[str] = Counter()
-        self._forward = ForwardPasses(family, max_batch_tokens, ranks, exact, self.counts)
+        self.counts: Counter[str] = Counter({"filler_rows": 0} if exact else {})
+        self.passes = ForwardPasses(family, max_batch_tokens, ranks, exact, fast, self.counts)
         self._decodes = BatchLimit(max_batch_tokens // DECODE_COST)
         self._encoder = PromptEncoder(family, options.prompt_cache_bytes, self._decodes.tokens, self.counts)
         self._velocities: LRUCache = LRUCache(options.step_cache_bytes, lambda velocity: velocity.nbytes)
@@ -47,10 +49,10 @@ class Denoiser:
     def drop_caches(self) -> None:
         self._encoder.cache.clear()
         self._velocities.clear()
-        if self._forward.exact is not None:
-            self._forward.exact.release()
+        if self.passes.exact is not None:
+            self.passes.exact.release()
         # A trainer on the same device may have given its memory back by now.
-        for limit in (self._encoder.limit, self._forward.limit, self._decodes):
+        for limit in (self._encoder.limit, self.passes.limit, self._decodes):
             limit.reset()
 
     def stats(self) -> dict[str, float]:
@@ -65,20 +67,20 @@ class Denoiser:
         progress = None if job.resume is None else job.resume.progress
         sample = Sample(job.plan, family.latent_shape(settings), family.device, settings.trajectory, progress)
         keys = tuple((prompt.key, family.encoder_settings(settings)) for prompt in job.prompts)
-        wants_exact = self._forward.exact is not None and settings.takes_noise
-        return Run(
-            job, sample, family.model_settings(job.prompt, settings), keys, family.guidance_scale(settings), wants_exact
-        )
+        wants_exact = self.passes.exact is not None and settings.takes_noise
+        wants_fast = job.may_be_fast and self.passes.fast is not None and self.passes.fast.arithmetic is not None
+        model_settings = family.model_settings(job.prompt, settings)
+        return Run(job, sample, model_settings, keys, family.guidance_scale(settings), wants_exact, wants_fast)
 
     def step(self, runs: Sequence[Run]) -> None:
         """Advance the oldest by a step or more. One that fails gets its `error`."""
         self._encoder.encode([run for run in runs if not run.encoded])
         self._catch_up(runs)
-        tokens, exact = self.passes_in_a_step * self._forward.limit.tokens, self._forward.exact
+        tokens, exact = self.passes_in_a_step * self.passes.limit.tokens, self.passes.exact
         going = [run for run in runs if run.is_going]
-        twins = choose_steps(going, tokens, exact.rows if exact else None, self.most_in_a_step)
+        twins = choose_steps(going, tokens, exact.rows if exact else None)
         leaders = [alike[0] for alike in twins.values()]
-        guided = self._guide_all(leaders, self._forward.answer(leaders))
+        guided = self._guide_all(leaders, self.passes.answer(leaders))
         velocities: dict[Run, Tensor] = {}
         for key, (leader, *followers) in twins.items():
             if leader.error is not None:

@@ -1,6 +1,8 @@
 """vllm-omni's `AsyncOmni`, behind the server's engine interface. Every answer of it is checked here."""
 
 import asyncio
+import contextlib
+import uuid
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +21,8 @@ from omni_rollout.api.request import Request
 from omni_rollout.base.devices import platform_setting
 from omni_rollout.base.errors import EngineError, InputError
 from omni_rollout.diffusion.app import build_image_app
+from omni_rollout.diffusion.cohorts import Cohorts
+from omni_rollout.diffusion.couriers import MOST_COURIERS, Couriers, Delivery, Results
 from omni_rollout.diffusion.job import DiffusionJob, DiffusionJobMaker
 from omni_rollout.diffusion.launch import engine_arguments
 from omni_rollout.diffusion.leftovers import clear_leftovers, queue_segments
@@ -26,7 +30,7 @@ from omni_rollout.diffusion.patches import plain_streams, poll_less_often
 from omni_rollout.diffusion.plugin import register
 from omni_rollout.diffusion.process_groups import PrivateProcessGroups
 from omni_rollout.diffusion.results import to_output
-from omni_rollout.diffusion.schedule import MOST_IN_A_STEP
+from omni_rollout.diffusion.warm_up import WARM_UP, WarmUp
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.pipelines.requests import tokenize_prompts
 
@@ -34,8 +38,6 @@ MAX_BATCH_TOKENS = 32_768
 """The default size of a forward pass, unless the platform names its own."""
 PASSES_UNDER_WAY = 4
 """How many full passes' worth of samples may be under way. The rest wait at the gate, holding only their prompts."""
-STEPS_UNDER_WAY = 3
-"""The same for very small samples, in steps' worth."""
 
 
 class DiffusionEngine(Engine):
@@ -45,7 +47,7 @@ class DiffusionEngine(Engine):
         if self.family.config.get("quantization_config"):
             raise InputError("is quantized, so no update could load into it; use the full-precision one", "model")
         usual = platform_setting(current_omni_platform, "max_batch_tokens", MAX_BATCH_TOKENS)
-        tokens = config.options.max_batch_tokens or usual
+        tokens = self._pass_tokens = config.options.max_batch_tokens or usual
         for_the_pipeline = {
             "architecture": self.family.checkpoint.architecture,
             "options": config.options.model_dump(exclude={"sampling"}),
@@ -53,13 +55,15 @@ class DiffusionEngine(Engine):
             "weights_arrive_by_sync": config.weights_arrive_by_sync,
         }
         self.arguments = engine_arguments(config, str(self.family.checkpoint.folder), for_the_pipeline)
-        # vllm-omni spends time on every sample under way at each step, whether or not it takes one.
-        waiting = STEPS_UNDER_WAY * max(MOST_IN_A_STEP, config.options.exact_batch or 0)
-        most = min(self.arguments.max_num_seqs or 1, waiting)
+        rows, group = config.options.exact_batch, config.given.get("n")
+        # An exact pass has that many rows anyway, and the second cohort starts while the first one ends.
+        most = max(self.arguments.max_num_seqs or 1, 2 * (rows or 0))
         # Rounded so that so many of the cheapest jobs fill it exactly.
         least_cost = -(-PASSES_UNDER_WAY * tokens // most)
         self.capacity = least_cost * most
         self.jobs = DiffusionJobMaker(self.family, config, least_cost)
+        self._cohorts = Cohorts(self.family, rows, group not in (None, 1)) if rows else None
+        self._couriers = Couriers(self._send)
         self.omni: Any = None
         self._segments: set[Path] = set()
         self._groups = PrivateProcessGroups()
@@ -68,13 +72,18 @@ class DiffusionEngine(Engine):
         register()
         poll_less_often()
         options = self.arguments.get_explicit_kwargs_dict() | {"model": str(self.family.checkpoint.folder)}
+        options["max_num_seqs"] = max(self.arguments.max_num_seqs or 1, MOST_COURIERS)
         alone = (self.arguments.tensor_parallel_size or 1) == 1
         with plain_streams(), self._groups.in_use(current_omni_platform.dist_backend if alone else None):
             self.omni = await asyncio.to_thread(AsyncOmni, **options)
-        # An empty request starts the engine's loop, on whose thread all later calls then run.
-        await self._submit("first", None)
+        # The first request starts the engine's loop, on whose thread all later calls then run.
+        await self._send(Delivery())
         workers = await self.rpc("ping")
         self.ranks, self._segments = len(workers), queue_segments(workers)
+        if (fast := self.config.options.fast_steps) and (refusal := (await self.rpc("set_fast_steps", fast))[0]):
+            raise InputError(refusal)
+        if (plan := await asyncio.to_thread(self._warm_up)) and (error := (await self._send(plan))[WARM_UP]["error"]):
+            raise EngineError(f"compiling failed: {error}; set enforce_eager to run without it")
 
     async def build_app(self, server: Any) -> FastAPI:
         return await build_image_app(self.omni, self.arguments, server)
@@ -93,10 +102,19 @@ class DiffusionEngine(Engine):
     async def prepare_group(self, request: Request, n: int, branch_points: Sequence[int]) -> list[DiffusionJob]:
         return await asyncio.to_thread(self.jobs.group, request, n, branch_points)
 
+    async def gather(self, job: DiffusionJob | Unread, priority: int) -> tuple[DiffusionJob | Unread, int]:
+        if self._cohorts is None or isinstance(job, Unread) or not job.settings.takes_noise:
+            return job, job.cost
+        size, is_first = await self._cohorts.join(job, priority)
+        # However large its samples are, a cohort fits. Its first waits until there is room for all.
+        job = replace(job, cost=min(job.cost, self.capacity // size))
+        return job, job.cost * (size if is_first else 1)
+
     async def run(self, job: DiffusionJob, ticket: Ticket) -> DiffusionOutput:
         if ticket.interrupted.is_set():
             return self.turned_away(job, ticket)
-        result = await self._submit(ticket.key, replace(job, key=ticket.key, policy_version=ticket.policy_version))
+        with self._cohorts.timing(job) if self._cohorts else contextlib.nullcontext():
+            result = await self._couriers.result_of(replace(job, key=ticket.key, policy_version=ticket.policy_version))
         return to_output(job, ticket, result, self.config.options)
 
     def turned_away(self, job: DiffusionJob | Unread, ticket: Ticket) -> DiffusionOutput:
@@ -108,6 +126,7 @@ class DiffusionEngine(Engine):
         await self.rpc("interrupt_jobs", keys)
 
     async def rpc(self, method: str, *args: Any, **kwargs: Any) -> list[Any]:
+        await self._couriers.settle()
         try:
             answer = await self.omni.collective_rpc("on_every_rank", args=(method, args, kwargs))
         except Exception as error:
@@ -147,11 +166,16 @@ class DiffusionEngine(Engine):
             self.omni = None
             clear_leftovers(self._segments)
 
-    async def _submit(self, key: str, job: DiffusionJob | None) -> dict[str, Any]:
-        # The same for every request, so that the scheduler batches them all. The settings are in the job.
-        parameters = OmniDiffusionSamplingParams(num_inference_steps=2, seed=0, extra_args={"job": job})
+    def _warm_up(self) -> WarmUp | None:
+        may_compile = current_omni_platform.supports_torch_inductor() or self.config.options.compile_on_cpu
+        compiles = may_compile and not self.arguments.enforce_eager
+        return WarmUp.plan(self.jobs, self.config, self._pass_tokens) if compiles else None
+
+    async def _send(self, cargo: Delivery | WarmUp) -> Results:
+        # The same for every request, so that the scheduler keeps them all running. The settings are in the jobs.
+        parameters = OmniDiffusionSamplingParams(num_inference_steps=2, seed=0, extra_args={"cargo": cargo})
         try:
-            outputs = [output async for output in self.omni.generate({"prompt": ""}, parameters, key)]
+            outputs = [output async for output in self.omni.generate({"prompt": ""}, parameters, uuid.uuid4().hex)]
         except Exception as error:
             raise EngineError(f"the engine failed the request: {error!r}") from error
         metadata = (outputs[-1].multimodal_output or {}).get("metadata", {}) if outputs else {}

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from vllm_omni.diffusion.distributed.parallel_state import get_world_group
 
+from omni_rollout.base.errors import InputError
+from omni_rollout.diffusion.fast_steps import Arithmetic
 from omni_rollout.weights.policy import Policy
 from omni_rollout.weights.worker import ColocatedWorker
 
@@ -33,13 +35,21 @@ class DiffusionExtension(ColocatedWorker):
         return self.model_runner.pipeline.policy
 
     def interrupt_jobs(self, keys: list[str]) -> None:
-        self.model_runner.pipeline.interrupted = set(keys)
+        self.model_runner.pipeline.workshop.interrupted = set(keys)
+
+    def set_fast_steps(self, arithmetic: Arithmetic | None) -> str | None:
+        """Returns the reason if the device cannot. An arithmetic that the launch did not have compiles anew."""
+        try:
+            self.model_runner.pipeline.set_fast_steps(arithmetic)
+        except InputError as error:
+            return str(error)
+        return None
 
     def drop_caches(self) -> None:
         self.model_runner.pipeline.denoiser.drop_caches()
 
     def rollout_stats(self) -> dict[str, float]:
-        return self.model_runner.pipeline.denoiser.stats()
+        return self.model_runner.pipeline.stats()
 
     def engine_settings(self, *names: str) -> dict[str, Any]:
         """The named fields of the engine config that this worker got, and its thread count."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from omni_rollout.base.devices import to_device
 from omni_rollout.diffusion.batch_limit import BatchLimit, ranks_in_step
 from omni_rollout.diffusion.exact import TrainersModel
+from omni_rollout.diffusion.fast_steps import FastSteps
 from omni_rollout.diffusion.passes import pack_passes
 from omni_rollout.diffusion.run import Run
 from omni_rollout.diffusion.trainer_pass import filled, predict_as_trainer
@@ -26,9 +27,15 @@ class _Row:
 
 class ForwardPasses:
     def __init__(
-        self, family: Family, tokens: int, ranks: int, exact: TrainersModel | None, counts: Counter[str]
+        self,
+        family: Family,
+        tokens: int,
+        ranks: int,
+        exact: TrainersModel | None,
+        fast: FastSteps | None,
+        counts: Counter[str],
     ) -> None:
-        self.limit, self.exact = BatchLimit(tokens), exact
+        self.limit, self.exact, self.fast = BatchLimit(tokens), exact, fast
         self._family, self._ranks, self._counts = family, ranks, counts
 
     def answer(self, runs: Sequence[Run]) -> dict[tuple[Run, int], Tensor]:
@@ -37,7 +44,7 @@ class ForwardPasses:
         usual: list[_Row] = []
         exact: dict[Hashable, list[_Row]] = defaultdict(list)
         for run in runs:
-            kind = family.transformer_at(run.sample.step.timestep), run.model_settings
+            kind = family.transformer_at(run.sample.step.timestep), run.model_settings, run.is_fast
             for branch, length in enumerate(run.lengths[: run.branches]):
                 row = _Row(run, branch, kind if family.masks_padding else (kind, length), length)
                 (exact[kind, length, branch] if run.is_exact else usual).append(row)
@@ -71,6 +78,10 @@ class ForwardPasses:
             # It stays in the model's dtype, in which the trainer mixes guidance.
             velocities = predict_as_trainer(exact.family, exact.transformer(part), *inputs)[: len(rows)]
             self._counts.update(exact_passes=1, filler_rows=len(computed) - len(rows))
+        elif self.fast is not None and first.is_fast:
+            with self.fast.switched_on():
+                velocities = family.predict(family.parts[part], *inputs).float()
+            self._counts["fast_rows"] += len(rows)
         else:
             velocities = family.predict(family.parts[part], *inputs).float()
         padding = sum(rows[0].length - row.length for row in rows)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from omni_rollout.api.config import ServerConfig
+from omni_rollout.api.config import ServerConfig, is_validation
 from omni_rollout.api.request import Request
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.media import read_images
@@ -38,6 +38,8 @@ class DiffusionJob:
     resume: PartialState | None = None
     key: str = ""
     policy_version: int = 0
+    may_be_fast: bool = False
+    """Whether `fast_steps` holds for it."""
 
     @cached_property
     def plan(self) -> Plan:
@@ -61,7 +63,7 @@ class DiffusionJobMaker:
     def __init__(self, family: Family, config: ServerConfig, least_cost: int) -> None:
         self.family, self.options, self.least_cost = family, config.options, least_cost
         self.defaults = config.sampling_defaults
-        self._warned_of_guidance = False
+        self._warned_of_guidance, self._val_kwargs = False, config.rollout.val_kwargs
         # A misspelt key in the config is found at the launch. Values may still be overridden by each request.
         unknown = {key: value for key, value in self.defaults.items() if key not in family.settings_class.model_fields}
         resolve_settings(unknown | {"algorithm": config.model.sampled_as}, {}, family.settings_class)
@@ -70,23 +72,35 @@ class DiffusionJobMaker:
         check_trainer_requests(config, family)
 
     def single(self, request: Request) -> DiffusionJob:
-        if request.resume_from is not None:
-            return self._resumed(request)
-        return self._job(*self._read(request))
+        job = self._job(*self._read(request)) if request.resume_from is None else self._resumed(request)
+        return self._with_precision(job, request)
 
     def group(self, request: Request, n: int, branch_points: Sequence[int]) -> list[DiffusionJob]:
         leaves = _leaves(n, branch_points) if branch_points else None
-        job = self._job(*self._read(request), leaves[0] if leaves else ())
+        job = self._with_precision(self._job(*self._read(request), leaves[0] if leaves else ()), request)
         if leaves:
             return [replace(job, branch=branch) for branch in leaves]
-        seeds = [(job.settings.seed + index) % 2**64 for index in range(n)]
-        return [replace(job, settings=job.settings.model_copy(update={"seed": seed})) for seed in seeds]
+        return _with_next_seeds(job, n)
+
+    def unguided(self, request: Request, n: int) -> list[DiffusionJob]:
+        """A group that is meant to have no negative prompt, whatever its guidance scale."""
+        request, settings = self._settings(request)
+        return _with_next_seeds(self._job(read_prompts(self.family, request, settings)[0], None, settings), n)
+
+    def _with_precision(self, job: DiffusionJob, request: Request) -> DiffusionJob:
+        """An algorithm that learns from log-probs cannot train on a sample without noise, so that is validation too."""
+        is_named = is_validation(as_dict(request.sampling_params, "sampling_params"), self._val_kwargs)
+        validates = is_named or (job.settings.has_window and not job.settings.takes_noise)
+        return replace(job, may_be_fast=self.options.fast_validation or not validates)
 
     def _read(self, request: Request) -> tuple[Prompt, Prompt | None, SamplingSettings]:
+        request, settings = self._settings(request)
+        return *self._prompts(request, settings), settings
+
+    def _settings(self, request: Request) -> tuple[Request, SamplingSettings]:
         request = replace(request, image_data=read_images(request.image_data))
         given = overlay(self.defaults, as_dict(request.sampling_params, "sampling_params"))
-        settings = self.family.read_settings(given, request.image_data)
-        return *self._prompts(request, settings), settings
+        return request, self.family.read_settings(given, request.image_data)
 
     def _prompts(self, request: Request, settings: SamplingSettings) -> tuple[Prompt, Prompt | None]:
         prompt, negative = read_prompts(self.family, request, settings)
@@ -119,6 +133,11 @@ class DiffusionJobMaker:
             raise InputError("was made for another prompt or negative prompt", "resume_from")
         check_fits(partial, job.plan, self.family.latent_shape(settings), settings.trajectory)
         return replace(job, resume=partial)
+
+
+def _with_next_seeds(job: DiffusionJob, n: int) -> list[DiffusionJob]:
+    seeds = [(job.settings.seed + index) % 2**64 for index in range(n)]
+    return [replace(job, settings=job.settings.model_copy(update={"seed": seed})) for seed in seeds]
 
 
 def _leaves(n: int, branch_points: Sequence[int]) -> list[Branch]:

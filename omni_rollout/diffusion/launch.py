@@ -17,8 +17,7 @@ def engine_arguments(config: ServerConfig, folder: str, pipeline_arguments: dict
     refuse_changes(INEXACT | UNSERVED, config.given, prefix="")
     refuse_changes(FIXED, config.engine_overrides)
     overrides = {key: value for key, value in config.engine_overrides.items() if key not in (*FIXED, "load_format")}
-    # A GPU's default is FlashAttention, which has no float32 kernel.
-    backend = "TORCH_SDPA" if rollout.dtype == "float32" else rollout.rollout_attn_backend
+    backend = _attention_backend(config)
     attention = backend and "diffusion_attention_backend" not in overrides
     options = {
         "omni": True,
@@ -49,3 +48,13 @@ def engine_arguments(config: ServerConfig, folder: str, pipeline_arguments: dict
         message = f"cannot be {ranks} with exact_batch, since sharded layers sum in another order; use more replicas"
         raise InputError(message, "tensor_model_parallel_size")
     return arguments
+
+
+def _attention_backend(config: ServerConfig) -> str | None:
+    """Of the engine's own blocks. None is the platform's fastest."""
+    if config.rollout.dtype == "float32":
+        # FlashAttention has no such kernel.
+        return "TORCH_SDPA"
+    # verl-omni demands this one beside exact mode's trainer, but exact steps are not taken by these blocks.
+    is_demanded = config.options.exact_batch and config.rollout.rollout_attn_backend == "TORCH_SDPA"
+    return None if is_demanded else config.rollout.rollout_attn_backend

@@ -1,5 +1,6 @@
 """The log-prob pipeline: the denoiser on vllm-omni's step protocol."""
 
+import contextlib
 import inspect
 import pkgutil
 from collections.abc import Iterable, Sequence
@@ -13,17 +14,20 @@ from vllm_omni.platforms import current_omni_platform
 
 from omni_rollout.api.command_line import refuse_changes
 from omni_rollout.api.config import Options
+from omni_rollout.diffusion.compiling import CompiledBlocks
 from omni_rollout.diffusion.denoiser import Denoiser
 from omni_rollout.diffusion.exact import TrainersModel
+from omni_rollout.diffusion.fast_steps import Arithmetic, FastSteps
 from omni_rollout.diffusion.patches import (
     attend_with_masks_in_one_graph,
     keep_caches_in_instances,
     keep_sums_across_ranks,
 )
 from omni_rollout.diffusion.refusals import INEXACT
-from omni_rollout.diffusion.results import checked, collect
 from omni_rollout.diffusion.run import Run
 from omni_rollout.diffusion.transformer_policy import TransformerPolicy
+from omni_rollout.diffusion.warm_up import WARM_UP, WarmUp
+from omni_rollout.diffusion.workshop import Workshop
 from omni_rollout.pipelines.family import Family
 from omni_rollout.pipelines.registry import open_family
 
@@ -49,56 +53,67 @@ class LogProbPipeline(nn.Module):
         self.policy = TransformerPolicy(family, ["transformer"] if given["weights_arrive_by_sync"] else [])
         exact = TrainersModel(family, self.policy, rows) if (rows := self.options.exact_batch) else None
         self.denoiser = Denoiser(family, self.options, given["max_batch_tokens"], od_config.num_gpus, exact)
-        self.interrupted: set[str] = set()
-        self._crossing: tuple[Any, list[dict[str, Any]]] | None = None
+        self.workshop = Workshop(self.denoiser, self.policy.block_fingerprint, od_config.num_gpus)
+        self._compiled: CompiledBlocks | None = None
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         # Upstream's loader is given no files: it would mix the variants that a published folder has.
         self.policy.load_checkpoint()
 
+    def set_fast_steps(self, arithmetic: Arithmetic | None) -> None:
+        passes = self.denoiser.passes
+        passes.fast = passes.fast or FastSteps(self.policy)
+        passes.fast.choose(arithmetic)
+        self.denoiser.drop_caches()
+
+    def setup_compile(self) -> None:
+        """Upstream would go on eagerly after a failure in here, so the blocks are compiled by `warm_up`."""
+
+    def warm_up(self, plan: WarmUp) -> str | None:
+        """Compile the blocks, and every graph of them that a rollout needs. Returns the first error."""
+        self._compiled = CompiledBlocks(self.family.transformers.values(), self.od_config)
+        # A loop of its own keeps these samples out of the counters and the caches.
+        tokens = self.od_config.custom_pipeline_args["max_batch_tokens"]
+        denoiser = Denoiser(self.family, self.options, tokens, self.od_config.num_gpus, fast=self.denoiser.passes.fast)
+        for jobs in plan.steps:
+            runs = [denoiser.begin(job) for job in jobs]
+            with self._compiled.running():
+                denoiser.step(runs)
+            if error := next((run.error for run in runs if run.error), None):
+                return error
+        return None
+
+    def stats(self) -> dict[str, float]:
+        return {**self.denoiser.stats(), **(self._compiled.counts if self._compiled else {})}
+
     def prepare_encode(self, state: Any, **_: Any) -> Any:
-        # The runner wants latents of one shape and a count of steps. Ours stay in the run, so that any requests mix.
+        # The runner wants latents and a count of steps. Ours are in the workshop, and this request is only a courier.
         state.latents, state.timesteps = torch.zeros(1, 1), torch.zeros(1)
-        if (job := state.sampling.extra_args.get("job")) and job.key not in self.interrupted:
-            with self.denoiser.isolating(lambda error: state.extra.update(checked={"error": error})):
-                state.extra["run"] = self.denoiser.begin(job)
+        if isinstance(cargo := state.sampling.extra_args.pop("cargo"), WarmUp):
+            state.extra["warm_up"] = cargo
+        else:
+            self.workshop.take(cargo)
         return state
 
     def denoise_step(self, input_batch: Any, *, states: Sequence[Any], **_: Any) -> None:
-        """Results cross to the host beside the next step, if there is one, and are waited for after it has begun."""
-        runs: list[Run] = [state.extra["run"] for state in states if "run" in state.extra]
-        self.denoiser.step([run for run in runs if run.job.key not in self.interrupted])
-        earlier, self._crossing = self._crossing, None
-        if earlier is not None:
-            self._hand_over(*earlier)
-        ended = [x.extra for x in states if (run := x.extra.get("run")) and not self._goes_on(run)]
-        for extra in ended:
-            with self.denoiser.isolating(partial(_fail, extra)):
-                extra["result"] = collect(extra.pop("run"), self.family)
-        if ended:
-            (arrival := torch.get_device_module(self.family.device).Event()).record()
-            # Ranks must agree on when a request ends.
-            if len(ended) == len(runs) or (self.od_config.num_gpus == 1 and arrival.query()):
-                self._hand_over(arrival, ended)
-            else:
-                self._crossing = arrival, ended
+        if (plan := states[0].extra.pop("warm_up", None)) is not None:
+            # Here, since a graph holds only under the grad mode and the forward context in which it was made.
+            states[0].extra["results"] = {WARM_UP: {"error": self.warm_up(plan)}}
+            return
+        late_for = partial(_sizes, list(self.workshop.runs.values()))
+        with self._compiled.running(late_for) if self._compiled else contextlib.nullcontext():
+            self.workshop.step()
+        for state, results in zip(states, self.workshop.send_off(len(states)), strict=False):
+            state.extra["results"] = results
 
     def step_scheduler(self, state: Any, noise_pred: None, **_: Any) -> None:
-        if not state.extra.keys() & {"run", "result"}:
+        if "results" in state.extra:
             state.step_index = 1
 
     def post_decode(self, state: Any, **_: Any) -> DiffusionOutput:
         # Only metadata reaches the caller untouched.
-        metadata = {"rollout": state.extra.pop("checked", {})}
+        metadata = {"rollout": state.extra.pop("results")}
         return DiffusionOutput(output={"payload": {"image": torch.zeros(1)}, "metadata": metadata})
-
-    def _goes_on(self, run: Run) -> bool:
-        return run.is_going and run.job.key not in self.interrupted
-
-    def _hand_over(self, arrival: Any, extras: Sequence[dict[str, Any]]) -> None:
-        arrival.synchronize()
-        for extra in extras:
-            extra["checked"] = checked(extra.pop("result"), self.policy.block_fingerprint())
 
 
 def make_transformer(family: Family, od_config: Any, part: str) -> nn.Module:
@@ -113,5 +128,7 @@ def make_transformer(family: Family, od_config: Any, part: str) -> nn.Module:
     return transformer
 
 
-def _fail(extra: dict[str, Any], error: str) -> None:
-    extra["result"] = {"error": error}
+def _sizes(runs: Sequence[Run]) -> str:
+    jobs = [run.job for run in runs]
+    sizes = {(job.settings.height, job.settings.width, job.settings.num_frames, len(job.prompt.images)) for job in jobs}
+    return " or ".join("{}x{} in {} frame(s), from {} image(s)".format(*size) for size in sorted(sizes))

@@ -19,6 +19,7 @@ class Run:
     """What each encoding is cached under: the prompt's, then the negative prompt's."""
     guidance_scale: float
     wants_exact: bool
+    wants_fast: bool
     encoded: list[Conditioning] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
     """The tokens of each branch's row in a forward pass."""
@@ -45,10 +46,15 @@ class Run:
         return self.wants_exact and self.sample.position in self.job.plan.window
 
     @property
+    def is_fast(self) -> bool:
+        """Whether its next step is one that no trainer will recompute, and may be computed more cheaply."""
+        return self.wants_fast and not (self.job.settings.takes_noise and self.sample.position in self.job.plan.window)
+
+    @property
     def step_key(self) -> Hashable:
         """Runs with equal keys are about to make the same forward pass."""
-        inputs = self.model_settings, self.prompt_keys, self.guidance_scale, self.job.policy_version
-        return inputs, self.sample.history, self.sample.step.timestep, self.branches, self.is_exact
+        inputs = self.model_settings, self.prompt_keys, self.guidance_scale, self.job.policy_version, self.wants_fast
+        return inputs, self.sample.history, self.sample.step.timestep, self.branches, self.is_exact, self.is_fast
 
     @property
     def shares_step(self) -> bool:

@@ -24,6 +24,17 @@ MANIFEST = "manifest.json"
 _GROUPS, _STAGING, _LOCK = "groups", ".staging", ".lock"
 _NOT_CONTENT = {_STAGING, _LOCK, ".DS_Store", "lost+found"}
 _UNSET = object()
+WITHOUT_EFFECT = {
+    "config": (
+        *("name", "calculate_log_probs", "log_prob_micro_batch_size_per_gpu", "max_prompt_embed_length"),
+        *("load_format", "rollout_attn_backend", "enforce_eager", "max_num_seqs", "gpu_memory_utilization"),
+    ),
+    "model_config": (
+        *("custom_chat_template", "extra_tokenizers", "attn_backend"),
+        *("lora_rank", "lora_alpha", "target_modules"),
+    ),
+}
+"""A run's keys that change no sample beyond rounding. A recipe may gain them, and its old folders still continue."""
 
 
 class RolloutFolder:
@@ -167,7 +178,7 @@ def _read_run(folder: Path) -> dict[str, Any]:
 
 def _differences(stored: Any, given: Any, key: str) -> Iterator[str]:
     if isinstance(stored, dict) and isinstance(given, dict):
-        for name in sorted(stored.keys() | given.keys()):
+        for name in sorted((stored.keys() | given.keys()) - {*WITHOUT_EFFECT.get(key, ())}):
             yield from _differences(stored.get(name, _UNSET), given.get(name, _UNSET), f"{key}.{name}" if key else name)
     elif stored != given:
         there, here = ("unset" if value is _UNSET else f"{value!r:.80}" for value in (stored, given))

@@ -5,13 +5,13 @@ import contextlib
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from fastapi import FastAPI
 
-from omni_rollout.api.config import RolloutMode, ServerConfig
+from omni_rollout.api.config import RolloutMode, ServerConfig, is_validation
 from omni_rollout.api.engine import Unread
 from omni_rollout.api.outputs import GroupOutput
 from omni_rollout.api.request import Request, read_group_size
@@ -20,9 +20,11 @@ from omni_rollout.base.validation import as_dict, check_text, plain
 from omni_rollout.routes.embedded import WebServer, free_ports, replica_host
 from omni_rollout.sampling.settings import overlay
 from omni_rollout.server.controls import Controls
+from omni_rollout.server.gate import Call
 from omni_rollout.server.metrics import with_metrics
 from omni_rollout.server.supervisor import Supervisor
 from omni_rollout.server.syncing import WeightSyncing
+from omni_rollout.server.tensor_bytes import send_tensors_as_bytes
 from omni_rollout.server.token_methods import TokenMethods
 
 MAX_CONCURRENCY = 100_000
@@ -68,6 +70,7 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
         modes = [mode.value for mode in RolloutMode]
         if plain(self._mode) not in modes:
             raise InputError(f"must be one of {', '.join(modes)}, not {self._mode!r}", "rollout_mode")
+        send_tensors_as_bytes()
         with _kept_log_levels():
             await self._supervisor.launch(ServerConfig.read(self._config, self._model_config))
             if self._web.port is None:
@@ -109,7 +112,7 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
         named = {name: value for name, value in locals().items() if name not in ("self", "unknown")}
         request = Request.of(named | unknown)
         engine = self._supervisor.engine
-        with self._supervisor.gate.register(request_id, priority) as call:
+        async with self._registered(request) as call:
             job = await self._supervisor.prepare(call, lambda: engine.prepare(self._at_this_step(request)))
             return await self._supervisor.run(call, job or Unread(request))
 
@@ -127,7 +130,7 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
         request = Request.of(arguments, prompt_ids=prompt_ids, sampling_params=sampling_params, request_id=request_id)
         if request.resume_from is not None:
             raise InputError("continues one sample: pass each sample's partial to generate", "resume_from")
-        with self._supervisor.gate.register(request_id, request.priority) as call:
+        async with self._registered(request) as call:
             splits = engine.config.options.branch_points if branch_points is None else plain(branch_points)
             jobs = await self._supervisor.prepare(
                 call, lambda: engine.prepare_group(self._at_this_step(request), n, splits)
@@ -154,6 +157,17 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
 
     async def get_rollout_config(self) -> Any:
         return self._config
+
+    @contextlib.asynccontextmanager
+    async def _registered(self, request: Request) -> AsyncIterator[Call]:
+        given = request.sampling_params if isinstance(request.sampling_params, Mapping) else {}
+        with self._supervisor.gate.register(request.request_id, request.priority) as call:
+            if is_validation(given, self._supervisor.engine.config.rollout.val_kwargs):
+                call.purpose = "validation"
+            if isinstance(step := given.get("global_steps"), int):
+                call.step = step
+            async with self._supervisor.phase_of(call):
+                yield call
 
     def _at_this_step(self, request: Request) -> Request:
         """A request that names no training step belongs to the one that `set_global_steps` named."""

@@ -1,25 +1,34 @@
-"""What a replica has done: counts, and a line in the log for each weight update and each rollout phase."""
+"""What a replica has done: counts, and a line in the log for each weight update, rollout and validation."""
 
 import contextlib
+import json
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from omni_rollout.api.engine import Ticket
+from omni_rollout.api.engine import Job, Ticket
+from omni_rollout.server.gate import Call
 from omni_rollout.weights.report import SyncReport
 
 logger = logging.getLogger(__name__)
 
+OUTCOMES = ("truncated", "aborted", "failed")
+WASTE = ("filler_rows", "late_compiles", "eager_blocks")
+"""Counters that only an exact or a compiled engine has."""
+
 
 @dataclass
 class Phase:
-    """The samples between two sleeps, updates or idle spells. They all have the same weights."""
+    """The samples of training, or of validation, between two sleeps, updates or idle spells."""
 
     policy_version: int
-    counts_before: Counter[str]
+    counters_before: Counter[str]
+    counts: Counter[str] = field(default_factory=Counter)
+    steps: set[int] = field(default_factory=set)
+    prompts: set[Hashable] = field(default_factory=set)
     began: float = field(default_factory=time.monotonic)
     seconds: float = 0.0
 
@@ -31,54 +40,87 @@ class Figures:
         self.engine_counters: dict[str, float] = {}
         """As last read, since reading them waits for a step to end."""
         self.update_seconds = 0.0
-        self.phase: Phase | None = None
+        self.phases: dict[str, Phase] = {}
+        """By `Call.purpose`. An asynchronous trainer has both at once."""
+        self._last_step: int | None = None
 
     @contextlib.contextmanager
-    def sampling(self, ticket: Ticket) -> Iterator[None]:
-        phase = self.phase = self.phase or Phase(ticket.policy_version, self._totals())
+    def sampling(self, call: Call, job: Job, ticket: Ticket) -> Iterator[None]:
+        if (phase := self.phases.get(call.purpose)) is None:
+            phase = self.phases[call.purpose] = Phase(ticket.policy_version, Counter(self.engine_counters))
+        # verl-omni's validation names no step, and follows the last one.
+        self._last_step = next((x for x in (call.step, ticket.global_steps, self._last_step) if x is not None), None)
+        phase.steps.update([] if self._last_step is None else [self._last_step])
+        phase.prompts.add(job.prompt_key)
         try:
             yield
         finally:
             phase.seconds = time.monotonic() - phase.began
 
-    def count_output(self, output: Any) -> None:
-        self.counts[output.stop_reason] += 1
-        self.counts["truncated"] += bool(getattr(output, "extra_fields", {}).get("truncated"))
+    def count(self, call: Call, **outcomes: int) -> None:
+        self.counts.update(outcomes)
+        if call.purpose in self.phases:
+            self.phases[call.purpose].counts.update(outcomes)
+
+    def count_output(self, call: Call, output: Any) -> None:
+        is_truncated = bool(getattr(output, "extra_fields", {}).get("truncated"))
+        self.count(call, **{output.stop_reason: 1}, truncated=int(is_truncated))
 
     def count_update(self, report: SyncReport, seconds: float) -> None:
         self.counts["weight_updates"] += 1
         self.update_seconds = seconds
-        self._log(
-            f"sync: {report['kind']}, version {report['policy_version']}, {report['tensors']} tensors, "
+        line = (
+            f"{report['kind']}, version {report['policy_version']}, {report['tensors']} tensors, "
             f"{report['bytes'] / 2**20:.1f} MiB in {seconds:.2f} s, {report['missing']} missing, "
             f"fingerprint {report['fingerprint'][:12]}"
         )
+        self._log("sync", line, kind=report["kind"], fingerprint=report["fingerprint"])
 
     def log_progress(self, running: int, waiting: int) -> None:
-        if self.phase is not None:
-            self._log(f"so far: {self._describe(self.phase)}, {running} running, {waiting} waiting")
+        for phase in self.phases.values():
+            self._log("so far", f"{self._describe(phase)}, {running} running, {waiting} waiting")
 
-    def end_phase(self) -> None:
-        phase, self.phase = self.phase, None
-        if phase is not None:
-            self._log(f"rollout: {self._describe(phase)}")
+    def end_phases(self, *purposes: str) -> None:
+        """By default, all."""
+        for purpose in [name for name in self.phases if name in purposes or not purposes]:
+            phase = self.phases.pop(purpose)
+            self._log(purpose, self._describe(phase), **self._done(phase), prompts=len(phase.prompts))
+
+    def _done(self, phase: Phase) -> Counter[str]:
+        done = Counter(self.engine_counters)
+        done.subtract(phase.counters_before)
+        done.update(phase.counts)
+        return done
 
     def _describe(self, phase: Phase) -> str:
-        done = self._totals() - phase.counts_before
-        batch = f", mean batch {done['forward_rows'] / done['forward_passes']:.1f}" if done["forward_passes"] else ""
-        others = ", ".join(f"{done[name]} {name}" for name in ("truncated", "aborted", "failed"))
-        return f"{done['completed']} samples in {phase.seconds:.2f} s, version {phase.policy_version}{batch}, {others}"
+        done, steps = self._done(phase), sorted(phase.steps)
+        parts = [
+            f"{done['completed']} samples in {phase.seconds:.2f} s",
+            f"version {phase.policy_version}",
+            done["forward_passes"] and f"mean batch {done['forward_rows'] / done['forward_passes']:.1f}",
+            *(f"{done[name]} {name}" for name in OUTCOMES),
+            steps and (f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"),
+            f"{len(phase.prompts)} prompts",
+            *(f"{done[name]} {name.replace('_', ' ')}" for name in WASTE if name in done),
+        ]
+        return ", ".join(part for part in parts if isinstance(part, str))
 
-    def _totals(self) -> Counter[str]:
-        return Counter({**self.engine_counters, **self.counts})
-
-    def _log(self, line: str) -> None:
-        logger.info("omni_rollout replica %d %s", self.replica_rank, line)
+    def _log(self, event: str, line: str, **values: Any) -> None:
+        figures = {"replica": self.replica_rank, "event": event, **values}
+        logger.info("omni_rollout replica %d %s: %s", self.replica_rank, event, line, extra={"figures": figures})
 
 
-def show_figures() -> None:
-    """Print the lines whatever the program's log level is. A trainer's is WARNING."""
+class _AsJson(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return json.dumps(vars(record)["figures"])
+
+
+def show_figures(copy_to: str | None = None) -> None:
+    """Print the lines whatever the program's log level is, as a trainer's is WARNING. The copy is in JSON Lines."""
     if not logger.handlers:
         logger.addHandler(logging.StreamHandler())
+        if copy_to:
+            (handler := logging.FileHandler(copy_to)).setFormatter(_AsJson())
+            logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False

@@ -17,6 +17,10 @@ class Call:
 
     request_id: str
     priority: int
+    purpose: str = "rollout"
+    """Or `validation`."""
+    step: int | None = None
+    """The trainer's, if the request names it."""
     interrupted: asyncio.Event = field(default_factory=asyncio.Event)
     running: set[str] = field(default_factory=set)
 
@@ -58,19 +62,23 @@ class Gate:
             self._changed.set()
 
     @contextlib.asynccontextmanager
-    async def slot(self, call: Call, cost: int) -> AsyncIterator[str]:
-        """Wait for room, lowest priority number first. Gives the job's key, which is empty if it was interrupted."""
-        key = "" if call.interrupted.is_set() else await self._queue.acquire(call.priority, (call, cost))
+    async def slot(self, call: Call, cost: int, room: int = 0) -> AsyncIterator[str]:
+        """Wait for room, lowest priority number first. Gives the job's key, which is empty if it was interrupted.
+
+        `room` is above `cost` for a job that others must be able to follow at once.
+        """
+        job = call, cost, max(cost, room)
+        key = "" if call.interrupted.is_set() else await self._queue.acquire(call.priority, job)
         try:
             yield key
         finally:
-            self._release((call, cost), key)
+            self._release(job, key)
 
     def interrupt(self, calls: Iterable[Call]) -> list[str]:
         """Returns the keys of all running jobs that have been interrupted, now or earlier."""
         for call in calls:
             call.interrupted.set()
-        for (call, _), answer in self._queue.waiting:
+        for (call, *_), answer in self._queue.waiting:
             if call.interrupted.is_set():
                 answer.set_result("")
         self._dispatch()
@@ -83,16 +91,16 @@ class Gate:
     async def finished(self, call: Call) -> None:
         await until(lambda: self.calls.get(call.request_id) is not call, self._changed)
 
-    def _admit(self, job: tuple[Call, int]) -> str | None:
-        call, cost = job
+    def _admit(self, job: tuple[Call, int, int]) -> str | None:
+        call, cost, room = job
         # A job larger than the whole capacity runs alone.
-        if not self.life.may_start() or (self._load and self._load + cost > self.capacity):
+        if not self.life.may_start() or (self._load and self._load + room > self.capacity):
             return None
         self._load += cost
         call.running.add(key := uuid.uuid4().hex)
         return key
 
-    def _release(self, job: tuple[Call, int], key: str) -> None:
+    def _release(self, job: tuple[Call, int, int], key: str) -> None:
         if key:
             job[0].running.remove(key)
             self._load -= job[1]

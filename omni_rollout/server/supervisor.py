@@ -77,10 +77,10 @@ class Supervisor:
             raise UnavailableError("the server has not been launched: call launch_server first")
         return self._engine
 
-    async def launch(self, config: ServerConfig) -> None:
+    async def launch(self, config: ServerConfig, make: Callable[[ServerConfig], Engine] | None = None) -> None:
         async def start() -> None:
             with self._janitor.watching():
-                self._engine = await asyncio.to_thread(make_engine, config)
+                self._engine = await asyncio.to_thread(make or make_engine, config)
                 await self._engine.start()
             self.gate.capacity = self._engine.capacity
             self.watchdog.watch(self._engine, lambda: self.gate.running > 0)
@@ -97,7 +97,7 @@ class Supervisor:
 
     async def stop(self) -> None:
         self.gate.enter(self.life.stop())
-        self.figures.end_phase()
+        self.figures.end_phases()
         self.watchdog.declare_dead(str(self.life.death))
         engine, self._engine = self._engine, None
         if engine is not None:
@@ -120,26 +120,36 @@ class Supervisor:
         return outputs
 
     @contextlib.asynccontextmanager
-    async def admit(self, call: Call, job: Job) -> AsyncIterator[Ticket]:
+    async def admit(self, call: Call, job: Job, room: int = 0) -> AsyncIterator[Ticket]:
         """Its key is empty if the call was interrupted before the job could start."""
-        async with self.gate.slot(call, job.cost) as key:
+        async with self.gate.slot(call, job.cost, room) as key:
             yield Ticket(call.request_id, key, self.life.policy_version, self.life.global_steps, call.interrupted)
 
     async def run(self, call: Call, job: Job) -> Any:
         try:
-            async with self.admit(call, job) as ticket:
+            job, room = (job, 0) if call.interrupted.is_set() else await self.engine.gather(job, call.priority)
+            async with self.admit(call, job, room) as ticket:
                 if ticket.key:
-                    with self.figures.sampling(ticket):
+                    with self.figures.sampling(call, job, ticket):
                         output = await self.watchdog.guard(self.engine.run(job, ticket))
                 else:
                     output = self.engine.turned_away(job, ticket)
         except RolloutError as error:
-            self.figures.counts["failed"] += 1
+            self.figures.count(call, failed=1)
             if isinstance(error, EngineError):
                 await self.watchdog.probe()
             raise
-        self.figures.count_output(output)
+        self.figures.count_output(call, output)
         return output
+
+    @contextlib.asynccontextmanager
+    async def phase_of(self, call: Call) -> AsyncIterator[None]:
+        """Around a call. No sleep or update need part a validation from the rollouts around it, so its calls do."""
+        if call.purpose == "validation" and len(self.gate.calls) == 1:
+            await self._end_phase("rollout")
+        yield
+        if call.purpose == "validation" and len(self.gate.calls) == 1:
+            await self._end_phase("validation")
 
     async def ask(self, what: str, answer: Awaitable[T], deadline: float | None = None) -> T:
         """Something that a live engine answers between two steps."""
@@ -226,16 +236,16 @@ class Supervisor:
     async def describe_weights(self) -> HeldWeights:
         return HeldWeights(**(await self.rpc("describe_weights"))[0])
 
-    async def _end_phase(self) -> None:
-        if self.figures.phase is not None:
+    async def _end_phase(self, *purposes: str) -> None:
+        if self.figures.phases:
             await self.read_counters()
-            self.figures.end_phase()
+            self.figures.end_phases(*purposes)
 
     async def _report_now_and_then(self) -> None:
         """A phase that no sleep or update follows ends by being idle."""
         while True:
             await asyncio.sleep(REPORT_SECONDS)
-            if self.figures.phase is None:
+            if not self.figures.phases:
                 continue
             try:
                 await self.read_counters()
@@ -243,7 +253,7 @@ class Supervisor:
                 logger.warning("The engine's counters could not be read: %s", error)
                 continue
             if not self.gate.calls:
-                self.figures.end_phase()
+                self.figures.end_phases()
             elif not self.engine.config.rollout.disable_log_stats:
                 self.figures.log_progress(self.gate.running, self.gate.waiting)
 

@@ -16,7 +16,7 @@ from omni_rollout.tiny.tokenizer import byte_tokenizer
 
 class MiniMaxH3Parts:
     def __init__(self, size: Size) -> None:
-        tokenizer, width = byte_tokenizer([]), size.heads * size.head_width
+        tokenizer, width = byte_tokenizer([]), size.width or size.heads * size.head_width
         patches = {"size": {"shortest_edge": 64 * 64, "longest_edge": 128 * 128}, "patch_size": 16}
         self.parts = {
             "tokenizer": tokenizer,
@@ -26,7 +26,7 @@ class MiniMaxH3Parts:
             "text_encoder": _encoder(tokenizer, size.text_width),
             "transformer": diffusers.MiniMaxH3Transformer3DModel(
                 *(size.heads, size.head_width, width, size.layers),
-                **{"num_refiner_layers": 1, "ffn_dim": 3 * width, "text_dim": size.text_width},
+                **{"num_refiner_layers": 1, "ffn_dim": size.ffn_width or 3 * width, "text_dim": size.text_width},
                 **{"time_embed_hidden_dim": width, "time_embed_dim": width // 2, "rope_freq_dim": size.head_width // 8},
             ),
             "vae": diffusers.AutoencoderKLMiniMaxH3(

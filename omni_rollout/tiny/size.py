@@ -10,6 +10,9 @@ class Size:
     head_width: int = 16
     text_width: int = 32
     vae_width: int = 4
+    width: int | None = None
+    ffn_width: int | None = None
+    """For the families in which these do not follow from the heads."""
 
     @property
     def rope_axes(self) -> tuple[int, int, int]:

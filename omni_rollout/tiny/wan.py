@@ -19,7 +19,7 @@ def _transformer(size: Size, channels: int = 16, condition_channels: int = 0) ->
         num_attention_heads=max(2, size.heads * size.head_width // head_width),
         attention_head_dim=head_width,
         text_dim=size.text_width,
-        ffn_dim=4 * size.heads * size.head_width,
+        ffn_dim=size.ffn_width or 4 * size.heads * size.head_width,
     )
 
 

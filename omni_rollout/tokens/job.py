@@ -51,6 +51,10 @@ class TokenJob:
     def cost(self) -> int:
         return len(self.samples)
 
+    @property
+    def prompt_key(self) -> str:
+        return self.prompt.key
+
 
 class TokenJobMaker:
     def __init__(self, renderer: Any, vllm_config: Any, config: ServerConfig) -> None:

@@ -6,10 +6,13 @@ It is not merged into the weights: in bfloat16, merging would round away a young
 import functools
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+_LAYERS: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,12 @@ def make_term(
     return Term(own_down, own_rows(up), scale, sum(widths[: site.part or 0]), own_bias)
 
 
+def expect_adapter(module: nn.Module) -> None:
+    """Before compiling. Its graph then holds for any adapter, and for none."""
+    for layer in filter(is_linear, module.modules()):
+        set_terms(layer, getattr(layer, "lora_terms", []))
+
+
 def set_terms(layer: Any, terms: list[Term]) -> None:
     """Replace the layer's adapter. The first time, this makes the layer look for one."""
     if not hasattr(layer, "lora_terms"):
@@ -69,6 +78,10 @@ def set_terms(layer: Any, terms: list[Term]) -> None:
         else:
             # Wrapped inside the layer's own collectives, so that a sharded adapter needs none.
             layer.quant_method = _WithLora(layer.quant_method)
+        # In a tensor, since a number would be a constant of the graph that all blocks share.
+        layer.lora_handle, _LAYERS[id(layer)] = torch.tensor([id(layer)], device="cpu"), layer
+        # Another way to compute the layer with its adapter, which is taken while its `is_on()`.
+        layer.shortcut = None
     layer.lora_terms = terms
     # A fused layer has a term for each of its outputs, and all read the same input.
     layer.lora_down = torch.cat([term.down for term in terms]) if terms[1:] else terms[0].down if terms else None
@@ -77,6 +90,8 @@ def set_terms(layer: Any, terms: list[Term]) -> None:
 @functools.cache
 def _with_lora(linear: Any) -> type:
     def forward(layer: Any, x: Tensor) -> Tensor:
+        if layer.shortcut is not None and layer.shortcut.is_on():
+            return layer.shortcut(layer, x, layer.bias)
         return _add_terms(layer, x, linear.forward(layer, x))
 
     return type(f"{linear.__name__}WithLora", (linear,), {"forward": forward})
@@ -90,14 +105,33 @@ class _WithLora:
         return getattr(self.method, name)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if layer.shortcut is not None and layer.shortcut.is_on():
+            return layer.shortcut(layer, x, bias)
         return _add_terms(layer, x, self.method.apply(layer, x, bias))
 
 
 def _add_terms(layer: Any, x: Tensor, output: Tensor) -> Tensor:
-    if not layer.lora_terms:
-        return output
+    if torch.compiler.is_compiling():
+        output = output.contiguous()
+        torch.ops.omni_rollout.add_lora(layer.lora_handle, x, output)
+    elif layer.lora_terms:
+        _add_in_place(layer, x, output := output.contiguous())
+    return output
+
+
+# The compiler does not look inside this, so a new adapter compiles nothing, and no output is copied to add to it.
+torch.library.define("omni_rollout::add_lora", "(Tensor handle, Tensor x, Tensor(a!) output) -> ()")
+torch.library.register_fake("omni_rollout::add_lora", lambda handle, x, output: None)
+
+
+@torch.library.impl("omni_rollout::add_lora", "CompositeExplicitAutograd")
+def _add_lora(handle: Tensor, x: Tensor, output: Tensor) -> None:
+    if (layer := _LAYERS[int(handle)]).lora_terms:
+        _add_in_place(layer, x, output)
+
+
+def _add_in_place(layer: Any, x: Tensor, output: Tensor) -> None:
     low_rank = F.linear(x.to(layer.lora_down.dtype), layer.lora_down).reshape(-1, len(layer.lora_down))
-    output = output.contiguous()
     for term, own in zip(layer.lora_terms, low_rank.split([len(t.down) for t in layer.lora_terms], 1), strict=True):
         columns = output.view(-1, output.shape[-1]).narrow(1, term.first_column, len(term.up))
         if term.bias is None and own.dtype == output.dtype:
@@ -105,7 +139,32 @@ def _add_terms(layer: Any, x: Tensor, output: Tensor) -> Tensor:
             columns.addmm_(own, term.up.T, alpha=term.scale)
         else:
             columns.add_(F.linear(own, term.up, term.bias), alpha=term.scale)
-    return output
+
+
+def adapters_change(layer: Any) -> tuple[Tensor, Tensor]:
+    """What merging its adapter would add to the layer's weight, and to its bias."""
+    change = torch.ops.omni_rollout.lora_change if torch.compiler.is_compiling() else _lora_change
+    return change(layer.lora_handle, layer.weight)
+
+
+torch.library.define("omni_rollout::lora_change", "(Tensor handle, Tensor weight) -> (Tensor, Tensor)")
+torch.library.register_fake("omni_rollout::lora_change", lambda _, x: (x.new_empty(x.shape), x.new_empty(len(x))))
+
+
+def _lora_change(handle: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    terms, bias = _LAYERS[int(handle)].lora_terms, weight.new_zeros(len(weight))
+    # Each row is written once where the terms lie side by side over the whole layer, as they mostly do.
+    is_tiled = len({term.first_column for term in terms}) == len(terms) and sum(len(x.up) for x in terms) == len(weight)
+    change = weight.new_empty(weight.shape) if is_tiled else weight.new_zeros(weight.shape)
+    for term in terms:
+        rows = slice(term.first_column, term.first_column + len(term.up))
+        change[rows].addmm_(term.up.to(weight), term.down.to(weight), beta=int(not is_tiled), alpha=term.scale)
+        if term.bias is not None:
+            bias[rows].add_(term.bias, alpha=term.scale)
+    return change, bias
+
+
+torch.library.impl("omni_rollout::lora_change", "CompositeExplicitAutograd", _lora_change)
 
 
 def _shard(layer: Any, matrix: Tensor, axis: int, size: int) -> Tensor:

@@ -210,9 +210,6 @@ class Policy(abc.ABC):
         before, terms = {layer for _, layer, _ in self._adapter}, defaultdict(list)
         for _, layer, term in adapter:
             terms[layer].append(term)
-        if terms.keys() != before:
-            # Graphs for the old set of layers would count against the limit on recompiling.
-            torch.compiler.reset()
         for layer in before | terms.keys():
             set_terms(layer, terms[layer])
         self._adapter = adapter

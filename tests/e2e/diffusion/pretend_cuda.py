@@ -60,9 +60,12 @@ def pretend():
     DiffusionWorker._maybe_get_memory_pool_context = lambda *_: contextlib.nullcontext()
     DiffusionModelRunner._initialize_generator = lambda *_: None
 
+    from omni_rollout.diffusion.warm_up import WarmUp
     from omni_rollout.pipelines.checkpoint import Checkpoint
     from omni_rollout.weights import checksums
 
+    # The blocks are compiled, and no pass is made through them.
+    WarmUp.plan = lambda *_: WarmUp([])
     checksums.to_host = lambda values: [0] * len(values)
     Checkpoint.tensors = lambda self, part: self.empty(part).state_dict().items()
 

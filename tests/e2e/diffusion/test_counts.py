@@ -14,8 +14,15 @@ CEILINGS = {
 
 
 def test_the_work_of_a_sample_does_not_grow(tiny_qwen):
-    rows = {row["recipe"]: row for row in counts.measure(tiny_qwen, 1, sides=[True])["rows"]}
+    cases = [*((recipe, "ours") for recipe in CEILINGS), ("qwen_image_flow_grpo", "fp8")]
+    found = counts.measure(tiny_qwen, 1, cases)["rows"]
+    rows = {row["recipe"]: row for row in found if row["models"] == "ours"}
+    rows_of = {row["models"]: row for row in found if row["recipe"] == "qwen_image_flow_grpo"}
     for recipe, (teraflops, launches, waits) in CEILINGS.items():
         row = rows[recipe]
         assert row["teraflops"] == pytest.approx(0.98 * teraflops, abs=0.02 * teraflops), recipe
         assert (0 < row["launches"] <= launches, row["waits"] <= waits, row["graph_breaks"]) == (True, True, 0), row
+    floors = {side: rows_of[side]["h100_floor_s"] for side in ("ours", "fp8")}
+    assert floors["ours"] > rows_of["ours"]["teraflops"] / 989
+    assert floors["ours"] > 1.5 * floors["fp8"] > 1.5 * rows_of["fp8"]["teraflops"] / 1979
+    assert rows_of["fp8"]["graph_breaks"] == 0

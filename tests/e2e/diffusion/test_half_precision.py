@@ -185,7 +185,7 @@ def test_there_is_one_copy_of_the_weights(exact_server, trainer, monkeypatch):
 
     def storages(worker):
         pipeline = worker.model_runner.pipeline
-        modules = pipeline.transformer, pipeline.denoiser._forward.exact.transformer("transformer")
+        modules = pipeline.transformer, pipeline.denoiser.passes.exact.transformer("transformer")
         return [{weight.untyped_storage().data_ptr() for weight in module.parameters()} for module in modules]
 
     monkeypatch.setattr(DiffusionExtension, "storages", storages, raising=False)

@@ -178,7 +178,7 @@ def test_a_pass_that_fails_is_halved_until_the_request_at_fault_stands_alone(tin
 
 
 def test_a_fault_anywhere_in_a_request_is_its_own(tiny_qwen, monkeypatch):
-    from omni_rollout.diffusion import denoiser, pipeline
+    from omni_rollout.diffusion import denoiser, workshop
 
     faults = [
         (
@@ -189,7 +189,7 @@ def test_a_fault_anywhere_in_a_request_is_its_own(tiny_qwen, monkeypatch):
         (QwenImage, "guide", lambda family, conditional, negative, scale: scale == 7),
         (denoiser, "advance", lambda samples, *_: any(len(sample.plan.steps) == 7 for sample in samples)),
         (QwenImage, "decode", lambda family, latents, settings: settings.height == 112),
-        (pipeline, "collect", lambda run, *_: run.job.settings.seed == 7),
+        (workshop, "collect", lambda run, *_: run.job.settings.seed == 7),
     ]
     with BlockingServer(FLOAT32, {"path": tiny_qwen}) as server:
         good = [request(server, seed=seed) for seed in range(3)]
@@ -251,10 +251,10 @@ def test_an_aborted_output_that_the_first_release_pickled_still_resumes():
 
 
 def test_the_trajectory_that_the_worker_stacks_is_the_one_that_the_caller_gets(tiny_qwen, monkeypatch):
-    from omni_rollout.diffusion import pipeline
+    from omni_rollout.diffusion import workshop
 
-    results, collect = [], pipeline.collect
-    monkeypatch.setattr(pipeline, "collect", lambda *arguments: results.append(collect(*arguments)) or results[-1])
+    results, collect = [], workshop.collect
+    monkeypatch.setattr(workshop, "collect", lambda *arguments: results.append(collect(*arguments)) or results[-1])
     with BlockingServer(FLOAT32, {"path": tiny_qwen}) as server:
         output = server.generate(**request(server))
     assert output.extra_fields["all_latents"].data_ptr() == results[0]["fields"]["all_latents"].data_ptr()

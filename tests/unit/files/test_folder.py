@@ -247,3 +247,13 @@ def test_damage_is_named_and_can_be_mended(copy, whole, name, damage):
     assert rollouts[1].row.prompt == "waves"
     shutil.rmtree(path.parent)
     assert contents(write(copy, fixture_groups())) == contents(whole)
+
+
+def test_a_run_continues_under_a_recipe_that_has_gained_a_key_without_effect(tmp_path):
+    def run(**more):
+        return {"config": {"dtype": "bfloat16", **more}, "model_config": {"path": "a"}}
+
+    with FolderWriter(tmp_path, run()), pytest.raises(InputError, match=r"another run \(config.dtype"):
+        FolderWriter(tmp_path, run(dtype="float32")).__enter__()
+    with FolderWriter(tmp_path, run(calculate_log_probs=True, rollout_attn_backend="TORCH_SDPA")):
+        assert load_rollouts(tmp_path).run == run()

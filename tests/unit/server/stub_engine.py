@@ -34,7 +34,7 @@ class StubEngine(Engine):
         raise NotImplementedError
 
     async def prepare(self, request):
-        return SimpleNamespace(cost=1, settings=request.sampling_params or {})
+        return SimpleNamespace(cost=1, prompt_key=0, settings=request.sampling_params or {})
 
     async def prepare_group(self, request, n, branch_points):
         raise NotImplementedError

@@ -1,0 +1,82 @@
+"""Exact mode's samples enter the engine in cohorts, each of which fills an exact pass."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+
+from omni_rollout.diffusion.job import DiffusionJob
+from omni_rollout.pipelines.family import Family
+
+LEAST_PATIENCE = 0.05
+"""Seconds. Calls that were made together still arrive apart."""
+MOST_PATIENCE = 2.0
+"""It also holds until a step has been timed. An abort may wait this long for a sample that is still gathering."""
+
+
+@dataclass(eq=False)
+class _Gathering:
+    size: int = 0
+    closed: asyncio.Event = field(default_factory=asyncio.Event)
+    timer: asyncio.TimerHandle | None = None
+
+
+class Cohorts:
+    def __init__(self, family: Family, rows: int, expects_groups: bool) -> None:
+        """`expects_groups` says that a trainer sends several samples of each prompt, so that company is on its way."""
+        self._family, self._rows, self._expects_groups = family, rows, expects_groups
+        self._open: dict[Hashable, _Gathering] = {}
+        self._step_seconds: float | None = None
+        self._running, self._busy_since, self._steps = 0, 0.0, 0
+
+    async def join(self, job: DiffusionJob, priority: int) -> tuple[int, bool]:
+        """Wait until there are enough like it, or until none has come for as long as filling would take.
+
+        Gives the cohort's size, and whether this job is its first. They all go on in one turn of the event loop.
+        """
+        kind = priority, self._shape(job)
+        gathering = self._open.setdefault(kind, _Gathering())
+        gathering.size += 1
+        is_first = gathering.size == 1
+
+        def close() -> None:
+            self._open.pop(kind).closed.set()
+
+        if gathering.timer is not None:
+            gathering.timer.cancel()
+        if gathering.size == self._rows:
+            close()
+            # The others were here first, and go first.
+            await asyncio.sleep(0)
+        else:
+            gathering.timer = asyncio.get_running_loop().call_later(self._patience(job), close)
+            await gathering.closed.wait()
+        return gathering.size, is_first
+
+    @contextlib.contextmanager
+    def timing(self, job: DiffusionJob) -> Iterator[None]:
+        """Around a job's run. Each busy spell says what one step of one sample takes."""
+        if not self._running:
+            self._busy_since, self._steps = time.monotonic(), 0
+        self._running, self._steps = self._running + 1, self._steps + len(job.schedule.timesteps)
+        try:
+            yield
+        finally:
+            self._running -= 1
+            if not self._running:
+                self._step_seconds = (time.monotonic() - self._busy_since) / self._steps
+
+    def _patience(self, job: DiffusionJob) -> float:
+        if not self._expects_groups:
+            return LEAST_PATIENCE
+        if self._step_seconds is None:
+            return MOST_PATIENCE
+        window = job.settings.sde_window_size or len(job.schedule.timesteps)
+        return min(max(LEAST_PATIENCE, self._rows * window * self._step_seconds), MOST_PATIENCE)
+
+    def _shape(self, job: DiffusionJob) -> Hashable:
+        """Equal for jobs whose rows can share an exact pass, as far as can be told before they are encoded."""
+        padded = self._family.padded_length(job.settings)
+        lengths = tuple(padded or sum(map(len, prompt.ids.values())) for prompt in job.prompts)
+        return self._family.model_settings(job.prompt, job.settings), lengths

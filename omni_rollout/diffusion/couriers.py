@@ -1,0 +1,73 @@
+"""How jobs reach the workers, and results come back.
+
+vllm-omni spends host time on each of its requests at every step, so a job is not one. A request is a courier: it
+brings all the jobs that are waiting, keeps the workers' loop turning, and leaves with all the results that are ready.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from omni_rollout.base.errors import EngineError
+from omni_rollout.diffusion.job import DiffusionJob
+
+KEPT, MOST_COURIERS = 2, 4
+"""Of those that the workers keep, one can leave with results while the other keeps them stepping."""
+Results = dict[str, dict[str, Any]]
+"""By the jobs' keys."""
+
+
+@dataclass(frozen=True)
+class Delivery:
+    jobs: Sequence[DiffusionJob] = ()
+    abandoned: Sequence[str] = ()
+    """The keys of earlier jobs whose callers have gone."""
+
+
+class Couriers:
+    def __init__(self, send: Callable[[Delivery], Awaitable[Results]]) -> None:
+        self._send = send
+        self._unsent: dict[str, DiffusionJob] = {}
+        self._abandoned: list[str] = []
+        self._awaited: dict[str, asyncio.Future[dict[str, Any]]] = {}
+        self._trips: set[asyncio.Task] = set()
+
+    async def result_of(self, job: DiffusionJob) -> dict[str, Any]:
+        loop = asyncio.get_running_loop()
+        self._unsent[job.key], answer = job, loop.create_future()
+        self._awaited[job.key] = answer
+        # Jobs that the gate let in together then travel together.
+        loop.call_soon(self._dispatch)
+        try:
+            return await answer
+        finally:
+            if self._awaited.pop(job.key, None) is not None and self._unsent.pop(job.key, None) is None:
+                self._abandoned.append(job.key)
+                self._dispatch()
+
+    async def settle(self) -> None:
+        """With no caller waiting, until the workers have stopped stepping. They may then sleep, or take weights."""
+        while self._trips and not self._awaited:
+            await asyncio.wait(self._trips, return_when=asyncio.FIRST_COMPLETED)
+
+    def _dispatch(self) -> None:
+        while len(self._trips) < (MOST_COURIERS if self._unsent or self._abandoned else KEPT * bool(self._awaited)):
+            delivery = Delivery(list(self._unsent.values()), self._abandoned)
+            self._unsent, self._abandoned = {}, []
+            self._trips.add(asyncio.create_task(self._trip(delivery)))
+
+    async def _trip(self, delivery: Delivery) -> None:
+        try:
+            for key, result in (await self._send(delivery)).items():
+                if (answer := self._awaited.pop(key, None)) is not None and not answer.done():
+                    answer.set_result(result)
+        except EngineError as error:
+            # Nobody knows which results it had taken, so every job on the workers is given up.
+            for key in self._awaited.keys() - self._unsent.keys():
+                self._abandoned.append(key)
+                if not (answer := self._awaited.pop(key)).done():
+                    answer.set_exception(EngineError(str(error)))
+        finally:
+            self._trips.discard(asyncio.current_task())
+        self._dispatch()

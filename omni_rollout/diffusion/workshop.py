@@ -1,0 +1,67 @@
+"""The jobs on a worker, from their delivery until their results are on the host."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from omni_rollout.diffusion.couriers import KEPT, Delivery, Results
+from omni_rollout.diffusion.denoiser import Denoiser
+from omni_rollout.diffusion.results import checked, collect
+from omni_rollout.diffusion.run import Run
+
+
+class Workshop:
+    def __init__(self, denoiser: Denoiser, fingerprint: Callable[[], str], ranks: int) -> None:
+        self._denoiser, self._fingerprint, self._ranks = denoiser, fingerprint, ranks
+        self.runs: dict[str, Run] = {}
+        """In the order of their arrival."""
+        self.interrupted: set[str] = set()
+        self._crossing: tuple[Any, Results] | None = None
+        self._ready: Results = {}
+
+    def take(self, delivery: Delivery) -> None:
+        for key in delivery.abandoned:
+            self.runs.pop(key, None)
+        for job in delivery.jobs:
+            if job.key in self.interrupted:
+                self._ready[job.key] = {}
+                continue
+            with self._denoiser.isolating(partial(_fail, self._ready, job.key)):
+                self.runs[job.key] = self._denoiser.begin(job)
+
+    def step(self) -> None:
+        """Results cross to the host beside the next step, if there is one, and are waited for after it has begun."""
+        self._denoiser.step([run for key, run in self.runs.items() if key not in self.interrupted])
+        earlier, self._crossing = self._crossing, None
+        if earlier is not None:
+            self._hand_over(*earlier)
+        ended: Results = {}
+        for key in [key for key, run in self.runs.items() if not run.is_going or key in self.interrupted]:
+            with self._denoiser.isolating(partial(_fail, ended, key)):
+                ended[key] = collect(self.runs.pop(key), self._denoiser.family)
+        if ended:
+            (arrival := torch.get_device_module(self._denoiser.family.device).Event()).record()
+            # Ranks must agree on when a courier leaves.
+            if not self.runs or (self._ranks == 1 and arrival.query()):
+                self._hand_over(arrival, ended)
+            else:
+                self._crossing = arrival, ended
+
+    def send_off(self, couriers: int) -> list[Results]:
+        """What each courier that leaves now takes along, of so many that are here. The last stays while work does."""
+        is_busy = bool(self.runs or self._crossing)
+        leaving = max(couriers - KEPT, bool(self._ready) and couriers > 1) if is_busy else couriers
+        if not leaving:
+            return []
+        ready, self._ready = self._ready, {}
+        return [ready, *({} for _ in range(leaving - 1))]
+
+    def _hand_over(self, arrival: Any, results: Results) -> None:
+        arrival.synchronize()
+        self._ready |= {key: checked(result, self._fingerprint()) for key, result in results.items()}
+
+
+def _fail(results: Results, key: str, error: str) -> None:
+    results[key] = {"error": error}
