@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from omni_rollout.base.errors import RolloutError
-from omni_rollout.cli.checks import Finding
+from omni_rollout.cli.checks import Finding, findings_of, show
 from omni_rollout.cli.options import Overrides
 from omni_rollout.cli.quiet import quiet_libraries
 
@@ -34,20 +33,5 @@ def doctor(
         "checkpoint": functools.partial(job.check_checkpoint, recipe),
         "config": functools.partial(job.check_config, recipe, whole),
     }
-    failures = 0
-    for topic, check in checks.items():
-        for finding in _findings(topic, check):
-            print(f"{finding.level:<4}  {finding.topic:<13}  {' '.join(finding.message.split())}", flush=True)
-            failures += finding.level == "FAIL"
-    if failures:
+    if not show(finding for topic, check in checks.items() for finding in findings_of(topic, check)):
         raise typer.Exit(1)
-
-
-def _findings(topic: str, check: Callable[[], Iterable[Finding]]) -> list[Finding]:
-    """A broken installation can raise anything, and the other checks still run."""
-    try:
-        return list(check())
-    except RolloutError as error:
-        return [Finding("FAIL", topic, str(error))]
-    except Exception as error:
-        return [Finding("FAIL", topic, f"{error!r}; mend any fault above, or install into a fresh environment with uv")]

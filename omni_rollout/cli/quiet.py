@@ -19,5 +19,7 @@ def quiet_libraries(verbose: bool = False) -> None:
     for name, value in QUIET.items():
         os.environ.setdefault(name, value)
     warnings.simplefilter("ignore", FutureWarning)
-    # It warns of a missing CUDA runtime wherever there is no GPU.
-    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "Torchinductor does not support code generation for complex")
+    # They warn of a missing CUDA runtime wherever there is no GPU. verl sets its logger's level itself.
+    for name in ("torch.utils.cpp_extension", "verl.plugin.platform.platform_manager"):
+        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)

@@ -1,18 +1,25 @@
 """Running a verl or verl-omni command without a GPU, scaled down to a tiny model."""
 
+import contextlib
 import json
 import os
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from omegaconf import DictConfig, OmegaConf
+
 from omni_rollout.base.local_ray import environment_to_join, start_local_ray
+from omni_rollout.files.recipes import compose
 from omni_rollout.pipelines.checkpoint import locate
 from omni_rollout.tiny.build import build_tiny_model
-from omni_rollout.verl.scaled_down import PROMPTS_IN_A_STEP, listens, scaled_down
+from omni_rollout.verl.batches import FEWEST_PROMPTS, PROMPTS, Batches
+from omni_rollout.verl.scaled_down import listens, scaled_down
+from omni_rollout.verl.verdict import FIGURES_VARIABLE, Line, Mode, judge, read_records
+from omni_rollout.verl.whole_config import has_log_probs, is_asynchronous, setting
 
 START_SECONDS = 900
 """Each of the trainer's processes imports for most of a minute, and all of them do so at once."""
@@ -20,60 +27,126 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "RAY_worker_register_timeout_seconds": str(START_SECONDS),
     "RAY_prestart_worker_first_driver": "0",
+    # Ray would fold the lines of like replicas into one.
+    "RAY_DEDUP_LOGS_ALLOW_REGEX": "omni_rollout replica",
 }
+ROLLOUT = "actor_rollout_ref.rollout"
+LINES_SHOWN = 20
 
 
 @dataclass(frozen=True)
 class Rehearsal:
-    family: str
-    model: Path | None
-    steps: int
+    folder: Path
+    """The small checkpoint."""
+    scratch: Path
     gpus: int
-    own_data: bool
-    own_reward: bool
-    overrides: Sequence[str]
+    """For each replica."""
+    replicas: int
 
-    def run(self, command: Sequence[str]) -> int:
-        """The command's exit status. It gets the overrides as further arguments, and a Ray cluster to join."""
+    @classmethod
+    @contextlib.contextmanager
+    def staged(cls, family: str, model: Path | None, gpus: int, replicas: int) -> Iterator["Rehearsal"]:
+        """With a Ray cluster for the trainer to join."""
         import ray
 
-        with tempfile.TemporaryDirectory(prefix="omni-rollout-rehearsal-") as scratch:
-            folder = locate(self.model or build_tiny_model(self.family, Path(scratch, "model")))
-            arguments = [*command, *self.hydra_overrides(folder, Path(scratch)), *self.overrides]
+        with tempfile.TemporaryDirectory(prefix="omni-rollout-rehearsal-") as name:
+            scratch = Path(name)
+            folder = locate(model or build_tiny_model(family, scratch / "model"))
             # The workers start from this environment, and never see what a script exports.
             modules = ["omni_rollout.verl.no_gpu", *(["verl_omni"] if listens(folder) else [])]
             os.environ.update(ENVIRONMENT, VERL_USE_EXTERNAL_MODULES=",".join(modules))
+            os.environ.update({FIGURES_VARIABLE: f"{scratch}/figures", "VERL_FILE_LOGGER_PATH": f"{scratch}/metrics"})
             # The workers mostly wait for each other, so they need not have a core each.
-            start_local_ray(num_cpus=16 * self.gpus, num_gpus=self.gpus, log_to_driver=False)
+            # An asynchronous trainer takes the second half of the GPUs for its replicas.
+            start_local_ray(num_cpus=16 * gpus * replicas, num_gpus=2 * gpus * replicas, log_to_driver=False)
             try:
                 _skip_job_ids()
-                return subprocess.run(arguments, env=environment_to_join()).returncode
+                yield cls(folder, scratch, gpus, replicas)
             finally:
                 ray.shutdown()
 
-    def hydra_overrides(self, folder: Path, scratch: Path) -> list[str]:
-        small = scaled_down(folder)
+    def unscaled(self, command: Sequence[str]) -> DictConfig | None:
+        """The config that the command would train with as it is. If it composes none, its last lines are shown."""
+        path = self.scratch / "unscaled.yaml"
+        ended = subprocess.run(
+            [*command, *_as_hydra_overrides(_saving_config(path, then_exit=True))],
+            env=environment_to_join(),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+        if not path.exists():
+            print(*ended.stdout.decode(errors="replace").splitlines()[-LINES_SHOWN:], sep="\n")
+            return None
+        return compose(path)
+
+    def overrides(
+        self, unscaled: DictConfig, steps: int, own_data: bool, own_reward: bool, compiles: bool
+    ) -> dict[str, Any]:
+        """Only those that change something."""
+        small, ranks = scaled_down(self.folder), self.gpus * self.replicas
+        batches = Batches.read(unscaled).scaled(self.replicas, ranks)
         settings: dict[str, Any] = {
             **small.settings,
-            "actor_rollout_ref.rollout.tensor_model_parallel_size": self.gpus,
-            "trainer.n_gpus_per_node": self.gpus,
-            "trainer.total_training_steps": self.steps,
-            "trainer.test_freq": self.steps,
+            **batches,
+            f"{ROLLOUT}.tensor_model_parallel_size": self.gpus,
+            f"{ROLLOUT}.agent.num_workers": min(self.replicas, 2),
+            "data.val_max_samples": max(FEWEST_PROMPTS, self.replicas),
+            "trainer.n_gpus_per_node": ranks,
+            "trainer.total_training_steps": steps,
+            "trainer.test_freq": steps,
             "trainer.ray_wait_register_center_timeout": START_SECONDS,
             # Nothing of a real run's is overwritten.
-            "trainer.default_local_dir": scratch / "checkpoints",
+            "trainer.default_local_dir": self.scratch / "checkpoints",
             "trainer.rollout_data_dir": None,
             "trainer.validation_data_dir": None,
-            "hydra.run.dir": scratch / "hydra",
             "ray_kwargs.ray_init.num_cpus": None,
             "ray_kwargs.ray_init.runtime_env.env_vars.HOME": Path.home(),
         }
-        if not self.own_data:
-            prompts = small.write_prompts(scratch / "prompts.parquet", self.steps * PROMPTS_IN_A_STEP)
+        if setting(unscaled, "data.gen_batch_size"):
+            settings["data.gen_batch_size"] = batches[PROMPTS]
+        if has_log_probs(unscaled):
+            settings[f"{ROLLOUT}.calculate_log_probs"] = True
+        if compiles:
+            settings[f"{ROLLOUT}.engine_kwargs.omni_rollout.compile_on_cpu"] = True
+        if is_asynchronous(unscaled) and setting(unscaled, f"{ROLLOUT}.nnodes"):
+            settings |= {f"{ROLLOUT}.nnodes": 1, f"{ROLLOUT}.n_gpus_per_node": ranks}
+            engine = {"backend": "file", "custom_backend_module": "omni_rollout.verl.file_checkpoints"}
+            settings |= {f"{ROLLOUT}.checkpoint_engine.{key}": value for key, value in engine.items()}
+        if not own_data:
+            prompts = small.write_prompts(self.scratch / "prompts.parquet", steps * batches[PROMPTS])
             settings |= {"data.train_files": prompts, "data.val_files": prompts, **small.for_made_up_data}
-        if not self.own_reward:
+        if not own_reward:
             settings |= small.for_made_up_reward
-        return [f"++{key}={json.dumps(value, default=str, ensure_ascii=False)}" for key, value in settings.items()]
+        return {key: value for key, value in settings.items() if _changes(unscaled, key, value)}
+
+    def train(self, command: Sequence[str], settings: Mapping[str, Any], overrides: Sequence[str]) -> int:
+        """The command's exit status."""
+        own = {"hydra.run.dir": self.scratch / "hydra", **_saving_config(self.scratch / "scaled.yaml", then_exit=False)}
+        arguments = [*command, *_as_hydra_overrides({**settings, **own}), *overrides]
+        return subprocess.run(arguments, env=environment_to_join()).returncode
+
+    def verdict(self) -> list[Line]:
+        if not (path := self.scratch / "scaled.yaml").exists():
+            return [Line("steps", "none, since Hydra composed no config", False)]
+        logged, figures = (read_records(self.scratch / name) for name in ("metrics", "figures"))
+        return list(judge(Mode.read(compose(path)), logged, figures))
+
+
+def _changes(config: DictConfig, key: str, value: Any) -> bool:
+    """One that refers to another key may follow it to a value that is not wanted, so it is always set."""
+    section, _, name = key.rpartition(".")
+    parent = setting(config, section)
+    follows = isinstance(parent, DictConfig) and name in parent and OmegaConf.is_interpolation(parent, name)
+    return follows or setting(config, key) != value
+
+
+def _saving_config(path: Path, then_exit: bool) -> dict[str, Any]:
+    callback = {"_target_": "omni_rollout.verl.composed.SaveConfig", "path": path, "then_exit": then_exit}
+    return {f"hydra.callbacks.omni_rollout.{key}": value for key, value in callback.items()}
+
+
+def _as_hydra_overrides(settings: Mapping[str, Any]) -> list[str]:
+    return [f"++{key}={json.dumps(value, default=str, ensure_ascii=False)}" for key, value in settings.items()]
 
 
 def _skip_job_ids() -> None:

@@ -13,11 +13,16 @@ from omni_rollout.base.errors import InputError
 from omni_rollout.server.actor import MAX_CONCURRENCY, RolloutServer
 from omni_rollout.server.figures import show_figures
 from omni_rollout.verl.agreement import disagreements, dummy_load_doubts, inexact_in_a_replica
+from omni_rollout.verl.balancer import keep_groups_together
 from omni_rollout.verl.keys import unknown_keys
 from omni_rollout.verl.settings import server_config
+from omni_rollout.verl.verdict import FIGURES_VARIABLE
 from omni_rollout.verl.versions import misfits
 
 logger = logging.getLogger(__name__)
+
+# verl's manager loads this module before it makes its balancer.
+keep_groups_together()
 
 
 class OmniRolloutReplica(RolloutReplica):
@@ -54,7 +59,7 @@ class OmniRolloutReplica(RolloutReplica):
         )
         self.servers.append(server)
         # Ray copies what the actor prints to the trainer's log.
-        await server.__ray_call__.remote(lambda _: show_figures())
+        await server.__ray_call__.remote(lambda _: show_figures(os.environ.get(FIGURES_VARIABLE)))
         await server.launch_server.remote()
         # verl gives this address to Prometheus, which may be on another node. Only a reward model is called on it.
         if not role and (config.get("prometheus") or {}).get("enable"):

@@ -12,28 +12,21 @@ from omni_rollout.pipelines.registry import open_family
 from omni_rollout.verl import rehearsal_data
 
 Sections = dict[str, dict[str, Any]]
-PROMPTS_IN_A_STEP = 2
 SIDE = 64
 RESPONSE_TOKENS = 16
 COMMON: Sections = {
     "actor_rollout_ref.model": {"lora_adapter_path": None},
     # At a recipe's own rate, stale weights would hide under rounding for a few steps.
-    "actor_rollout_ref.actor": {"optim.lr": 1e-2, "ppo_mini_batch_size": 2, "ppo_micro_batch_size_per_gpu": 2},
-    "actor_rollout_ref.ref": {"log_prob_micro_batch_size_per_gpu": 2},
-    "actor_rollout_ref.rollout": {
-        "name": "omni_rollout",
-        "n": 4,
-        "log_prob_micro_batch_size_per_gpu": 2,
-        "agent.num_workers": 1,
-    },
-    "data": {"train_batch_size": PROMPTS_IN_A_STEP, "val_max_samples": PROMPTS_IN_A_STEP, "dataloader_num_workers": 0},
+    "actor_rollout_ref.actor": {"optim.lr": 1e-2, "ppo_epochs": 1},
+    "actor_rollout_ref.rollout": {"name": "omni_rollout"},
+    "data": {"dataloader_num_workers": 0},
     "reward": {
         "num_workers": 1,
         "reward_model.enable_resource_pool": False,
         "reward_model.rollout.tensor_model_parallel_size": 1,
     },
     "transfer_queue": {"backend.SimpleStorage.num_data_storage_units": 1},
-    "trainer": {"device": "cpu", "nnodes": 1, "logger": "console", "resume_mode": "disable", "save_freq": -1},
+    "trainer": {"device": "cpu", "nnodes": 1, "logger": ["console", "file"], "resume_mode": "disable", "save_freq": -1},
 }
 DIFFUSION: Sections = {
     "actor_rollout_ref.model": {"attn_backend": "native", "config_path": None},

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 from pydantic import BaseModel
 from torch import nn
 
 from omni_rollout.api.config import is_dummy
 from omni_rollout.base.validation import parse
+from omni_rollout.verl.whole_config import setting
 from omni_rollout.weights.lora_config import ALL_LINEAR, LoraSettings
 
 FSDP2_UNITS = ("transformer_blocks.", "single_transformer_blocks.", "blocks.")
@@ -30,13 +31,19 @@ class Trainer(BaseModel):
 
     @classmethod
     def read(cls, whole: DictConfig) -> Self:
-        found = (OmegaConf.select(whole, key, throw_on_resolution_failure=False) for key in TRAINER_KEYS.values())
+        found = (setting(whole, key) for key in TRAINER_KEYS.values())
         return parse(cls, dict(zip(TRAINER_KEYS, found, strict=True)))
 
     def faults(self, rollout: Mapping[str, Any], model: Mapping[str, Any], empty: nn.Module | None) -> Iterator[str]:
         """`empty` is the transformer without its weights, or None where the checkpoint is not at hand."""
         if self.bypass_mode and not rollout.get("calculate_log_probs"):
             yield "bypass_mode trains on the rollout's log-probs; set rollout.calculate_log_probs=true"
+        is_native = model.get("attn_backend") == "native" and self.strategy != "veomni"
+        if is_native and (attention := rollout.get("rollout_attn_backend")) not in (None, "TORCH_SDPA"):
+            yield (
+                f"verl-omni refuses model.attn_backend=native beside {attention}; "
+                "set rollout.rollout_attn_backend=TORCH_SDPA"
+            )
         if not model.get("lora_rank"):
             return
         summons = rollout.get("layered_summon")

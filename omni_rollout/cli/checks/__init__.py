@@ -1,7 +1,10 @@
 """What `doctor` checks. Each check yields lines of its report."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
+
+from omni_rollout.base.errors import RolloutError
 
 
 @dataclass(frozen=True)
@@ -10,3 +13,22 @@ class Finding:
     topic: str
     message: str
     """Unless all is well, it ends by saying what to do."""
+
+
+def findings_of(topic: str, check: Callable[[], Iterable[Finding]]) -> list[Finding]:
+    """A broken installation can raise anything, and the other checks still run."""
+    try:
+        return list(check())
+    except RolloutError as error:
+        return [Finding("FAIL", topic, str(error))]
+    except Exception as error:
+        return [Finding("FAIL", topic, f"{error!r}; mend any fault above, or install into a fresh environment with uv")]
+
+
+def show(findings: Iterable[Finding]) -> bool:
+    """Print each as it comes. Returns whether none is a failure."""
+    is_well = True
+    for finding in findings:
+        print(f"{finding.level:<4}  {finding.topic:<13}  {' '.join(finding.message.split())}", flush=True)
+        is_well &= finding.level != "FAIL"
+    return is_well

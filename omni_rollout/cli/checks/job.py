@@ -19,10 +19,12 @@ from omni_rollout.pipelines.registry import family_class, open_family, read_sett
 from omni_rollout.pipelines.weight_files import weight_files
 from omni_rollout.sampling.settings import SamplingSettings
 from omni_rollout.verl.agreement import disagreements
+from omni_rollout.verl.batches import Batches
 from omni_rollout.verl.exactness import inexact_settings
 from omni_rollout.verl.keys import unknown_keys
 from omni_rollout.verl.settings import with_output_mode
 from omni_rollout.verl.trainer_faults import Trainer
+from omni_rollout.verl.whole_config import has_log_probs
 
 UNWATCHED = "the trainer will not log how far its log-probs are from ours; set rollout.calculate_log_probs=true"
 
@@ -45,7 +47,8 @@ def check_checkpoint(recipe: dict[str, Any]) -> Iterator[Finding]:
         yield Finding("ok", "checkpoint", f"{folder} is whole")
 
 
-def check_config(recipe: dict[str, Any], whole: DictConfig) -> Iterator[Finding]:
+def check_config(recipe: dict[str, Any], whole: DictConfig, architecture: str | None = None) -> Iterator[Finding]:
+    """`architecture` holds where neither the config nor a checkpoint on this machine names one."""
     rollout, model, trainer = recipe["rollout"], recipe["model"], Trainer.read(whole)
     if not rollout:
         return
@@ -55,7 +58,12 @@ def check_config(recipe: dict[str, Any], whole: DictConfig) -> Iterator[Finding]
     config = ServerConfig.read(with_output_mode(rollout, model), {**model, "path": model.get("path") or "unset"})
     if rollout.get("name") not in (None, "omni_rollout"):
         yield Finding("warn", "config", f"rollout.name is {rollout['name']}; set omni_rollout to use this engine")
-    yield from _check_diffusion(config, model, trainer) if config.output_mode == "diffusion" else _check_tokens(config)
+    recomputes = not trainer.bypass_mode and has_log_probs(whole)
+    yield from (Finding("FAIL", "config", fault) for fault in Batches.read(whole).faults(recomputes))
+    if config.output_mode == "diffusion":
+        yield from _check_diffusion(config, model, trainer, architecture)
+    else:
+        yield from _check_tokens(config)
 
 
 def _check_tokens(config: ServerConfig) -> Iterator[Finding]:
@@ -67,13 +75,15 @@ def _check_tokens(config: ServerConfig) -> Iterator[Finding]:
     yield Finding("ok", "config", f"token rollouts in {config.rollout.dtype}")
 
 
-def _check_diffusion(config: ServerConfig, model: dict[str, Any], trainer: Trainer) -> Iterator[Finding]:
+def _check_diffusion(
+    config: ServerConfig, model: dict[str, Any], trainer: Trainer, architecture: str | None
+) -> Iterator[Finding]:
     from omni_rollout.diffusion.launch import engine_arguments
 
     rollout = config.given
     engine_arguments(config, config.model.path, {})
     family = _family(config) if model.get("path") else None
-    architecture = family.checkpoint.architecture if family else config.model.architecture
+    architecture = family.checkpoint.architecture if family else config.model.architecture or architecture
     check_trainer_requests(config, family)
     settings = read_settings(config.sampling_defaults | {"logprobs": rollout.get("calculate_log_probs")}, family)
     faults = [

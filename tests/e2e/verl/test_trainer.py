@@ -33,7 +33,14 @@ NFT = [
 ]
 DUMMY = [f"{ROLLOUT}.load_format=dummy"]
 EXACT = ["+configs=qwen_image_flow_grpo_exact"]
-EXACT_IN_TWOS = [*BFLOAT16, f"+{ROLLOUT}.engine_kwargs.omni_rollout.exact_batch=2"]
+NATIVE = [f"{MODEL}.attn_backend=native", f"{ROLLOUT}.rollout_attn_backend=TORCH_SDPA"]
+IN_TWOS = [f"{ACTOR}.ppo_micro_batch_size_per_gpu=2", f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu=2"]
+EXACT_IN_TWOS = [*BFLOAT16, *NATIVE, *IN_TWOS, f"+{ROLLOUT}.engine_kwargs.omni_rollout.exact_batch=2"]
+V1 = ["trainer.use_v1=true"]
+ASYNCHRONOUS = [
+    *(*V1, "trainer.v1.trainer_mode=separate_async", "trainer.v1.separate_async.parameter_sync_step=1"),
+    *(f"{ROLLOUT}.nnodes=1", f"{ROLLOUT}.n_gpus_per_node=8", f"{ROLLOUT}.checkpoint_engine.backend=nccl"),
+]
 # The window that validation inherits ends after its last step.
 SHORT_VALIDATION = [f"{ROLLOUT}.val_kwargs.pipeline.num_inference_steps=3"]
 
@@ -91,10 +98,43 @@ def test_under_bypass_mode_no_ratio_is_clipped_before_an_update(rehearse):
     assert min(logged(log, "actor/grad_norm")) > 0
     assert logged(log, "actor/pg_clipfrac") == [0] * STEPS
     assert "timing_s/old_log_prob" not in log
+    assert re.search(r"ok +gap .* by actor/ppo_kl", log)
+
+
+@pytest.mark.parametrize("options", [[], V1, ASYNCHRONOUS], ids=["v0", "v1", "v1-asynchronous"])
+def test_on_two_replicas_groups_stay_together(rehearse, options):
+    status, log = rehearse(["--replicas=2"], [*EXACT, *SUMMON, *options])
+    assert status == 0, log[-6000:]
+    assert re.search(r"ok +filler +0 rows", log)
+    assert len(set(re.findall(r"replica (\d) rollout: [1-9]", log))) == 2
+
+
+def test_a_run_resumes_from_its_checkpoint_on_the_trained_weights(rehearse, tmp_path):
+    kept = [
+        f"--set=trainer.{each}" for each in (f"default_local_dir={tmp_path}/run", "save_freq=2", "resume_mode=auto")
+    ]
+    logs = [rehearse([*kept, f"--steps={steps}"], [*EXACT, *SUMMON]) for steps in (2, 4)]
+    assert [status for status, _ in logs] == [0, 0], logs[-1][1][-6000:]
+    before, after = (re.findall(r"sync: lora, .* fingerprint (\w+)", log) for _, log in logs)
+    assert after[0] == before[-1] != before[0]
+    assert "(steps 3 to 4)" in logs[1][1]
+
+
+def test_a_fault_that_scaling_down_would_mend_ends_the_rehearsal(rehearse):
+    status, log = rehearse([], [*EXACT, f"{MODEL}.attn_backend=_flash_3_varlen_hub", f"{ROLLOUT}.n=8"])
+    assert status == 1
+    assert re.search(r"FAIL .* set model.attn_backend=native\nFAIL .* rollout.n is 8", log)
+    assert "Verdict" not in log
+
+
+def test_a_bad_gap_fails_a_run_that_the_trainer_ends_well(rehearse):
+    status, log = rehearse([f"--set={MODEL}.algo.noise_level=0.7"], [*QWEN, *SUMMON, *BFLOAT16])
+    assert status == 1
+    assert re.findall(r"FAIL +(\w+)", log) == ["gap"]
 
 
 def test_an_adapter_that_the_trainer_sends_in_part_ends_the_run_before_its_first_step(rehearse):
-    status, log = rehearse([], [*QWEN, *SUMMON, f"{MODEL}.target_modules=all-linear"])
+    status, log = rehearse([f"--set={MODEL}.target_modules=all-linear"], [*QWEN, *SUMMON])
     assert status != 0
     assert re.search(r"the adapter lacks 6 of the layers .*img_in", log)
     assert not logged(log, "actor/grad_norm")

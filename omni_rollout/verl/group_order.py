@@ -1,0 +1,24 @@
+"""verl-omni's v1 trainer takes samples in the order in which they finished, so its micro-batches mix prompts.
+
+The shorter prompts are then padded, and exact mode's log-probs are no longer the trainer's. It has no hook for this.
+"""
+
+import functools
+from typing import Any
+
+
+@functools.cache
+def train_group_by_group() -> None:
+    from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
+
+    sample = ReplayBuffer.sample
+
+    @functools.wraps(sample)
+    def sample_by_group(*args: Any, **kwargs: Any) -> Any:
+        batch, metrics = sample(*args, **kwargs)
+        # A key begins with its group's id.
+        rows = sorted(zip(batch.keys, batch.tags, strict=True), key=lambda row: row[0])
+        batch.keys, batch.tags = [key for key, _ in rows], [tag for _, tag in rows]
+        return batch, metrics
+
+    ReplayBuffer.sample = sample_by_group
