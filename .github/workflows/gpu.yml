@@ -21,7 +21,9 @@ jobs:
       - uses: actions/checkout@v4
       - run: make install .venv/browser
       - run: .venv/bin/omni-rollout doctor
+      - run: .venv/bin/omni-rollout selftest --config qwen_image_flow_grpo_exact --json selftest.json
       - run: .venv/bin/pytest tests/e2e
+        if: ${{ !cancelled() }}
       - name: Sample the full-size model, then replay it
         if: ${{ !cancelled() && inputs.model != '' }}
         run: |
@@ -35,5 +37,7 @@ jobs:
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:
-          name: benchmark
-          path: bench.json
+          name: reports
+          path: |
+            selftest.json
+            bench.json

@@ -14,15 +14,20 @@ TARGETS = (
 SHARE_OF_THE_BASE = 0.1
 
 
+def usual_config() -> LoraConfig:
+    return LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=TARGETS)
+
+
 @torch.no_grad()
-def add_adapter(module: Any) -> None:
-    """The same one each time, on any device. It changes each layer by about a tenth."""
-    module.add_adapter(LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=TARGETS))
+def add_adapter(module: Any, config: LoraConfig | None = None, share: float = SHARE_OF_THE_BASE) -> None:
+    """The same one each time, on any device. It changes each layer by about that share."""
+    module.add_adapter(config or usual_config())
     generator = torch.Generator().manual_seed(0)
     for layer in (layer for layer in module.modules() if hasattr(layer, "lora_A")):
         down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
         down.copy_(torch.randn(down.shape, generator=generator) / down.shape[1])
-        up.copy_(torch.randn(up.shape, generator=generator) * SHARE_OF_THE_BASE * (down.shape[1] / RANK) ** 0.5 / 3.5)
+        size = share * (down.shape[1] / len(down)) ** 0.5 / 1.75 / layer.scaling["default"]
+        up.copy_(torch.randn(up.shape, generator=generator) * size)
 
 
 @torch.no_grad()

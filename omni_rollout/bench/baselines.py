@@ -6,6 +6,7 @@ import uuid
 from typing import Any
 
 import torch
+from peft import LoraConfig
 
 from omni_rollout.base.devices import default_device
 from omni_rollout.base.errors import EngineError
@@ -25,16 +26,21 @@ STOCK_SETTINGS = {
 class DiffusersLoop(PeakMemory):
     """One encoding for each prompt, and a group to a batch. It is spared the noise and the log-probs."""
 
-    def start(self, work: Work) -> None:
+    def start(self, work: Work, lora: LoraConfig | None = None) -> None:
+        """`lora` stands in for the work's own."""
         torch.set_num_threads(work.threads)
         self.work = work
         self.device = default_device()
         checkpoint = Checkpoint(work.model)
         self.reference = reference_class(checkpoint.architecture)(checkpoint, getattr(torch, work.dtype), self.device)
         self.pipeline = self.reference.pipeline
-        for name, module in self.pipeline.components.items():
-            if work.lora and name.startswith("transformer") and module is not None:
-                add_adapter(module)
+        parts = self.pipeline.components.items()
+        self.transformers = [module for name, module in parts if name.startswith("transformer") and module is not None]
+        for module in self.transformers:
+            if lora or work.lora:
+                add_adapter(module, lora)
+            if work.compiles:
+                compile_blocks(module)
 
     def run(self) -> tuple[float, int]:
         work, started = self.work, time.perf_counter()
@@ -54,6 +60,14 @@ class DiffusersLoop(PeakMemory):
         self.pipeline.to(self.device)
 
 
+def compile_blocks(transformer: Any) -> None:
+    """As diffusers' `compile_repeated_blocks` does, which not all of its models support."""
+    for name, blocks in transformer.named_children():
+        if isinstance(blocks, torch.nn.ModuleList) and name.endswith(("blocks", "layers", "refiner")):
+            for block in blocks:
+                block.compile()
+
+
 class StockPipeline(PeakMemory):
     """vllm-omni's own pipeline, which returns pictures only. It is spared the LoRA."""
 
@@ -65,7 +79,7 @@ class StockPipeline(PeakMemory):
             AsyncOmni,
             model=work.model,
             dtype=work.dtype,
-            enforce_eager=work.enforce_eager,
+            enforce_eager=not work.compiles,
             step_execution=step_execution,
             max_num_seqs=work.n // self.outputs_per_request,
             enable_sleep_mode=True,

@@ -71,10 +71,10 @@ def baseline(name: str, kind: type, *arguments: Any) -> Contender:
 
 def launch_ours(work: Work, **options: Any) -> Any:
     kwargs = {
-        "omni_rollout": {"pixel_dtype": "uint8", "threads": work.threads, **options},
+        "omni_rollout": {"pixel_dtype": "uint8", "threads": work.threads, "compile_on_cpu": True, **options},
         "vllm_omni": {"worker_extension_cls": "omni_rollout.bench.limit.BenchExtension"},
     }
-    config = {"dtype": work.dtype, "enforce_eager": work.enforce_eager, "engine_kwargs": kwargs}
+    config = {"dtype": work.dtype, "enforce_eager": not work.compiles, "engine_kwargs": kwargs}
     actor = _actor(RolloutServer, max_concurrency=MAX_CONCURRENCY).remote(config, {"path": work.model})
     ray.get(actor.launch_server.remote())
     family = open_family(work.model)

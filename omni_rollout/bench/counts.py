@@ -1,6 +1,8 @@
 """What a sample costs at the published models' sizes, whatever the machine: counted on the meta device."""
 
+import contextlib
 import copy
+import itertools
 import json
 import re
 import tempfile
@@ -11,7 +13,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from peft import LoraConfig
 from torch.nn import functional as F
 from vllm.config import set_current_vllm_config
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -28,6 +29,7 @@ from omni_rollout.bench.work import NEGATIVE_PROMPT, PROMPTS
 from omni_rollout.diffusion.denoiser import Denoiser
 from omni_rollout.diffusion.engine import MAX_BATCH_TOKENS
 from omni_rollout.diffusion.extension import DiffusionExtension
+from omni_rollout.diffusion.fast_steps import Arithmetic, FastSteps
 from omni_rollout.diffusion.job import DiffusionJobMaker
 from omni_rollout.diffusion.pipeline import make_transformer
 from omni_rollout.diffusion.results import collect
@@ -41,21 +43,28 @@ from omni_rollout.tiny.published import PUBLISHED, VAE_WIDTHS, without_weights
 from omni_rollout.weights.lora import make_term, set_terms
 
 RECIPES = ("qwen_image_flow_grpo", "sd35_flow_grpo", "flux_mix_grpo", "wan22_dance_grpo")
+SIDES = {
+    "diffusers'": (False, None),
+    "ours": (True, None),
+    "merged": (True, "merged"),
+    "fp8": (True, "fp8"),
+}
+"""Whether the models are the engine's, and their `fast_steps`."""
 META, DTYPE = torch.device("meta"), torch.bfloat16
 
 
-def measure(model: str, repeats: int, sides: Sequence[bool] = (True, False)) -> dict[str, Any]:
+def measure(model: str, repeats: int, cases: Sequence[tuple[str, str]] = ()) -> dict[str, Any]:
     """The engine's transformers can be built only on a worker, which an engine on `model` lends."""
     config = {"engine_kwargs": {"vllm_omni": {"worker_extension_cls": f"{__name__}.CountingExtension"}}}
     rows = []
     with BlockingServer(config, {"path": model}) as server:
-        for recipe in RECIPES:
-            for in_engine in sides:
-                row = server.collective_rpc("count_work", args=(recipe, in_engine))[0]
-                rows.append({"recipe": recipe, "models": "ours" if in_engine else "diffusers'", **row})
+        for recipe, side in cases or itertools.product(RECIPES, SIDES):
+            row = server.collective_rpc("count_work", args=(recipe, *SIDES[side]))[0]
+            rows.append({"recipe": recipe, "models": side, **row})
     note = (
         "For each sample of one group, in bfloat16 with a LoRA, without the text encoders or shared steps. Launches "
-        "are PyTorch's own operations, before any compiling. Graph breaks are those of one block."
+        "are PyTorch's own operations, before any compiling. Graph breaks are those of one block. The floor is no "
+        "measurement: it is what an H100 would take at its peak arithmetic and bandwidth."
     )
     return {"rows": rows, "notes": [note]}
 
@@ -63,7 +72,7 @@ def measure(model: str, repeats: int, sides: Sequence[bool] = (True, False)) -> 
 class CountingExtension(DiffusionExtension):
     vllm_config: Any
 
-    def count_work(self, recipe_name: str, in_engine: bool) -> dict[str, float]:
+    def count_work(self, recipe_name: str, in_engine: bool, arithmetic: Arithmetic | None) -> dict[str, float]:
         recipe, counts = load_recipe(recipe_name), Counter[str]()
         config = ServerConfig.read(recipe["rollout"], recipe["model"])
         with tempfile.TemporaryDirectory() as scratch, torch.inference_mode(False):
@@ -79,12 +88,17 @@ class CountingExtension(DiffusionExtension):
                 block = next(iter(getattr(transformer, "transformer_blocks", None) or transformer.blocks))
                 inputs: list[Any] = []
                 block.register_forward_pre_hook(lambda _, *both: inputs.extend(both), with_kwargs=True)
-                family.parts["transformer"] = counted_once(transformer, counts)
-                _roll_out(family, config, samples := recipe["rollout"]["n"], counts)
-                with torch.no_grad():
+                fast = FastSteps(TransformerPolicy(family)) if arithmetic else None
+                if fast is not None:
+                    fast.arithmetic = arithmetic
+                family.parts["transformer"] = counted_once(transformer, counts, lambda: fast and fast.active)
+                _roll_out(family, config, samples := recipe["rollout"]["n"], counts, fast)
+                with torch.no_grad(), fast.switched_on() if fast else contextlib.nullcontext():
                     graphs = torch._dynamo.explain(type(block).forward)(block, *inputs[0], **inputs[1]).graph_count
         per_sample = {name: counts[name] / samples for name in ("launches", "waits")}
-        return {"teraflops": counts["flops"] / samples / 1e12, **per_sample, "graph_breaks": graphs - 1}
+        names = {"teraflops": "flops", "of_them_fp8": "fp8_flops", "h100_floor_s": "floor_ps"}
+        totals = {name: counts[key] / samples / 1e12 for name, key in names.items()}
+        return {**totals, **per_sample, "graph_breaks": graphs - 1}
 
 
 def _open_published(name: str, folder: Path, in_engine: bool) -> Family:
@@ -112,7 +126,7 @@ def _with_adapter(family: Family, od_config: Any) -> Any:
     if not family.in_engine:
         module = torch.nn.Module.to(family.checkpoint.empty("transformer"), DTYPE)
         with META:
-            module.add_adapter(LoraConfig(r=adapter.RANK, lora_alpha=adapter.ALPHA, target_modules=adapter.TARGETS))
+            module.add_adapter(adapter.usual_config())
         return module
     with META, set_default_torch_dtype(DTYPE):
         family.parts["transformer"] = make_transformer(family, od_config, "transformer")
@@ -129,11 +143,11 @@ def _with_adapter(family: Family, od_config: Any) -> Any:
     return family.parts["transformer"]
 
 
-def _roll_out(family: Family, config: ServerConfig, n: int, counts: Counter[str]) -> None:
+def _roll_out(family: Family, config: ServerConfig, n: int, counts: Counter[str], fast: FastSteps | None) -> None:
     sent = tokenize_prompts(family, PROMPTS[0], NEGATIVE_PROMPT) | {
         "sampling_params": {"seed": 0, "share_start": False}
     }
-    denoiser = Denoiser(family, config.options, MAX_BATCH_TOKENS)
+    denoiser = Denoiser(family, config.options, MAX_BATCH_TOKENS, fast=fast)
     with counting(counts):
         runs = [denoiser.begin(job) for job in DiffusionJobMaker(family, config, 1).group(Request.of(sent), n, ())]
         while runs:

@@ -11,15 +11,13 @@ from omni_rollout.api.request import Request
 from omni_rollout.bench.meter import PeakMemory
 from omni_rollout.diffusion.denoiser import PASSES_IN_A_STEP
 from omni_rollout.diffusion.extension import DiffusionExtension
-from omni_rollout.diffusion.schedule import MOST_IN_A_STEP
 from omni_rollout.pipelines.family import Batch
 from omni_rollout.pipelines.requests import read_prompts
 
 
 class BenchExtension(DiffusionExtension, PeakMemory):
     def step_all_together(self, together: bool) -> None:
-        denoiser, times = self.model_runner.pipeline.denoiser, 1000 if together else 1
-        denoiser.passes_in_a_step, denoiser.most_in_a_step = times * PASSES_IN_A_STEP, times * MOST_IN_A_STEP
+        self.model_runner.pipeline.denoiser.passes_in_a_step = PASSES_IN_A_STEP * (1000 if together else 1)
 
     @torch.inference_mode()
     def time_forward_passes(self, requests: list[dict[str, Any]], n: int, steps: int, batch_size: int) -> float:

@@ -70,8 +70,8 @@ def _trainers_copy(work: Work, device: str | None = None) -> ReplayCheck:
 
 
 def _roll_out(work: Work, transformers: Mapping[str, Any], exact_batch: int | None) -> Groups:
-    options = {"omni_rollout": {"exact_batch": exact_batch, "threads": work.threads}}
-    config, groups = {"dtype": work.dtype, "enforce_eager": work.enforce_eager, "engine_kwargs": options}, []
+    options = {"omni_rollout": {"exact_batch": exact_batch, "threads": work.threads, "compile_on_cpu": True}}
+    config, groups = {"dtype": work.dtype, "enforce_eager": not work.compiles, "engine_kwargs": options}, []
     # Every step but the last is noisy, so that each timestep is checked.
     sampling = work.settings.model_dump() | {"sde_window_size": None, "output_type": "latent", "seed": 0}
     with BlockingServer(config, {"path": work.model}) as server:

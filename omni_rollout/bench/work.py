@@ -20,7 +20,7 @@ NEGATIVE_PROMPT = " "
 class Work:
     model: str
     dtype: str
-    enforce_eager: bool
+    compiles: bool
     settings: SamplingSettings
     prompts: list[str]
     images: list[Image.Image]
@@ -43,6 +43,7 @@ class Work:
             "model": self.model,
             "dtype": self.dtype,
             "threads": self.threads,
+            "compiled": self.compiles,
             "lora": self.lora,
             "prompts": len(self.prompts),
         }

@@ -7,12 +7,13 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from omni_rollout.cli.options import Overrides, Verbose
 from omni_rollout.cli.quiet import quiet_libraries
+from omni_rollout.cli.tables import print_table
 
 SCALED_RECIPE = {
     "height": 256,
@@ -42,6 +43,7 @@ class Suite(enum.StrEnum):
     SYNC = "sync"
     REPLICAS = "replicas"
     TOKENS = "tokens"
+    CLUSTER = "cluster"
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,12 @@ DEFAULTS = {
     Suite.DECODE: Defaults("wan", overrides=("height=64", "width=64", "num_frames=81")),
     Suite.TOKENS: Defaults("qwen-vl"),
 }
-OF_FIXED_WORK = {Suite.REPLICAS: "replicas", Suite.TOKENS: "token_overhead", Suite.COUNTS: "counts"}
+OF_FIXED_WORK = {
+    Suite.REPLICAS: "replicas",
+    Suite.TOKENS: "token_overhead",
+    Suite.COUNTS: "counts",
+    Suite.CLUSTER: "cluster",
+}
 
 
 def bench(
@@ -104,13 +111,14 @@ def bench(
             result = pkgutil.resolve_name(f"omni_rollout.bench.{module}:measure")(folder, repeats)
         else:
             config = ServerConfig.read(recipe["rollout"], {**recipe["model"], "path": folder})
+            may_compile = torch.accelerator.is_available() or config.options.compile_on_cpu
             work = Work.make(
                 folder,
                 SCALED_RECIPE | sides | config.sampling_defaults,
                 prompts or usual.prompts,
                 n=n or usual.n,
                 dtype=config.rollout.dtype,
-                enforce_eager=config.rollout.enforce_eager,
+                compiles=may_compile and not config.rollout.enforce_eager,
                 threads=config.options.threads or get_num_cpus(),
                 lora=lora and suite not in (Suite.SYNC, Suite.HOST),
             )
@@ -126,20 +134,7 @@ def bench(
             }
             result = suites[suite]()
     result = {"device": str(default_device()), "repeats": repeats, **result}
-    _print(result)
+    print_table(result["rows"])
+    print("\n".join(result.get("notes", ())))
     if out is not None:
         out.write_text(json.dumps(result, indent=2) + "\n")
-
-
-def _print(result: dict[str, Any]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-
-    columns = list(dict.fromkeys(name for row in result["rows"] for name in row))
-    table = Table(*columns, box=box.MARKDOWN)
-    for row in result["rows"]:
-        values = (row.get(name, "") for name in columns)
-        table.add_row(*(f"{value:.3g}" if isinstance(value, float) else str(value) for value in values))
-    Console(width=200, markup=False).print(table)
-    print("\n".join(result.get("notes", ())))

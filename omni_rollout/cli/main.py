@@ -5,7 +5,7 @@ import sys
 import typer
 
 from omni_rollout.base.errors import RolloutError
-from omni_rollout.cli import bench, demo, doctor, prompts, rehearse, sample, serve, tiny_model, verify
+from omni_rollout.cli import bench, demo, doctor, prompts, rehearse, sample, selftest, serve, tiny_model, tune, verify
 
 app = typer.Typer(
     help="A rollout engine for reinforcement learning on diffusion and multimodal models.",
@@ -23,6 +23,8 @@ for command in (
     serve.serve,
     doctor.doctor,
     rehearse.rehearse,
+    selftest.selftest,
+    tune.tune,
 ):
     app.command()(command)
 

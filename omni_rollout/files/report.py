@@ -42,6 +42,20 @@ def write_report(path: str | Path) -> Path:
     folders = [group_path(rollouts.path, index) for index in rollouts.indices]
     totals = _count(folders)
     side, frames = next((side, frames) for most, side, frames in _THUMBNAILS if totals.kinds.total() <= most)
+    return write_page(
+        "report.html.jinja",
+        rollouts.path / REPORT,
+        run=dict(_flatten(rollouts.run)),
+        model=_model_name(rollouts.run),
+        totals=totals,
+        group_count=len(folders),
+        samples_per_page=SAMPLES_PER_PAGE,
+        groups=(_group_view(folder, side, frames, MOVIE_BYTES // totals.kinds.total()) for folder in folders),
+    )
+
+
+def write_page(template: str, path: Path, **values: Any) -> Path:
+    """Whole or not at all."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -50,19 +64,12 @@ def write_report(path: str | Path) -> Path:
         lstrip_blocks=True,
     )
     environment.filters["gap"] = lambda gap: "0" if gap == 0 else f"{gap:.1e}"
-    page = environment.get_template("report.html.jinja").stream(
-        run=dict(_flatten(rollouts.run)),
-        model=_model_name(rollouts.run),
-        totals=totals,
-        group_count=len(folders),
-        samples_per_page=SAMPLES_PER_PAGE,
-        groups=(_group_view(folder, side, frames, MOVIE_BYTES // totals.kinds.total()) for folder in folders),
-    )
-    unfinished = rollouts.path / f".{REPORT}.part"
+    page = environment.get_template(template).stream(**values)
+    unfinished = path.with_name(f".{path.name}.part")
     try:
         with unfinished.open("wb") as file:
             page.dump(file, "utf-8", errors="backslashreplace")
-        return unfinished.replace(rollouts.path / REPORT)
+        return unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
 
@@ -90,7 +97,7 @@ def _group_view(folder: Path, side: int, frames: int, movie_bytes: int) -> dict[
             return f"{folder.parent.name}/{folder.name}/{name}"
 
         def picture(name: str, most_frames: int = frames) -> dict[str, Any]:
-            return {"href": href(name), **_thumbnail(unpacker.image(name), side, most_frames)}
+            return {"href": href(name), **thumbnail(unpacker.image(name), side, most_frames)}
 
         def playable(name: str, kind: str, room: int = movie_bytes) -> str:
             data = unpacker.file(name)
@@ -144,7 +151,7 @@ def _sample_view(sample: Mapping[str, Any], gaps: list[float], unpacker: Unpacke
     }
 
 
-def _thumbnail(image: Image.Image, side: int, most_frames: int) -> dict[str, Any]:
+def thumbnail(image: Image.Image, side: int, most_frames: int) -> dict[str, Any]:
     count = getattr(image, "n_frames", 1)
     stride = math.ceil(count / most_frames)
     frames, durations = [], []

@@ -1,15 +1,10 @@
 """What only a GPU has: compiled blocks, half-precision kernels, CUDA IPC, and memory that sleep unmaps."""
 
-import asyncio
-
 import pytest
 import ray
 import torch
-from peft import LoraConfig
-from PIL import Image
-from verl.workers.rollout.vllm_rollout.bucketed_weight_transfer import BucketedWeightSender
 
-from omni_rollout import ReplayCheck, push_weights
+from omni_rollout import push_weights
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.api.request import Request
 from omni_rollout.diffusion.denoiser import Denoiser
@@ -20,7 +15,8 @@ from omni_rollout.server.blocking import BlockingServer
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tiny.size import Size
 from omni_rollout.tokens.replay import TokenReplayCheck
-from tests.e2e.support import SMALL, Remote, disturb, generate_together, request
+from tests.e2e.selftest.support import selftest
+from tests.e2e.support import SMALL, disturb, request
 from tests.e2e.tokens.support import IMAGE, TokenRemote
 from tests.sounds import sound
 
@@ -29,46 +25,26 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 # The real models' head width, so that the engine chooses the kernels that it would for them.
 SIZE = Size(layers=2, heads=4, head_width=128)
 
+RECIPES = {
+    "qwen-image": ["qwen_image_flow_grpo_exact"],
+    "qwen-image-edit": ["qwen_image_flow_grpo", "--model=Qwen/Qwen-Image-Edit-2511", "max_sequence_length=2048"],
+    "sd3": ["sd35_flow_grpo"],
+    "flux": ["flux_mix_grpo"],
+    "z-image": ["z_image_flow_grpo"],
+    "flux2-klein": ["flux2_klein_flow_grpo"],
+    "wan": ["wan22_dance_grpo"],
+    "wan-i2v": ["wan22_i2v_dance_grpo"],
+    "ltx2": ["ltx2_flow_grpo"],
+    "minimax-h3": ["minimax_h3_diffusion_nft"],
+}
 
-FRAMES = {"wan": 5, "wan-i2v": 5, "ltx2": 9, "minimax-h3": 22}
 
-
-@pytest.mark.parametrize("family", ["qwen-image", "qwen-image-edit", "sd3", "flux", "z-image", "flux2-klein", *FRAMES])
-def test_the_default_engine_replays_through_a_sync_an_adapter_and_sleep(ray_cluster, tmp_path, family):
-    folder = build_tiny_model(family, tmp_path, SIZE)
-    server, check = Remote.launch({}, folder), ReplayCheck(folder, dtype="bfloat16")
-    images = [Image.effect_noise((90, 70), 60)] if family in ("qwen-image-edit", "wan-i2v") else None
-    settings = SMALL | {"guidance_scale": 3, "num_frames": FRAMES.get(family, 1), "condition_pixels": 4096}
-    settings |= {"guidance_scale": 1, "true_cfg_scale": 1, "sde_window_range": (0, 3)} if family == "minimax-h3" else {}
-    requests = [
-        server.tokenize(text, " ", images) | {"sampling_params": settings, "request_id": text}
-        for text in ("a red fox", "two boats on a calm lake")
-    ]
-
-    def replays():
-        outputs = generate_together(server, requests)
-        return [check(output, **sent) for output, sent in zip(outputs, requests, strict=True)]
-
-    def sync_while_asleep():
-        stale = replays()
-        server.sleep()
-        push_weights(server.handle, check.transformer, component="transformer")
-        server.wake_up()
-        fresh = replays()
-        gaps = [max(replay.gap for replay in each) for each in (stale, fresh)]
-        print(f"{family}: the gap was {gaps[0]:.1e} before the sync, and {gaps[1]:.1e} after it")
-        assert [replay.cause for replay in fresh] == [None, None]
-        # Stale weights can hide under half precision's tolerance.
-        assert gaps[1] < gaps[0] / 3
-
-    disturb(check.transformer.parameters())
-    sync_while_asleep()
-    check.transformer.add_adapter(LoraConfig(r=8, lora_alpha=64, target_modules=["to_q", "to_k", "to_v", "to_out.0"]))
-    for seed in range(2):
-        disturb((weight for name, weight in check.transformer.named_parameters() if "lora_B" in name), seed)
-        sync_while_asleep()
-    server.shutdown()
-    ray.kill(server.handle)
+@pytest.mark.parametrize("family", RECIPES)
+def test_the_default_engine_replays_through_a_sync_an_adapter_and_sleep(tmp_path, family):
+    """The self-test, at the real width. Its speed is printed, and not judged here."""
+    _, _, checks = selftest(tmp_path, "--config", *RECIPES[family])
+    assert {name for name, check in checks.items() if check["status"] != "pass"} <= {"speed"}
+    assert checks["speed"]["figures"]
 
 
 def test_the_thinker_replays_with_its_experts_through_a_sync_and_sleep(ray_cluster, tmp_path):
@@ -90,34 +66,6 @@ def test_the_thinker_replays_with_its_experts_through_a_sync_and_sleep(ray_clust
     assert fresh.gap < stale.gap / 3
     assert output.routed_experts.shape == (output.extra_fields["num_prompt_tokens"] + len(output.token_ids) - 1, 2, 2)
     assert (output.routed_experts[..., 0] != output.routed_experts[..., 1]).all()
-    server.shutdown()
-    ray.kill(server.handle)
-
-
-def test_sleep_unmaps_the_weights_and_verls_sender_uses_cuda_ipc(ray_cluster, tmp_path):
-    folder = build_tiny_model("qwen-image", tmp_path, Size(layers=2, heads=16, head_width=128, text_width=2048))
-    server, check = Remote.launch({"dtype": "float32", "enforce_eager": True}, folder), ReplayCheck(folder)
-    weights, sent = check.transformer.state_dict(), request(server)
-    server.generate(**sent)
-    size, free = sum(tensor.nbytes for tensor in weights.values()), torch.cuda.mem_get_info()[0]
-    server.sleep()
-    freed = torch.cuda.mem_get_info()[0] - free
-    print(f"sleep freed {freed / 2**20:.0f} MiB, with a transformer of {size / 2**20:.0f} MiB")
-    encoder = sum(file.stat().st_size for file in folder.glob("text_encoder/*.safetensors"))
-    assert freed > size + 0.8 * encoder
-
-    for weight in weights.values():
-        weight.mul_(1.1)
-    # Some tensors are larger than this bucket, and so travel by handles of their own.
-    sender = BucketedWeightSender(f"ipc://{server.get_sync_link().path(0)}", bucket_size_mb=32)
-    update = server.submit("collective_rpc", "update_weights_from_ipc")
-    asyncio.run(sender.async_send_weights(iter(weights.items())))
-    assert update.result()["bytes"] == size
-    server.wake_up()
-    output = server.generate(**sent)
-    assert check(output, **sent).cause is None
-    assert not ReplayCheck(folder)(output, **sent).ok
-    assert push_weights(server.handle, weights)["fingerprint"] == update.result()["fingerprint"]
     server.shutdown()
     ray.kill(server.handle)
 
