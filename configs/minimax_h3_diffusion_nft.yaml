@@ -21,6 +21,6 @@ rollout:
   load_format: safetensors
   layered_summon: true
   rollout_adapter: old
-  tensor_model_parallel_size: 1
+  tensor_model_parallel_size: 2
   agent: {default_agent_loop: minimax_h3_diffusion_single_turn_agent}
   pipeline: {height: 256, width: 384, num_frames: 121, num_inference_steps: 10, max_sequence_length: 1024}

@@ -1,5 +1,6 @@
 """A diffusers checkpoint on disk."""
 
+import contextlib
 import importlib
 import json
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from omni_rollout.pipelines.model_index import MODULAR_INDEX, parts_of, read_ind
 from omni_rollout.pipelines.weight_files import variant_of, weight_files
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 LIBRARIES = {"diffusers": "diffusers", "transformers": "transformers", "ltx2": "diffusers.pipelines.ltx2"}
@@ -37,6 +39,7 @@ class Checkpoint:
             self.folder = self.folder.parent
         self.index = read_index(self._read, lambda name: (self.folder / name).is_file())
         self.architecture: str = self.index.get("_class_name", "")
+        self._is_weightless = False
 
     @property
     def parts(self) -> list[str]:
@@ -56,7 +59,18 @@ class Checkpoint:
             raise InputError(message, "model")
         return getattr(importlib.import_module(library), name)
 
+    @contextlib.contextmanager
+    def without_weights(self, is_weightless: bool = True) -> Iterator[None]:
+        """Meanwhile, `load` reads only a model's config, and gives it on the meta device."""
+        self._is_weightless = is_weightless
+        try:
+            yield
+        finally:
+            self._is_weightless = False
+
     def load(self, part: str, **options: Any) -> Any:
+        if self._is_weightless and hasattr(self.class_of(part), "state_dict"):
+            return self.empty(part, options.get("dtype"))
         variant = {"variant": name} if (name := self.variant(part)) else {}
         return self.class_of(part).from_pretrained(self.folder / part, **variant, **options)
 
@@ -64,12 +78,20 @@ class Checkpoint:
         """Such as `fp16`, where the part has no weights without one."""
         return next((variant_of(file.name) for file in weight_files(self.folder / part)), None)
 
-    def empty(self, part: str) -> Any:
-        """One of diffusers' models, with its names and shapes and no weights."""
+    def empty(self, part: str, dtype: "torch.dtype | None" = None) -> Any:
+        """A model with its names and shapes and no weights. With `dtype`, as `load` would have cast it."""
         import torch
 
+        kind = self.class_of(part)
         with torch.device("meta"):
-            return self.class_of(part).from_config(self.config(part))
+            if self.index[part][0] == "transformers":
+                return kind._from_config(kind.config_class.from_dict(self.config(part)), dtype=dtype)
+            model = kind.from_config(self.config(part))
+        kept = set(getattr(model, "_keep_in_fp32_modules", None) or ())
+        for name, tensor in model.state_dict(keep_vars=True).items() if dtype else ():
+            if tensor.is_floating_point() and kept.isdisjoint(name.split(".")):
+                tensor.data = tensor.data.to(dtype)
+        return model
 
     def tensors(self, part: str) -> Iterator[tuple[str, "Tensor"]]:
         """Mapped, not read, so a checkpoint need not fit in memory."""

@@ -21,6 +21,7 @@ from omni_rollout.base.devices import to_device
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.token_ids import check_vocabulary
 from omni_rollout.pipelines.checkpoint import Checkpoint
+from omni_rollout.pipelines.sequence_split import SequenceSplit
 from omni_rollout.sampling.noise import key_of
 from omni_rollout.sampling.plan import Schedule
 from omni_rollout.sampling.settings import SamplingSettings, resolve_settings
@@ -82,6 +83,10 @@ class Family(abc.ABC):
     """Whether `schedule` reads that setting."""
     in_engine = False
     """True when the transformers are vllm-omni's, and false when they are diffusers'."""
+    encoders_home: torch.device | None = None
+    """Where `load` leaves the encoders, if not on the device. On `meta`, their weights are not read."""
+    whole_on_each_rank: ClassVar[str | None] = None
+    """Matches the linear layers in the blocks that tensor parallelism does not shard."""
 
     def __init_subclass__(cls) -> None:
         # A family with its own `encode` must not get its parent's way of encoding many.
@@ -100,10 +105,11 @@ class Family(abc.ABC):
     def load(self, dtype: torch.dtype, device: torch.device, make_transformer: Callable[[str], nn.Module]) -> None:
         self.dtype, self.device = dtype, device
         for part in filter(self.checkpoint.has, self.frozen_parts):
+            home = (self.encoders_home if self.is_encoder(part) else None) or device
             # Loaded straight onto a GPU, they would be allocated by the loader's threads, outside what sleep frees.
-            with torch.device("cpu"):
+            with torch.device("cpu"), self.checkpoint.without_weights(home.type == "meta"):
                 module = self.load_frozen(part)
-            self.parts[part] = module.to(device).eval().requires_grad_(False)
+            self.parts[part] = module.to(home).eval().requires_grad_(False)
         for part in filter(self.checkpoint.has, self.transformer_parts):
             self.parts[part] = make_transformer(part)
 
@@ -111,6 +117,18 @@ class Family(abc.ABC):
     def transformers(self) -> dict[str, Any]:
         """The loaded ones, by their names in the checkpoint."""
         return {part: self.parts[part] for part in self.transformer_parts if part in self.parts}
+
+    @property
+    def encoders(self) -> dict[str, Any]:
+        return {part: module for part, module in self.parts.items() if self.is_encoder(part)}
+
+    def is_encoder(self, part: str) -> bool:
+        """Whether only `encode` uses this frozen part."""
+        return part.startswith("text_encoder")
+
+    def sequence_split(self) -> SequenceSplit | None:
+        """Without one, the family has no sequence parallelism."""
+        return None
 
     def load_frozen(self, part: str) -> nn.Module:
         return self.checkpoint.load(part, dtype=self.dtype)

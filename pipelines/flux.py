@@ -1,6 +1,6 @@
 """FLUX.1."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from omni_rollout.pipelines.clip_and_t5 import ClipAndT5, with_pooled
 from omni_rollout.pipelines.family import Batch, Conditioning, Prompt
 from omni_rollout.pipelines.packing import unpack
+from omni_rollout.pipelines.sequence_split import Cut, SequenceSplit
 from omni_rollout.sampling.plan import Schedule
 from omni_rollout.sampling.settings import SamplingSettings
 
@@ -16,6 +17,7 @@ from omni_rollout.sampling.settings import SamplingSettings
 class Flux(ClipAndT5):
     """`guidance_scale` is the distilled guidance, an input of the model. `true_cfg_scale` uses a negative prompt."""
 
+    whole_on_each_rank = r"\.norm1?(_context)?\.linear|\.proj_(mlp|out)"
     engine_transformer = "vllm_omni.diffusion.models.flux.flux_transformer.FluxTransformer2DModel"
     defaults: ClassVar = {"num_inference_steps": 28, "guidance_scale": 3.5}
     frozen_parts = ("text_encoder", "text_encoder_2", "vae")
@@ -51,6 +53,13 @@ class Flux(ClipAndT5):
         axes = [torch.arange(count, dtype=torch.float32, device=self.device) for count in (1, *self.grid(settings))]
         positions = torch.cartesian_prod(*axes)
         return {"img_ids": positions, "txt_ids": positions.new_zeros(settings.max_sequence_length, 3)}
+
+    def sequence_split(self) -> SequenceSplit:
+        def for_each_token(given: Mapping[str, Any], cut: Cut) -> dict[str, Any]:
+            return {"image_rotary_emb": tuple(cut(table, 0) for table in given["image_rotary_emb"])}
+
+        blocks = "transformer_blocks", "single_transformer_blocks"
+        return SequenceSplit(blocks, "hidden_states", 1, ("attn",), for_each_token)
 
     def guidance_scale(self, settings: SamplingSettings) -> float:
         return settings.true_cfg_scale

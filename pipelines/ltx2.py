@@ -1,6 +1,6 @@
 """LTX-2 and 2.3, from text to video with sound. A latent is the video's tokens, and then the sound's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from omni_rollout.base.errors import InputError
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Prompt, TextInput, with_mask
+from omni_rollout.pipelines.sequence_split import Cut, SequenceSplit
 from omni_rollout.pipelines.windows import decode_in_windows
 from omni_rollout.sampling.plan import Schedule
 from omni_rollout.sampling.settings import SamplingSettings
@@ -63,6 +64,9 @@ class Ltx2(Family):
     def load_frozen(self, part: str) -> nn.Module:
         module: Any = super().load_frozen(part)
         return module.model.language_model if part == "text_encoder" else module
+
+    def is_encoder(self, part: str) -> bool:
+        return part in ("text_encoder", "connectors")
 
     def tokenize(self, text: str, images: Sequence[Image] = ()) -> dict[str, Any]:
         return {MAIN: self.tokenizer(text.strip(), verbose=False).input_ids}
@@ -130,6 +134,18 @@ class Ltx2(Family):
         )
         # verl-omni's trainer mixes this model's guidance in float32.
         return torch.cat(velocities, dim=1).float()
+
+    def sequence_split(self) -> SequenceSplit:
+        def for_each_token(given: Mapping[str, Any], cut: Cut) -> dict[str, Any]:
+            return {
+                name: tuple(cut(x, -2) for x in given[name]) for name in ("video_rotary_emb", "ca_video_rotary_emb")
+            }
+
+        # The sound is short, and every rank has all of it.
+        listening = ("video_to_audio_attn",)
+        return SequenceSplit(
+            ("transformer_blocks",), "hidden_states", 0, ("attn1", *listening), for_each_token, listening
+        )
 
     def decode(self, latents: Tensor, settings: SamplingSettings) -> Iterator[Tensor]:
         vae, tokens = self.parts["vae"], latents[:, : self._video_tokens(settings)]

@@ -1,6 +1,6 @@
 """Qwen-Image."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -13,6 +13,7 @@ from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Prompt, TextInput, with_mask
 from omni_rollout.pipelines.packing import unpack
 from omni_rollout.pipelines.qwen_templates import GENERATE_INSTRUCTION, chat
+from omni_rollout.pipelines.sequence_split import Cut, SequenceSplit
 from omni_rollout.pipelines.single_frame import flatten_convolutions
 from omni_rollout.pipelines.upsampling import fuse_upsampling
 from omni_rollout.sampling.plan import Schedule
@@ -23,6 +24,7 @@ ROTARY_POSITIONS = 4096
 
 
 class QwenImage(Family):
+    whole_on_each_rank = r"_mod\.1$"
     engine_transformer = "vllm_omni.diffusion.models.qwen_image.qwen_image_transformer.QwenImageTransformer2DModel"
     defaults: ClassVar = {"true_cfg_scale": 4.0}
     has_flow_shift = True
@@ -108,6 +110,15 @@ class QwenImage(Family):
             img_shapes=[batch.fields.get("img_shapes") or self.grids(batch.prompt, settings)] * rows,
             **lengths,
         )[0]
+
+    def sequence_split(self) -> SequenceSplit:
+        def for_each_token(given: Mapping[str, Any], cut: Cut) -> dict[str, Any]:
+            (of_image, of_text), index = given["image_rotary_emb"], given["modulate_index"]
+            return {"image_rotary_emb": (cut(of_image, 0), of_text)} | (
+                {} if index is None else {"modulate_index": cut(index, 1)}
+            )
+
+        return SequenceSplit(("transformer_blocks",), "hidden_states", 1, ("attn",), for_each_token)
 
     def guidance_scale(self, settings: SamplingSettings) -> float:
         return settings.true_cfg_scale

@@ -17,6 +17,7 @@ from omni_rollout.sampling.settings import SamplingSettings
 
 
 class StableDiffusion3(ClipAndT5):
+    whole_on_each_rank = r"\.norm1"
     engine_transformer = "vllm_omni.diffusion.models.sd3.sd3_transformer.SD3Transformer2DModel"
     defaults: ClassVar = {"num_inference_steps": 28, "max_sequence_length": 256}
     frozen_parts = ("text_encoder", "text_encoder_2", "text_encoder_3", "vae")

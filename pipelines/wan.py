@@ -1,6 +1,6 @@
 """Wan 2.1 and 2.2, from text to video."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -15,6 +15,7 @@ from omni_rollout.pipelines.causal_video import decode_in_order, skip_zero_paddi
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Prompt, TextInput, with_mask
 from omni_rollout.pipelines.repeated_rows import RepeatedRows
+from omni_rollout.pipelines.sequence_split import Cut, SequenceSplit
 from omni_rollout.pipelines.upsampling import fuse_upsampling
 from omni_rollout.sampling.plan import Schedule
 from omni_rollout.sampling.settings import SamplingSettings
@@ -117,6 +118,13 @@ class Wan(Family):
 
     def speed_up(self, transformer: Any) -> None:
         self.padding.install(block.attn2 for block in transformer.blocks)
+
+    def sequence_split(self) -> SequenceSplit:
+        def for_each_token(given: Mapping[str, Any], cut: Cut) -> dict[str, Any]:
+            times = cut(given["temb"], 1) if given["temb"].ndim == 4 else given["temb"]
+            return {"temb": times, "rotary_emb": tuple(cut(table, 1) for table in given["rotary_emb"])}
+
+        return SequenceSplit(("blocks",), "hidden_states", None, ("attn1",), for_each_token)
 
     def transformer_at(self, timestep: float) -> str:
         boundary = self.checkpoint.index.get("boundary_ratio")

@@ -1,6 +1,6 @@
 """Z-Image and Z-Image-Turbo. Its time runs from 0 at noise to 1 at the image, and its velocity points that way."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Prompt, TextInput, with_mask
 from omni_rollout.pipelines.qwen3_text import Qwen3Text
+from omni_rollout.pipelines.sequence_split import Cut, SequenceSplit
 from omni_rollout.sampling.plan import Schedule
 from omni_rollout.sampling.settings import SamplingSettings
 
@@ -18,6 +19,7 @@ CLOSING_TOKENS = 5
 
 
 class ZImage(Qwen3Text):
+    whole_on_each_rank = r"adaLN"
     engine_transformer = "vllm_omni.diffusion.models.z_image.z_image_transformer.ZImageTransformer2DModel"
     defaults: ClassVar = {"guidance_scale": 5.0}
     thinks = True
@@ -66,6 +68,12 @@ class ZImage(Qwen3Text):
     ) -> Tensor:
         texts = [row[:length] for row, length in zip(batch["prompt_embeds"], batch.lengths, strict=True)]
         return -torch.stack(transformer(list(latents.unsqueeze(2)), (1000 - timesteps) / 1000, texts)[0]).squeeze(2)
+
+    def sequence_split(self) -> SequenceSplit:
+        def for_each_token(given: Mapping[str, Any], cut: Cut) -> dict[str, Any]:
+            return {name: cut(given[name], 1) for name in given.keys() & {"cos", "sin", "freqs_cis"}}
+
+        return SequenceSplit(("layers",), "x", None, ("attention",), for_each_token)
 
     def decode(self, latents: Tensor, settings: SamplingSettings) -> Tensor:
         vae = self.parts["vae"]

@@ -3,12 +3,13 @@
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from omni_rollout.base.errors import InputError
-from omni_rollout.base.validation import Strict, as_dict, parse
+from omni_rollout.base.validation import Strict, as_dict, parse, plain
 from omni_rollout.sampling.settings import Algorithm, overlay
 
 SHORT_DTYPES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
@@ -37,6 +38,8 @@ class Options(Strict):
     fast_steps: Literal["merged", "fp8"] | None = None
     fast_validation: bool = False
     compile_on_cpu: bool = False
+    encoders: Literal["auto", "device", "host", "layers"] = "auto"
+    device_memory: PositiveFloat | None = None
     max_batch_tokens: PositiveInt | None = None
     max_sample_tokens: PositiveInt = 131_072
     prompt_cache_bytes: Annotated[int, Field(ge=0)] = 2**29
@@ -46,6 +49,7 @@ class Options(Strict):
     stall_timeout: PositiveFloat = 600
     sync_timeout: PositiveFloat = 600
     profile_dir: str = "profiles"
+    open_routes: bool = False
 
 
 class ProfilerConfig(BaseModel):
@@ -85,12 +89,32 @@ class RolloutConfig(BaseModel, frozen=True):
     engine_kwargs: dict[str, Any] = {}
 
 
+class Parallelism(BaseModel, frozen=True):
+    """verl gives a replica `tensor_model_parallel_size` devices, so the sequence is split over some of those."""
+
+    devices: PositiveInt
+    ulysses_degree: PositiveInt = 1
+    tensor_parallel_size: PositiveInt | None = None
+    """The engine's own option, which wins."""
+
+    @property
+    def tensor_ranks(self) -> int:
+        return self.tensor_parallel_size or max(1, self.devices // self.ulysses_degree)
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_ranks * self.ulysses_degree
+
+
 class ModelConfig(BaseModel, frozen=True):
     path: Annotated[str, BeforeValidator(str)]
     architecture: str | None = None
     algorithm: str | None = None
     model_type: str | None = None
     trust_remote_code: bool = False
+    lora_rank: Any = None
+    target_modules: Annotated[Any, BeforeValidator(plain)] = None
+    """These two size the adapter in the estimate of memory."""
 
     @property
     def sampled_as(self) -> str | None:
@@ -129,6 +153,27 @@ class ServerConfig:
             overrides,
             given,
         )
+
+    @cached_property
+    def parallelism(self) -> Parallelism:
+        overrides, devices = self.engine_overrides, self.rollout.tensor_model_parallel_size
+        degrees = overrides.get("ulysses_degree"), overrides.get("usp"), self.given.get("ulysses_degree")
+        degree = next((each for each in degrees if each is not None), 1)
+        given = {"ulysses_degree": degree, "tensor_parallel_size": overrides.get("tensor_parallel_size")}
+        split = parse(Parallelism, {"devices": devices, **given})
+        if devices > 1 and not split.tensor_parallel_size and devices % split.ulysses_degree:
+            message = f"must divide tensor_model_parallel_size, {devices}, which counts all of a replica's devices"
+            raise InputError(message, "ulysses_degree")
+        return split
+
+    @property
+    def encoders(self) -> Literal["auto", "device", "host", "layers"]:
+        is_offloaded = self.options.encoders == "auto" and self.engine_overrides.get("enable_cpu_offload")
+        return "host" if is_offloaded else self.options.encoders
+
+    @property
+    def decodes_in_tiles(self) -> bool:
+        return bool(self.engine_overrides.get("vae_use_tiling", self.rollout.vae_use_tiling))
 
     @property
     def weights_arrive_by_sync(self) -> bool:

@@ -14,6 +14,11 @@ def default_dtype() -> str:
     return "bfloat16" if torch.accelerator.is_available() else "float32"
 
 
+def gpu_id(device: torch.device) -> str:
+    """The same in every process, however each numbers its GPUs. Empty for any other device."""
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+
+
 def platform_setting(platform: Any, name: str, default: Any) -> Any:
     """A setting that only some platforms have. It is read off the class: an instance answers None to any name."""
     return getattr(type(platform), name, default)

@@ -33,9 +33,21 @@ class EngineError(RolloutError):
 class WeightSyncError(RolloutError):
     """A weight update was not applied whole."""
 
+    changed_nothing = False
+
 
 class UpdateRefused(WeightSyncError):
-    """A weight update ended before it changed anything."""
+    """A weight update was found wrong before it changed anything."""
+
+    changed_nothing = True
+
+
+class TransferFailed(WeightSyncError):
+    """An update did not arrive, or not as it was sent. Sending it again may help."""
+
+    def __init__(self, message: str, field: str | None = None, changed_nothing: bool = False) -> None:
+        super().__init__(message, field)
+        self.changed_nothing = changed_nothing
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -17,7 +17,8 @@ from omni_rollout.api.request import Request
 from omni_rollout.base.errors import InputError
 from omni_rollout.diffusion.couriers import MOST_COURIERS, Results
 from omni_rollout.diffusion.denoiser import Denoiser
-from omni_rollout.diffusion.engine import MAX_BATCH_TOKENS, DiffusionEngine
+from omni_rollout.diffusion.engine import DiffusionEngine
+from omni_rollout.diffusion.launch import MAX_BATCH_TOKENS
 from omni_rollout.diffusion.workshop import Workshop
 from omni_rollout.files.recipes import load_recipe
 from omni_rollout.pipelines.family import MAIN, with_mask
@@ -130,7 +131,7 @@ class _EngineWithoutModels(DiffusionEngine):
         family.parts["transformer"], rows = None, self.config.options.exact_batch
         exact: Any = SimpleNamespace(family=family, rows=rows, transformer=lambda part: None, release=lambda: None)
         self._denoiser = Denoiser(family, self.config.options, MAX_BATCH_TOKENS, exact=exact if rows else None)
-        self._workshop = Workshop(self._denoiser, str, 1)
+        self._workshop = Workshop(self._denoiser, str)
 
     async def _send(self, cargo: Any) -> Results:
         """Each courier takes one step."""

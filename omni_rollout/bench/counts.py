@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import itertools
-import json
 import re
 import tempfile
 from collections import Counter
@@ -27,10 +26,10 @@ from omni_rollout.bench import adapter
 from omni_rollout.bench.tally import counted_once, counting
 from omni_rollout.bench.work import NEGATIVE_PROMPT, PROMPTS
 from omni_rollout.diffusion.denoiser import Denoiser
-from omni_rollout.diffusion.engine import MAX_BATCH_TOKENS
 from omni_rollout.diffusion.extension import DiffusionExtension
 from omni_rollout.diffusion.fast_steps import Arithmetic, FastSteps
 from omni_rollout.diffusion.job import DiffusionJobMaker
+from omni_rollout.diffusion.launch import MAX_BATCH_TOKENS
 from omni_rollout.diffusion.pipeline import make_transformer
 from omni_rollout.diffusion.results import collect
 from omni_rollout.diffusion.transformer_policy import TransformerPolicy
@@ -39,7 +38,7 @@ from omni_rollout.pipelines.family import MAIN, Conditioning, Family, Prompt, wi
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.pipelines.requests import tokenize_prompts
 from omni_rollout.server.blocking import BlockingServer
-from omni_rollout.tiny.published import PUBLISHED, VAE_WIDTHS, without_weights
+from omni_rollout.tiny.published import without_weights
 from omni_rollout.weights.lora import make_term, set_terms
 
 RECIPES = ("qwen_image_flow_grpo", "sd35_flow_grpo", "flux_mix_grpo", "wan22_dance_grpo")
@@ -102,13 +101,10 @@ class CountingExtension(DiffusionExtension):
 
 
 def _open_published(name: str, folder: Path, in_engine: bool) -> Family:
-    file = without_weights(name, folder) / "vae" / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | VAE_WIDTHS[PUBLISHED[name][0]]))
-    family: Any = open_family(folder)
+    family: Any = open_family(without_weights(name, folder, frozen_parts_too=True))
     family.in_engine, family.dtype, family.device = in_engine, DTYPE, META
-    load, empty = family.checkpoint.load, torch.nn.Module.to(family.checkpoint.empty("vae"), DTYPE)
-    family.checkpoint.load = lambda part, **options: empty if part == "vae" else load(part, **options)
-    family.parts = {"vae": family.load_frozen("vae") if in_engine else empty}
+    with family.checkpoint.without_weights():
+        family.parts = {"vae": family.load_frozen("vae") if in_engine else family.checkpoint.empty("vae", DTYPE)}
     if family.checkpoint.has("text_encoder_3"):
         family.parts["text_encoder_3"] = None
     family.encode_batch = lambda prompts, settings: [_placeholder(family, prompt, settings) for prompt in prompts]

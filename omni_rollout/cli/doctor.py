@@ -15,11 +15,15 @@ def doctor(
     overrides: Overrides = None,
     model: Annotated[str | None, typer.Option(help="A checkpoint to check.")] = None,
     config: Annotated[str | None, typer.Option(help="A recipe, or a whole verl-omni config, to check.")] = None,
+    device_memory: Annotated[
+        float | None,
+        typer.Option(min=0.001, help="The GiB of each GPU that the config must fit, if not this machine's."),
+    ] = None,
 ) -> None:
     """Check the installation, a checkpoint and a config, and say how to mend what is wrong."""
     quiet_libraries()
 
-    from omni_rollout.cli.checks import job, machine
+    from omni_rollout.cli.checks import job, machine, memory
     from omni_rollout.files.recipes import compose, recipe_of
 
     whole = compose(config, overrides or ())
@@ -32,6 +36,7 @@ def doctor(
         "shared memory": machine.check_shared_memory,
         "checkpoint": functools.partial(job.check_checkpoint, recipe),
         "config": functools.partial(job.check_config, recipe, whole),
+        "memory": functools.partial(memory.check_memory, recipe, device_memory),
     }
     if not show(finding for topic, check in checks.items() for finding in findings_of(topic, check)):
         raise typer.Exit(1)

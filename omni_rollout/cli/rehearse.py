@@ -22,7 +22,7 @@ def rehearse(
     model: Annotated[Path | None, typer.Option(help="A small checkpoint to use instead.")] = None,
     steps: Annotated[int, typer.Option(min=1, help="Training steps.")] = 3,
     replicas: Annotated[int, typer.Option(min=1, help="Data-parallel replicas, with a sharded trainer.")] = 1,
-    gpus: Annotated[int, typer.Option(min=1, help="Pretended GPUs for each replica, as tensor-parallel ranks.")] = 1,
+    gpus: Annotated[int, typer.Option(min=1, help="Pretended GPUs for each replica, over which it is split.")] = 1,
     compiles: Annotated[bool, typer.Option("--compile", help="Compile the blocks, as a GPU would.")] = False,
     own_data: Annotated[bool, typer.Option("--own-data", help="Keep the command's data files.")] = False,
     own_reward: Annotated[bool, typer.Option("--own-reward", help="Keep the command's reward.")] = False,

@@ -18,6 +18,7 @@ class CpuOmniPlatform(OmniPlatform, CpuPlatform):
     _omni_enum = OmniPlatformEnum.OOT
     max_batch_tokens = 8192
     """A larger pass runs no faster."""
+    has_own_memory = False
 
     is_available = _always(True)
     get_torch_device = _always(torch.device("cpu"))

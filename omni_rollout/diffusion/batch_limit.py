@@ -1,8 +1,6 @@
-"""What happens when a batch fails: it is halved until the fault stands alone, unless ranks share it."""
+"""What happens when a batch fails: it is halved until the fault stands alone."""
 
-import contextlib
 import logging
-import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -50,27 +48,3 @@ class BatchLimit:
                 self.tokens = (len(batch) + 1) // 2 * item_tokens
             return repr(error)
         return None
-
-
-@contextlib.contextmanager
-def ranks_in_step() -> Iterator[None]:
-    """A rank that fails in here has left the others in a collective, where they would take its next batch for this."""
-    try:
-        yield
-    except Exception:
-        logger.exception("A tensor-parallel pass failed, so the engine stops; for memory, lower max_batch_tokens")
-        os._exit(1)
-
-
-@contextlib.contextmanager
-def own_fault(fail: Callable[[str], None], device: torch.device, ranks: int) -> Iterator[None]:
-    """Around work for one request. Every rank meets the same errors in it, except for running out of memory."""
-    try:
-        yield
-    except Exception as error:
-        if ranks > 1 and isinstance(error, torch.OutOfMemoryError):
-            with ranks_in_step():
-                raise
-        logger.warning("A request failed", exc_info=True)
-        wait_for(device)
-        fail(repr(error))

@@ -1,30 +1,29 @@
 """The one denoising loop: encode the new runs, step the oldest, and decode those that finish."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from functools import partial
 
 import torch
 from cachetools import LRUCache
 from torch import Tensor
 
 from omni_rollout.api.config import Options
-from omni_rollout.diffusion.batch_limit import BatchLimit, own_fault
+from omni_rollout.diffusion.decoder import DECODE_COST, LatentDecoder
 from omni_rollout.diffusion.encoder import PromptEncoder
 from omni_rollout.diffusion.exact import TrainersModel
 from omni_rollout.diffusion.fast_steps import FastSteps
 from omni_rollout.diffusion.forward import ForwardPasses
 from omni_rollout.diffusion.job import DiffusionJob
-from omni_rollout.diffusion.pixels import finish_pixels
-from omni_rollout.diffusion.run import Run
+from omni_rollout.diffusion.ranks import Ranks
+from omni_rollout.diffusion.run import Run, grouped
 from omni_rollout.diffusion.schedule import choose_steps
 from omni_rollout.diffusion.trainer_pass import guide_rows
+from omni_rollout.diffusion.visiting import VisitingEncoders
 from omni_rollout.pipelines.family import Family
 from omni_rollout.sampling.sample import Sample, advance
 
 PASSES_IN_A_STEP = 2
-DECODE_COST = 4
-"""Roughly the memory that decoding a latent token takes, over what denoising it does."""
 
 
 class Denoiser:
@@ -35,15 +34,19 @@ class Denoiser:
         family: Family,
         options: Options,
         max_batch_tokens: int,
-        ranks: int = 1,
+        ranks: Ranks | None = None,
         exact: TrainersModel | None = None,
         fast: FastSteps | None = None,
+        visiting: VisitingEncoders | None = None,
+        ulysses_degree: int = 1,
     ) -> None:
-        self.family, self._ranks, self._pixel_dtype = family, ranks, options.pixel_dtype
+        self.family, self.ranks = family, ranks or Ranks(family.device)
         self.counts: Counter[str] = Counter({"filler_rows": 0} if exact else {})
-        self.passes = ForwardPasses(family, max_batch_tokens, ranks, exact, fast, self.counts)
-        self._decodes = BatchLimit(max_batch_tokens // DECODE_COST)
-        self._encoder = PromptEncoder(family, options.prompt_cache_bytes, self._decodes.tokens, self.counts)
+        self.passes = ForwardPasses(family, max_batch_tokens, self.ranks.count, exact, fast, self.counts)
+        # Only a pass is split. A rank encodes and decodes alone.
+        tokens = max_batch_tokens // ulysses_degree // DECODE_COST
+        self.decoder = LatentDecoder(family, options.pixel_dtype, tokens, self.ranks, self.counts)
+        self._encoder = PromptEncoder(family, options.prompt_cache_bytes, tokens, self.ranks, visiting, self.counts)
         self._velocities: LRUCache = LRUCache(options.step_cache_bytes, lambda velocity: velocity.nbytes)
 
     def drop_caches(self) -> None:
@@ -52,15 +55,11 @@ class Denoiser:
         if self.passes.exact is not None:
             self.passes.exact.release()
         # A trainer on the same device may have given its memory back by now.
-        for limit in (self._encoder.limit, self.passes.limit, self._decodes):
+        for limit in (self._encoder.limit, self.passes.limit, self.decoder.limit):
             limit.reset()
 
     def stats(self) -> dict[str, float]:
         return {**self.counts, "cached_bytes": self._encoder.cache.currsize + self._velocities.currsize}
-
-    def isolating(self, fail: Callable[[str], None]) -> AbstractContextManager[None]:
-        """An error in the block goes to `fail`, and no other request sees it."""
-        return own_fault(fail, self.family.device, self._ranks)
 
     def begin(self, job: DiffusionJob) -> Run:
         family, settings = self.family, job.settings
@@ -72,7 +71,7 @@ class Denoiser:
         model_settings = family.model_settings(job.prompt, settings)
         return Run(job, sample, model_settings, keys, family.guidance_scale(settings), wants_exact, wants_fast)
 
-    def step(self, runs: Sequence[Run]) -> None:
+    def step(self, runs: Sequence[Run], may_wait: bool = True) -> None:
         """Advance the oldest by a step or more. One that fails gets its `error`."""
         self._encoder.encode([run for run in runs if not run.encoded])
         self._catch_up(runs)
@@ -93,8 +92,7 @@ class Denoiser:
             velocities |= dict.fromkeys((leader, *followers), guided[leader])
             self.counts["shared_steps"] += len(followers)
         self._advance_all(velocities)
-        finished = (run for run in runs if run.sample.finished and run.error is None)
-        self._decode_all([run for run in finished if run.job.settings.output_type != "latent"])
+        self.decoder.decode(runs, may_wait)
 
     def _catch_up(self, runs: Sequence[Run]) -> None:
         """Take the steps that another of a run's group has already paid for."""
@@ -133,38 +131,10 @@ class Denoiser:
     def _together(
         self, work: Callable[[Sequence[Run]], None], runs: Iterable[Run], kind: Callable[[Run], Hashable]
     ) -> None:
-        """Once for the runs of each kind. If that fails, for each alone."""
-        for alike in _grouped((run for run in runs if run.error is None), kind):
-            errors: list[str] = []
-            with self.isolating(errors.append):
-                work(alike)
+        """Once for the runs of each kind. If that fails, for each alone, unless some rank has already done it."""
+        for alike in grouped((run for run in runs if run.error is None), kind):
+            errors = self.ranks.attempt(partial(work, alike))
             for run in alike if errors else ():
-                with self.isolating(run.fail):
-                    work([run])
-
-    def _decode_all(self, runs: Sequence[Run]) -> None:
-        def size(run: Run) -> Hashable:
-            settings = run.job.settings
-            return settings.height, settings.width, settings.num_frames, repr(settings.family_values)
-
-        for alike in _grouped(runs, size):
-            tokens = self.family.tokens(alike[0].job.settings)
-            for run, error in self._decodes.run(self._decode, alike, tokens, self.family.device):
-                run.fail(error)
-
-    def _decode(self, runs: Sequence[Run]) -> None:
-        family, settings = self.family, runs[0].job.settings
-        latents = torch.stack([family.clean_latent(x.sample.progress.latent, x.encoded[0], settings) for x in runs])
-        pixels, are_finite = finish_pixels(family.decode(latents, settings), settings.num_frames, self._pixel_dtype)
-        extras = family.decode_extras(latents, settings)
-        for run, own_pixels, is_finite, *own_extras in zip(runs, pixels, are_finite, *extras.values(), strict=True):
-            run.pixels, run.are_pixels_finite = own_pixels, is_finite
-            run.extras = dict(zip(extras, own_extras, strict=True))
-        self.counts["decoder_calls"] += 1
-
-
-def _grouped(runs: Iterable[Run], kind: Callable[[Run], Hashable]) -> Iterable[list[Run]]:
-    groups = defaultdict(list)
-    for run in runs:
-        groups[kind(run)].append(run)
-    return groups.values()
+                own = self.ranks.attempt(partial(work, [run])) if len(errors) == self.ranks.count else errors
+                if own:
+                    run.fail(own[0])

@@ -1,21 +1,33 @@
-"""Each distinct prompt is encoded once, in a batch with the others that came with it."""
+"""Each distinct prompt is encoded once, on the first rank, in a batch with the others that came with it."""
 
+import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
 from cachetools import LRUCache
 
 from omni_rollout.diffusion.batch_limit import BatchLimit
+from omni_rollout.diffusion.ranks import Ranks
 from omni_rollout.diffusion.run import Run
+from omni_rollout.diffusion.visiting import VisitingEncoders
 from omni_rollout.pipelines.family import Conditioning, Family, Prompt
 from omni_rollout.sampling.settings import SamplingSettings
 
 
 class PromptEncoder:
-    def __init__(self, family: Family, cache_bytes: int, tokens: int, counts: Counter[str]) -> None:
+    def __init__(
+        self,
+        family: Family,
+        cache_bytes: int,
+        tokens: int,
+        ranks: Ranks,
+        visiting: VisitingEncoders | None,
+        counts: Counter[str],
+    ) -> None:
         self.cache: LRUCache = LRUCache(cache_bytes, lambda named: sum(tensor.nbytes for tensor in named.values()))
         self.limit = BatchLimit(tokens)
-        self._family, self._counts = family, counts
+        self._family, self._ranks, self._counts = family, ranks, counts
+        self._encoders_on_device = visiting.on_device if visiting else contextlib.nullcontext
 
     def encode(self, runs: Sequence[Run]) -> None:
         """Give each run its `encoded` and its `lengths`, or its `error`."""
@@ -30,7 +42,11 @@ class PromptEncoder:
                     wanted[key[1]][key], settings[key[1]] = prompt, run.job.settings
         self._counts["prompt_cache_hits"] += sum(len(run.prompt_keys) for run in runs) - sum(map(len, wanted.values()))
         for kind, prompts in wanted.items():
-            found |= self._encode_alike(prompts, settings[kind])
+            own = self._encode_alike(prompts, settings[kind]) if self._ranks.own == 0 else None
+            for key, each in zip(prompts, self._ranks.share(own, 0), strict=True):
+                found[key] = each
+                if not isinstance(each, str) and self.cache.getsizeof(each) <= self.cache.maxsize:
+                    self.cache[key] = each
         for run in runs:
             for each in map(found.__getitem__, run.prompt_keys):
                 if isinstance(each, str):
@@ -39,22 +55,17 @@ class PromptEncoder:
                     run.encoded.append(each)
                     run.lengths.append(self._family.sequence_length(each, run.job.settings))
 
-    def _encode_alike(
-        self, prompts: Mapping[Hashable, Prompt], settings: SamplingSettings
-    ) -> dict[Hashable, Conditioning | str]:
+    def _encode_alike(self, prompts: Mapping[Hashable, Prompt], settings: SamplingSettings) -> list[Conditioning | str]:
         """The encoding of each, or its error."""
         found: dict[Hashable, Conditioning | str] = {}
 
         def encode(keys: Sequence[Hashable]) -> None:
-            for key, named in zip(
-                keys, self._family.encode_batch([prompts[key] for key in keys], settings), strict=True
-            ):
-                found[key] = named
-                if self.cache.getsizeof(named) <= self.cache.maxsize:
-                    self.cache[key] = named
+            with self._encoders_on_device():
+                encoded = self._family.encode_batch([prompts[key] for key in keys], settings)
+            found.update(zip(keys, encoded, strict=True))
             self._counts.update(encoder_calls=len(keys), encoder_batches=1)
 
         longest = max(len(ids) for prompt in prompts.values() for ids in prompt.ids.values())
         tokens = max(longest, self._family.padded_length(settings))
-        errors = dict(self.limit.run(encode, list(prompts), tokens, self._family.device))
-        return found | errors
+        found |= dict(self.limit.run(encode, list(prompts), tokens, self._family.device))
+        return [found[key] for key in prompts]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,24 +19,26 @@ from omni_rollout.api.config import ServerConfig
 from omni_rollout.api.engine import Engine, Ticket, Unread, values_of
 from omni_rollout.api.outputs import DiffusionOutput
 from omni_rollout.api.request import Request
-from omni_rollout.base.devices import platform_setting
 from omni_rollout.base.errors import EngineError, InputError
 from omni_rollout.diffusion.app import build_image_app
 from omni_rollout.diffusion.cohorts import Cohorts
 from omni_rollout.diffusion.couriers import MOST_COURIERS, Couriers, Delivery, Results
+from omni_rollout.diffusion.engine_options import idle_options
+from omni_rollout.diffusion.fitting import GIB, HOMES, check_fit, lay_out
 from omni_rollout.diffusion.job import DiffusionJob, DiffusionJobMaker
-from omni_rollout.diffusion.launch import engine_arguments
+from omni_rollout.diffusion.launch import device_memory, engine_arguments, pass_tokens
 from omni_rollout.diffusion.leftovers import clear_leftovers, queue_segments
 from omni_rollout.diffusion.patches import plain_streams, poll_less_often
 from omni_rollout.diffusion.plugin import register
 from omni_rollout.diffusion.process_groups import PrivateProcessGroups
+from omni_rollout.diffusion.refusals import check_family
 from omni_rollout.diffusion.results import to_output
 from omni_rollout.diffusion.warm_up import WARM_UP, WarmUp
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.pipelines.requests import tokenize_prompts
 
-MAX_BATCH_TOKENS = 32_768
-"""The default size of a forward pass, unless the platform names its own."""
+logger = logging.getLogger(__name__)
+
 PASSES_UNDER_WAY = 4
 """How many full passes' worth of samples may be under way. The rest wait at the gate, holding only their prompts."""
 
@@ -44,10 +47,8 @@ class DiffusionEngine(Engine):
     def __init__(self, config: ServerConfig) -> None:
         super().__init__(config)
         self.family = open_family(config.model.path, config.model.architecture)
-        if self.family.config.get("quantization_config"):
-            raise InputError("is quantized, so no update could load into it; use the full-precision one", "model")
-        usual = platform_setting(current_omni_platform, "max_batch_tokens", MAX_BATCH_TOKENS)
-        tokens = self._pass_tokens = config.options.max_batch_tokens or usual
+        check_family(self.family, config)
+        tokens = self._pass_tokens = pass_tokens(config)
         for_the_pipeline = {
             "architecture": self.family.checkpoint.architecture,
             "options": config.options.model_dump(exclude={"sampling"}),
@@ -69,11 +70,14 @@ class DiffusionEngine(Engine):
         self._groups = PrivateProcessGroups()
 
     async def start(self) -> None:
+        for message in idle_options(self.config.engine_overrides):
+            logger.warning("%s", message)
+        self.arguments.custom_pipeline_args["options"]["encoders"] = await asyncio.to_thread(self._place_encoders)
         register()
         poll_less_often()
         options = self.arguments.get_explicit_kwargs_dict() | {"model": str(self.family.checkpoint.folder)}
         options["max_num_seqs"] = max(self.arguments.max_num_seqs or 1, MOST_COURIERS)
-        alone = (self.arguments.tensor_parallel_size or 1) == 1
+        alone = self.config.parallelism.ranks == 1
         with plain_streams(), self._groups.in_use(current_omni_platform.dist_backend if alone else None):
             self.omni = await asyncio.to_thread(AsyncOmni, **options)
         # The first request starts the engine's loop, on whose thread all later calls then run.
@@ -165,6 +169,27 @@ class DiffusionEngine(Engine):
                 self.omni.shutdown()
             self.omni = None
             clear_leftovers(self._segments)
+
+    def _place_encoders(self) -> str:
+        """A launch that cannot fit ends here, before any weights are read."""
+        if (memory := device_memory(self.config)) is None:
+            return self.config.encoders
+        try:
+            layout = lay_out(self.family, self.config, self._pass_tokens, memory)
+        except (RuntimeError, TypeError, AttributeError, ValueError, OSError):
+            # A family need not be able to load or decode on the meta device.
+            logger.warning("The launch goes on without an estimate of its memory", exc_info=True)
+            return self.config.encoders
+        check_fit(layout, self.family, self.config, memory)
+        level = logging.INFO if layout.encoders in ("device", self.config.encoders) else logging.WARNING
+        logger.log(
+            level,
+            "A rank needs about %.1f of %.1f GiB, and %s",
+            layout.peak() / GIB,
+            memory / GIB,
+            HOMES[layout.encoders],
+        )
+        return layout.encoders
 
     def _warm_up(self) -> WarmUp | None:
         may_compile = current_omni_platform.supports_torch_inductor() or self.config.options.compile_on_cpu

@@ -21,25 +21,25 @@ class TrainersModel:
     def __init__(self, family: Family, policy: TransformerPolicy, rows: int) -> None:
         self.family, self.rows, self._policy = copy.copy(family), rows, policy
         self.family.in_engine, policy.keeps_adapter_dtype = False, True
-        self._modules, self._is_bound = {}, False
+        self.modules, self._is_bound = {}, False
         self._hooks: list[Any] = []
         for part in family.transformers:
             with torch.device("cpu"), init_empty_weights(include_buffers=False):
                 module = family.checkpoint.class_of(part).from_config(family.checkpoint.config(part))
-            self._modules[part] = cast_whole(module, family.dtype).eval()
+            self.modules[part] = cast_whole(module, family.dtype).eval()
             for name, buffer in module.named_buffers():
                 _assign(module, name, buffer.to(family.device))
 
     def transformer(self, part: str) -> nn.Module:
         if not self._is_bound:
             self._bind()
-        return self._modules[part]
+        return self.modules[part]
 
     def release(self) -> None:
         """Before the weights change or sleep: a view would keep their memory."""
         while self._hooks:
             self._hooks.pop().remove()
-        for module in self._modules.values() if self._is_bound else ():
+        for module in self.modules.values() if self._is_bound else ():
             for name, parameter in module.named_parameters():
                 _assign(module, name, parameter.to("meta"))
         self._is_bound = False
@@ -49,14 +49,14 @@ class TrainersModel:
             part, inner = self._policy.split(name)
             if (tensor := self._policy.tensor(name)) is not None:
                 _assign(
-                    self._modules[part], inner, tensor.to(self.family.dtype) if tensor.is_floating_point() else tensor
+                    self.modules[part], inner, tensor.to(self.family.dtype) if tensor.is_floating_point() else tensor
                 )
         terms = defaultdict(list)
         for layer, term in self._policy.terms:
             terms[layer].append(term)
         for layer, own in terms.items():
             part, inner = self._policy.split(layer)
-            self._hooks.append(self._modules[part].get_submodule(inner).register_forward_hook(_as_peft_does(own)))
+            self._hooks.append(self.modules[part].get_submodule(inner).register_forward_hook(_as_peft_does(own)))
         self._is_bound = True
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from omni_rollout.base.devices import to_device
-from omni_rollout.diffusion.batch_limit import BatchLimit, ranks_in_step
+from omni_rollout.diffusion.batch_limit import BatchLimit
 from omni_rollout.diffusion.exact import TrainersModel
 from omni_rollout.diffusion.fast_steps import FastSteps
 from omni_rollout.diffusion.passes import pack_passes
@@ -52,17 +52,19 @@ class ForwardPasses:
         def predict(rows: Sequence[_Row]) -> None:
             answers.update(zip([(row.run, row.branch) for row in rows], self._predict(rows), strict=True))
 
-        failures: list[tuple[_Row, str]] = []
-        for rows in pack_passes(usual, self.limit.tokens):
+        passes = [(self.limit, rows, rows[0].length) for rows in pack_passes(usual, self.limit.tokens)]
+        if self.exact is not None:
+            size = self.exact.rows
+            passes += [
+                (BatchLimit(size), x[at : at + size], 1) for x in exact.values() for at in range(0, len(x), size)
+            ]
+        for limit, rows, length in passes:
             if self._ranks > 1:
-                with ranks_in_step():
-                    predict(rows)
-            else:
-                failures += self.limit.run(predict, rows, rows[0].length, family.device)
-        for rows in exact.values():
-            failures += BatchLimit(self.exact.rows if self.exact else 1).run(predict, rows, 1, family.device)
-        for row, error in failures:
-            row.run.fail(error)
+                # The others are in its collectives, so a pass that fails cannot be tried again.
+                predict(rows)
+                continue
+            for row, error in limit.run(predict, rows, length, family.device):
+                row.run.fail(error)
         return answers
 
     def _predict(self, rows: Sequence[_Row]) -> Tensor:

@@ -3,20 +3,44 @@
 from typing import Any
 
 from vllm_omni.entrypoints.cli import serve
+from vllm_omni.platforms import current_omni_platform
 from vllm_omni.utils.tracking_parser import TrackingArgumentParser
 
-from omni_rollout.api.command_line import parse_command_line, refuse_changes, to_command_line
+from omni_rollout.api.command_line import FIELD, parse_command_line, refuse_changes, to_command_line
 from omni_rollout.api.config import ServerConfig
+from omni_rollout.base.devices import platform_setting
 from omni_rollout.base.errors import InputError
+from omni_rollout.diffusion.engine_options import MISLEADING
 from omni_rollout.diffusion.plugin import PIPELINE
 from omni_rollout.diffusion.refusals import FIXED, INEXACT, UNSERVED
 
+MAX_BATCH_TOKENS = 32_768
+"""The default size of a forward pass on one rank, unless the platform names its own."""
+READ_HERE = ("load_format", "enable_cpu_offload", "usp")
+
+
+def pass_tokens(config: ServerConfig, on_a_gpu: bool = False) -> int:
+    usual = (
+        MAX_BATCH_TOKENS if on_a_gpu else platform_setting(current_omni_platform, "max_batch_tokens", MAX_BATCH_TOKENS)
+    )
+    return config.options.max_batch_tokens or usual * config.parallelism.ulysses_degree
+
+
+def device_memory(config: ServerConfig) -> float | None:
+    """In bytes. None where the device's memory is the host's."""
+    if config.options.device_memory:
+        return config.options.device_memory * 2**30
+    has_own = platform_setting(current_omni_platform, "has_own_memory", True)
+    return current_omni_platform.get_device_total_memory() if has_own else None
+
 
 def engine_arguments(config: ServerConfig, folder: str, pipeline_arguments: dict[str, Any]) -> Any:
-    rollout = config.rollout
+    rollout, split = config.rollout, config.parallelism
     refuse_changes(INEXACT | UNSERVED, config.given, prefix="")
-    refuse_changes(FIXED, config.engine_overrides)
-    overrides = {key: value for key, value in config.engine_overrides.items() if key not in (*FIXED, "load_format")}
+    refuse_changes(
+        FIXED | MISLEADING | {"num_gpus": (split.ranks, "set tensor_model_parallel_size")}, config.engine_overrides
+    )
+    overrides = {key: value for key, value in config.engine_overrides.items() if key not in (*FIXED, *READ_HERE)}
     backend = _attention_backend(config)
     attention = backend and "diffusion_attention_backend" not in overrides
     options = {
@@ -28,7 +52,8 @@ def engine_arguments(config: ServerConfig, folder: str, pipeline_arguments: dict
         "dtype": rollout.dtype,
         "enforce_eager": rollout.enforce_eager,
         "max_num_seqs": rollout.max_num_seqs,
-        "tensor_parallel_size": rollout.tensor_model_parallel_size,
+        "tensor_parallel_size": split.tensor_ranks,
+        "ulysses_degree": split.ulysses_degree,
         "enable_sleep_mode": rollout.enable_sleep_mode,
         "gpu_memory_utilization": rollout.gpu_memory_utilization,
         "seed": rollout.seed,
@@ -44,9 +69,11 @@ def engine_arguments(config: ServerConfig, folder: str, pipeline_arguments: dict
     # `vllm serve` does the same with its positional argument.
     arguments.model = folder
     refuse_changes(INEXACT, vars(arguments))
-    if config.options.exact_batch and (ranks := arguments.tensor_parallel_size or 1) > 1:
-        message = f"cannot be {ranks} with exact_batch, since sharded layers sum in another order; use more replicas"
-        raise InputError(message, "tensor_model_parallel_size")
+    if config.options.exact_batch and split.tensor_ranks > 1:
+        message = f"cannot be {split.tensor_ranks} with exact_batch, since sharded layers sum in another order"
+        raise InputError(f"{message}; use ulysses_degree, or more replicas", "tensor_model_parallel_size")
+    if split.ulysses_degree > 1 and arguments.diffusion_compile_granularity == "full":
+        raise InputError("cannot be full with ulysses_degree; unset it", f"{FIELD}.diffusion_compile_granularity")
     return arguments
 
 

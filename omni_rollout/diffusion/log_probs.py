@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from omni_rollout.api.outputs import SAMPLE_FIELDS, DiffusionOutput, transitions_of
 from omni_rollout.base.errors import InputError
-from omni_rollout.diffusion.trainer_pass import guide_rows, predict_as_trainer
+from omni_rollout.diffusion.trainer_pass import filled, guide_rows, predict_as_trainer
 from omni_rollout.pipelines.family import Batch, Conditioning, Family, Prompt
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.sampling.plan import Schedule
@@ -46,9 +46,11 @@ def compute_log_probs(
         if part not in modules:
             raise InputError(f"this step was taken by {part}: pass a dict of both transformers", "transformer")
         rows = [row for row, own in enumerate(parts) if own == part]
-        inputs = family, modules[part], before[rows], timesteps[rows].to(family.device)
-        velocities = _guided(*inputs, [fields[row] for row in rows], settings[0]).float()
-        for row, velocity in zip(rows, velocities, strict=True):
+        # As in the engine, each transformer's pass has the whole micro-batch's shape.
+        in_pass = filled(rows, len(outputs))
+        inputs = family, modules[part], before[in_pass], timesteps[in_pass].to(family.device)
+        velocities = _guided(*inputs, [fields[row] for row in in_pass], settings[0]).float()
+        for row, velocity in zip(rows, velocities, strict=False):
             log_probs[row] = transitions[row].log_prob(after[row], transitions[row].mean(before[row], velocity))
     return torch.stack([log_probs[row] for row in range(len(outputs))])
 

@@ -1,6 +1,7 @@
 """The log-prob pipeline: the denoiser on vllm-omni's step protocol."""
 
 import contextlib
+import copy
 import inspect
 import pkgutil
 from collections.abc import Iterable, Sequence
@@ -10,12 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm_omni.diffusion.data import DiffusionOutput
+from vllm_omni.diffusion.distributed.parallel_state import get_sp_group, get_world_group
 from vllm_omni.platforms import current_omni_platform
 
 from omni_rollout.api.command_line import refuse_changes
 from omni_rollout.api.config import Options
+from omni_rollout.diffusion.batch_limit import BatchLimit
 from omni_rollout.diffusion.compiling import CompiledBlocks
 from omni_rollout.diffusion.denoiser import Denoiser
+from omni_rollout.diffusion.engine_options import MISLEADING, SET_BY_THE_LAUNCH
 from omni_rollout.diffusion.exact import TrainersModel
 from omni_rollout.diffusion.fast_steps import Arithmetic, FastSteps
 from omni_rollout.diffusion.patches import (
@@ -23,9 +27,12 @@ from omni_rollout.diffusion.patches import (
     keep_caches_in_instances,
     keep_sums_across_ranks,
 )
-from omni_rollout.diffusion.refusals import INEXACT
+from omni_rollout.diffusion.ranks import Ranks
+from omni_rollout.diffusion.refusals import INEXACT, sequence_split_of
 from omni_rollout.diffusion.run import Run
 from omni_rollout.diffusion.transformer_policy import TransformerPolicy
+from omni_rollout.diffusion.ulysses import Ulysses
+from omni_rollout.diffusion.visiting import VisitingEncoders
 from omni_rollout.diffusion.warm_up import WARM_UP, WarmUp
 from omni_rollout.diffusion.workshop import Workshop
 from omni_rollout.pipelines.family import Family
@@ -41,19 +48,34 @@ class LogProbPipeline(nn.Module):
         super().__init__()
         self.od_config, given = od_config, od_config.custom_pipeline_args
         # A deploy config or a stage override can set what the command line did not.
-        refuse_changes(INEXACT, vars(od_config) | vars(od_config.parallel_config))
+        refuse_changes(INEXACT | MISLEADING | SET_BY_THE_LAUNCH, vars(od_config) | vars(od_config.parallel_config))
         self.options = Options(**given["options"])
         self.family = family = open_family(od_config.model, given["architecture"])
-        family.in_engine = True
-        family.load(
-            od_config.dtype, current_omni_platform.get_torch_device(), partial(make_transformer, family, od_config)
-        )
-        for name, part in family.parts.items():
-            self.add_module(name, part)
-        self.policy = TransformerPolicy(family, ["transformer"] if given["weights_arrive_by_sync"] else [])
+        self._ranks = ranks = Ranks(current_omni_platform.get_torch_device(), get_world_group())
+        family.in_engine, visits = True, self.options.encoders in ("host", "layers")
+        family.encoders_home = torch.device("meta") if ranks.own else torch.device("cpu") if visits else None
+        family.load(od_config.dtype, ranks.device, partial(make_transformer, family, od_config))
+        # Upstream moves a pipeline's own modules to the device.
+        away = family.encoders if family.encoders_home else {}
+        for name in (name for name in family.parts if name not in away):
+            self.add_module(name, family.parts[name])
+        visiting = VisitingEncoders(away.values(), ranks.device, self.options.encoders == "layers") if visits else None
+        awaited = ["transformer"] if given["weights_arrive_by_sync"] else []
+        self.policy = TransformerPolicy(family, awaited, od_config.parallel_config.tensor_parallel_size > 1)
         exact = TrainersModel(family, self.policy, rows) if (rows := self.options.exact_batch) else None
-        self.denoiser = Denoiser(family, self.options, given["max_batch_tokens"], od_config.num_gpus, exact)
-        self.workshop = Workshop(self.denoiser, self.policy.block_fingerprint, od_config.num_gpus)
+        if (degree := od_config.parallel_config.ulysses_degree) > 1:
+            for part, transformer in family.transformers.items():
+                Ulysses(sequence_split_of(family), get_sp_group().ulysses_group).split_engines(transformer)
+                if exact is not None:
+                    plan = sequence_split_of(exact.family)
+                    Ulysses(plan, get_sp_group().ulysses_group).split_trainers(exact.modules[part])
+        self._make_denoiser = partial(
+            Denoiser, family, self.options, given["max_batch_tokens"], ranks, visiting=visiting, ulysses_degree=degree
+        )
+        self.denoiser = self._make_denoiser(exact)
+        if od_config.vae_use_slicing:
+            self.denoiser.decoder.limit = BatchLimit(1)
+        self.workshop = Workshop(self.denoiser, self.policy.fingerprint)
         self._compiled: CompiledBlocks | None = None
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -73,11 +95,10 @@ class LogProbPipeline(nn.Module):
         """Compile the blocks, and every graph of them that a rollout needs. Returns the first error."""
         self._compiled = CompiledBlocks(self.family.transformers.values(), self.od_config)
         # A loop of its own keeps these samples out of the counters and the caches.
-        tokens = self.od_config.custom_pipeline_args["max_batch_tokens"]
-        denoiser = Denoiser(self.family, self.options, tokens, self.od_config.num_gpus, fast=self.denoiser.passes.fast)
+        denoiser = self._make_denoiser(fast=self.denoiser.passes.fast)
         for jobs in plan.steps:
             runs = [denoiser.begin(job) for job in jobs]
-            with self._compiled.running():
+            with self._ranks.in_step(), self._compiled.running():
                 denoiser.step(runs)
             if error := next((run.error for run in runs if run.error), None):
                 return error
@@ -92,7 +113,8 @@ class LogProbPipeline(nn.Module):
         if isinstance(cargo := state.sampling.extra_args.pop("cargo"), WarmUp):
             state.extra["warm_up"] = cargo
         else:
-            self.workshop.take(cargo)
+            with self._ranks.in_step():
+                self.workshop.take(cargo)
         return state
 
     def denoise_step(self, input_batch: Any, *, states: Sequence[Any], **_: Any) -> None:
@@ -101,7 +123,7 @@ class LogProbPipeline(nn.Module):
             states[0].extra["results"] = {WARM_UP: {"error": self.warm_up(plan)}}
             return
         late_for = partial(_sizes, list(self.workshop.runs.values()))
-        with self._compiled.running(late_for) if self._compiled else contextlib.nullcontext():
+        with self._ranks.in_step(), self._compiled.running(late_for) if self._compiled else contextlib.nullcontext():
             self.workshop.step()
         for state, results in zip(states, self.workshop.send_off(len(states)), strict=False):
             state.extra["results"] = results
@@ -119,8 +141,15 @@ class LogProbPipeline(nn.Module):
 def make_transformer(family: Family, od_config: Any, part: str) -> nn.Module:
     kind = pkgutil.resolve_name(family.engine_transformer)
     config = family.checkpoint.config(part)
-    offered = config | {"od_config": od_config, "diffusers_config": config}
+    # The tokens are split by `Ulysses`, so upstream's modules must not expect to do it themselves.
+    unsplit = copy.copy(od_config)
+    unsplit.parallel_config = parallel = copy.copy(od_config.parallel_config)
+    parallel.ulysses_degree = parallel.sequence_parallel_size = 1
+    offered = config | {"od_config": unsplit, "diffusers_config": config}
     transformer = kind(**{name: offered[name] for name in inspect.signature(kind).parameters if name in offered})
+    for module in transformer.modules():
+        if hasattr(module, "parallel_config"):
+            module.parallel_config = parallel
     keep_caches_in_instances(transformer)
     keep_sums_across_ranks(transformer)
     attend_with_masks_in_one_graph(transformer)

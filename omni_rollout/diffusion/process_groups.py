@@ -5,7 +5,6 @@ vllm-omni takes the default process group even for one rank, and needs it only t
 
 import contextlib
 import itertools
-import os
 from collections.abc import Iterator
 from types import SimpleNamespace
 
@@ -15,7 +14,7 @@ from torch.distributed import distributed_c10d as c10d
 from omni_rollout.base.environment import changed_environment
 
 RENDEZVOUS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-"""The worker sets these for itself."""
+"""The worker sets these for itself. It would prefer a job script's port, which all replicas on a node inherit."""
 TABLES = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "tags_to_pg", "pg_to_tag", "pg_coalesce_state")
 # Groups are named by their count, in one registry for the whole process.
 _first_names = itertools.count(1_000_000, 1000)
@@ -31,7 +30,7 @@ class PrivateProcessGroups:
         """Meanwhile the process sees only these groups. `backend` starts a default one of one rank, with no port."""
         theirs, c10d._world = c10d._world, self._world  # type: ignore[assignment]
         try:
-            with changed_environment({name: os.environ.get(name) for name in RENDEZVOUS}):
+            with changed_environment(dict.fromkeys(RENDEZVOUS)):
                 if backend is not None:
                     torch.distributed.init_process_group(
                         backend, store=torch.distributed.HashStore(), world_size=1, rank=0

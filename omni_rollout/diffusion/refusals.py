@@ -1,13 +1,19 @@
 """Settings that a diffusion replica refuses by name, where passing over them would mislead."""
 
-_SPLITS_SEQUENCES = 1, "sequence parallelism does not replay; use tensor_model_parallel_size, or more replicas"
+from omni_rollout.api.config import ServerConfig
+from omni_rollout.base.errors import InputError
+from omni_rollout.pipelines.family import Family
+from omni_rollout.pipelines.sequence_split import SequenceSplit
+
+_SPLITS_SEQUENCES = 1, "it does not replay with padded prompts or any count of tokens; use ulysses_degree"
 _QUANTIZES = None, "a trainer could not replay quantized layers, and an update cannot load into them; unset it"
 INEXACT = {
-    **dict.fromkeys(("ulysses_degree", "ring_degree", "allgather_degree", "sequence_parallel_size"), _SPLITS_SEQUENCES),
+    **dict.fromkeys(("ring_degree", "allgather_degree"), _SPLITS_SEQUENCES),
     **dict.fromkeys(("quantization", "quantization_config", "diffusion_quantization_config"), _QUANTIZES),
 }
 # verl's rollout keys that ask for what a diffusion replica cannot do, each with the value that asks for nothing.
 UNSERVED = {
+    "sequence_parallel_size": (1, "use ulysses_degree"),
     "expert_parallel_size": (1, "no family has experts; set it to 1"),
     "enable_rollout_routing_replay": (False, "no family has experts; set it to false"),
     "llm_calculate_log_probs": (False, "no family writes tokens; set it to false"),
@@ -28,3 +34,18 @@ FIXED = {
     "custom_pipeline_args": (None, "add a model family instead"),
     "model_class_name": (None, "set model_config.architecture"),
 }
+
+
+def sequence_split_of(family: Family) -> SequenceSplit:
+    if (plan := family.sequence_split()) is None:
+        message = f"{family.checkpoint.architecture} has no sequence parallelism; use more replicas"
+        raise InputError(message, "ulysses_degree")
+    return plan
+
+
+def check_family(family: Family, config: ServerConfig) -> None:
+    for part in filter(family.checkpoint.has, family.transformer_parts):
+        if family.checkpoint.config(part).get("quantization_config"):
+            raise InputError("is quantized, so no update could load into it; use the full-precision one", "model")
+    if config.parallelism.ulysses_degree > 1:
+        sequence_split_of(family)

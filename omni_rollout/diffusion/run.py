@@ -1,6 +1,7 @@
 """A job on a worker."""
 
-from collections.abc import Hashable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -36,6 +37,11 @@ class Run:
         return self.error is None and not self.sample.finished
 
     @property
+    def awaits_pixels(self) -> bool:
+        wants_pixels = self.job.settings.output_type != "latent"
+        return wants_pixels and self.error is None and self.sample.finished and self.pixels is None
+
+    @property
     def branches(self) -> int:
         """The rows of its next step: two with guidance."""
         return len(self.prompt_keys) if self.sample.step.may_guide else 1
@@ -59,3 +65,10 @@ class Run:
     @property
     def shares_step(self) -> bool:
         return self.sample.position < self.job.plan.shared_steps and self.job.resume is None
+
+
+def grouped(runs: Iterable[Run], kind: Callable[[Run], Hashable]) -> Iterable[list[Run]]:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[kind(run)].append(run)
+    return groups.values()

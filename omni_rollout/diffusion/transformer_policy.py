@@ -29,10 +29,12 @@ TENSORS_IN_A_LOAD = 32
 
 
 class TransformerPolicy(Policy):
-    def __init__(self, family: Family, awaited: Sequence[str] = ()) -> None:
+    def __init__(self, family: Family, awaited: Sequence[str] = (), is_sharded: bool = False) -> None:
         """`awaited` lists the transformers that start with no weights."""
         self.transformers: dict[str, nn.Module] = family.transformers
         self._checkpoint = family.checkpoint
+        # The loader of someone else's family may rearrange a tensor.
+        self.reads_back = not is_sharded and type(family).__module__.startswith("omni_rollout.")
         self.architecture, self.components = family.checkpoint.architecture, list(self.transformers)
         layout: dict[str, Tensor] = {}
         self._required: set[str] = set()
@@ -71,7 +73,7 @@ class TransformerPolicy(Policy):
         """The transformers that are not awaited."""
         names = {name for name in self.layout if self.split(name)[0] not in self._awaited}
         self.load_stored(names)
-        if missing := names & self.untrusted:
+        if missing := names & self.loaded.untrusted:
             raise WeightSyncError(f"the checkpoint lacks {len(missing)} tensors, such as {min(missing)}")
 
     def write(self, tensors: Mapping[str, Tensor]) -> None:
@@ -107,11 +109,12 @@ class TransformerPolicy(Policy):
                 return held.view(shape)
         return None
 
-    def block_fingerprint(self) -> str:
+    def fingerprint(self) -> str:
         """What each output carries."""
-        if self._described[0] != self.changes:
-            checksums = {name: value for name, value in self._checksums.items() if name in self._required}
-            self._described = self.changes, str(Fingerprint.of(self.dtype, checksums, self._term_checksums))
+        if self._described[0] != (loaded := self.loaded).changes:
+            checksums = {name: held.checksum for name, held in loaded.base.items() if name in self._required}
+            terms = (each.checksums for each in loaded.adapter)
+            self._described = loaded.changes, str(Fingerprint.of(self.dtype, checksums, terms))
         return self._described[1]
 
     def parameters(self) -> Iterator[Tensor]:

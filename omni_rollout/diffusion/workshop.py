@@ -8,13 +8,16 @@ import torch
 
 from omni_rollout.diffusion.couriers import KEPT, Delivery, Results
 from omni_rollout.diffusion.denoiser import Denoiser
+from omni_rollout.diffusion.job import DiffusionJob
 from omni_rollout.diffusion.results import checked, collect
 from omni_rollout.diffusion.run import Run
 
+NOT_SENT = "only the first rank's results leave the engine"
+
 
 class Workshop:
-    def __init__(self, denoiser: Denoiser, fingerprint: Callable[[], str], ranks: int) -> None:
-        self._denoiser, self._fingerprint, self._ranks = denoiser, fingerprint, ranks
+    def __init__(self, denoiser: Denoiser, fingerprint: Callable[[], str]) -> None:
+        self._denoiser, self._fingerprint, self._ranks = denoiser, fingerprint, denoiser.ranks
         self.runs: dict[str, Run] = {}
         """In the order of their arrival."""
         self.interrupted: set[str] = set()
@@ -27,24 +30,26 @@ class Workshop:
         for job in delivery.jobs:
             if job.key in self.interrupted:
                 self._ready[job.key] = {}
-                continue
-            with self._denoiser.isolating(partial(_fail, self._ready, job.key)):
-                self.runs[job.key] = self._denoiser.begin(job)
+            elif errors := self._ranks.attempt(partial(self._begin, job)):
+                self.runs.pop(job.key, None)
+                self._ready[job.key] = {"error": errors[0]}
 
     def step(self) -> None:
         """Results cross to the host beside the next step, if there is one, and are waited for after it has begun."""
-        self._denoiser.step([run for key, run in self.runs.items() if key not in self.interrupted])
+        stopped = self.interrupted & self.runs.keys()
+        runs = [run for key, run in self.runs.items() if key not in stopped or run.awaits_pixels]
+        self._denoiser.step(runs, may_wait=not stopped)
         earlier, self._crossing = self._crossing, None
         if earlier is not None:
             self._hand_over(*earlier)
         ended: Results = {}
-        for key in [key for key, run in self.runs.items() if not run.is_going or key in self.interrupted]:
-            with self._denoiser.isolating(partial(_fail, ended, key)):
-                ended[key] = collect(self.runs.pop(key), self._denoiser.family)
+        for key in [key for key, run in self.runs.items() if key in stopped or not (run.is_going or run.awaits_pixels)]:
+            if errors := self._ranks.attempt(partial(self._collect, key, ended)):
+                ended[key] = {"error": errors[0]}
         if ended:
             (arrival := torch.get_device_module(self._denoiser.family.device).Event()).record()
             # Ranks must agree on when a courier leaves.
-            if not self.runs or (self._ranks == 1 and arrival.query()):
+            if not self.runs or (self._ranks.count == 1 and arrival.query()):
                 self._hand_over(arrival, ended)
             else:
                 self._crossing = arrival, ended
@@ -58,10 +63,13 @@ class Workshop:
         ready, self._ready = self._ready, {}
         return [ready, *({} for _ in range(leaving - 1))]
 
+    def _begin(self, job: DiffusionJob) -> None:
+        self.runs[job.key] = self._denoiser.begin(job)
+
+    def _collect(self, key: str, ended: Results) -> None:
+        run = self.runs.pop(key)
+        ended[key] = collect(run, self._denoiser.family) if self._ranks.own == 0 else {"error": NOT_SENT}
+
     def _hand_over(self, arrival: Any, results: Results) -> None:
         arrival.synchronize()
         self._ready |= {key: checked(result, self._fingerprint()) for key, result in results.items()}
-
-
-def _fail(results: Results, key: str, error: str) -> None:
-    results[key] = {"error": error}

@@ -28,7 +28,7 @@ ROLLOUT_KEYS = (
     *("enable_sleep_mode", "free_cache_engine", "gpu_memory_utilization", "pipeline", "algo", "engine_kwargs"),
     *("temperature", "top_p", "top_k", "repetition_penalty", "ignore_eos", "prompt_length", "response_length"),
     *("max_model_len", "max_num_batched_tokens", "enable_prefix_caching", "enable_chunked_prefill"),
-    *("calculate_log_probs", "logprobs_mode"),
+    *("calculate_log_probs", "logprobs_mode", "ulysses_degree"),
 )
 MODEL_KEYS = (
     *("path", "local_path", "architecture", "algorithm", "trust_remote_code"),

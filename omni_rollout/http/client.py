@@ -18,6 +18,7 @@ from omni_rollout.pool.options import SamplerOptions
 from omni_rollout.pool.request import RequestDefaults
 from omni_rollout.pool.retries import retrying
 from omni_rollout.pool.sampler import Sampler
+from omni_rollout.routes.guard import KEY_VARIABLE
 from omni_rollout.weights.lora_config import plain_lora_config
 from omni_rollout.weights.manifest import HeldWeights
 from omni_rollout.weights.report import SyncReport
@@ -25,8 +26,6 @@ from omni_rollout.weights.sending import on_this_loop
 from omni_rollout.weights.sources import open_source
 
 logger = logging.getLogger(__name__)
-
-KEY_VARIABLE = "OMNI_ROLLOUT_API_KEY"
 
 
 class ClientOptions(SamplerOptions):

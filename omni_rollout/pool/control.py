@@ -102,31 +102,19 @@ class Controller:
             fleet.enter(fleet.life.end_update())
 
     async def _commit_or_undo(self, update: Update, version: int) -> SyncReport | None:
-        fleet, answers = self._fleet, await self._deliver(update, version)
+        fleet = self._fleet
+        answers = await deliver(update, list(fleet.ready.values()), version, fleet.options.transport)
         if reports := {replica: answer for replica, answer in answers.items() if isinstance(answer, dict)}:
             _retire_failed(answers, "a weight update")
             fleet.weights.record(update, report := _agreed(reports))
             fleet.enter(fleet.life.commit(version, report["missing"]))
             fleet.metrics.count("weight_updates")
             return report
-        if refusals := [error for error in answers.values() if isinstance(error, WeightSyncError | InputError)]:
+        if errors := [error for error in answers.values() if isinstance(error, WeightSyncError | InputError)]:
             await on_each(fleet.ready.values(), fleet.mend)
-            raise refusals[0]
+            raise errors[0]
         _retire_failed(answers, "a weight update")
         return None
-
-    async def _deliver(self, update: Update, version: int) -> dict[Replica, Any]:
-        """A replica that is lost can cut the others' broadcast short, so they get it again."""
-        answers: dict[Replica, Any] = {}
-        waiting = list(self._fleet.ready.values())
-        for _ in range(self._fleet.options.max_attempts):
-            answers |= await deliver(update, waiting, version, self._fleet.options.transport)
-            failed = [replica for replica in waiting if isinstance(answers[replica], RolloutError)]
-            survivors = [replica for replica in failed if await replica.is_alive()]
-            if len(survivors) in (0, len(waiting)):
-                break
-            waiting = survivors
-        return answers
 
     async def _tell(self, method: str, *args: Any) -> None:
         _retire_failed(await on_each(self._fleet.ready.values(), lambda replica: replica.ask(method, *args)), method)

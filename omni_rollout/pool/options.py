@@ -32,7 +32,7 @@ class PoolOptions(SamplerOptions):
     placement_timeout: PositiveFloat = 300
     cpus_per_replica: NonNegativeFloat = 1
     gpus_per_replica: NonNegativeFloat | None = None
-    transport: Literal["auto", "broadcast"] = "auto"
+    transport: Literal["auto", "broadcast", "gloo"] = "auto"
     weight_store_dir: Annotated[str, BeforeValidator(str)] = "/var/tmp"
     api_key: str | None = None
     server_class: type | None = None

@@ -28,7 +28,7 @@ class RayCluster:
     def __init__(self, config: ServerConfig, replicas: int, address: str | None, options: PoolOptions) -> None:
         self._config, self._address, self._options = config, address, options
         self._replicas = replicas + options.backfill
-        self._ranks = config.engine_overrides.get("tensor_parallel_size") or config.rollout.tensor_model_parallel_size
+        self._ranks = config.parallelism.ranks
         self._is_ours = False
         self._actor_class = ray.remote(options.server_class or RolloutServer)
         self.launch_timeout = config.options.launch_timeout

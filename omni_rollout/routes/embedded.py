@@ -39,7 +39,7 @@ class WebServer:
         self._running: tuple[uvicorn.Server, asyncio.Task] | None = None
 
     async def start(self, app: Any) -> None:
-        listener = socket.create_server((self.host, 0))
+        self._app, listener = app, socket.create_server((self.host, 0))
         app = Guard(app, self.api_key, MAX_BODY_BYTES) if self.api_key else app
         config = uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=2)
         server = _EmbeddedServer(config)
@@ -50,6 +50,11 @@ class WebServer:
                 raise EngineError(f"the HTTP app did not start: {task.exception()!r}")
             await asyncio.sleep(0.01)
         self.port = listener.getsockname()[1]
+
+    async def move_to(self, host: str) -> None:
+        await self.stop()
+        self.host = host
+        await self.start(self._app)
 
     async def stop(self) -> None:
         if self._running is not None:

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from omni_rollout.base.errors import RolloutError
 from omni_rollout.routes.faults import BodyTimeout, Forbidden, TooLarge, Unauthorized, error_response
 
+KEY_VARIABLE = "OMNI_ROLLOUT_API_KEY"
 OPEN_PATH = "/health"
 BODY_STALL_SECONDS = 30
 

@@ -46,7 +46,7 @@ class Trial:
 
     def launch(self, **changes: Any) -> None:
         self.stop()
-        gpus = self.config.rollout.tensor_model_parallel_size if ray.cluster_resources().get("GPU") else 0
+        gpus = self.config.parallelism.ranks if ray.cluster_resources().get("GPU") else 0
         if gpus > (found := ray.cluster_resources().get("GPU", 0)):
             raise RolloutError(f"is {gpus}, and there are {found:.0f} GPU(s)", "tensor_model_parallel_size")
         actor = ray.remote(RolloutServer).options(num_cpus=0, num_gpus=gpus, max_concurrency=MAX_CONCURRENCY)

@@ -78,6 +78,11 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
                 self._web.api_key = api_key
                 await self._web.start(with_metrics(app, self._supervisor))
 
+    async def serve_routes(self, host: str) -> tuple[str, int | None]:
+        """Move the HTTP routes from loopback to `host`. They keep the key that `launch_server` was given."""
+        await self._web.move_to(host)
+        return self._web.host, self._web.port
+
     async def serve_metrics(self, host: str) -> tuple[str, int | None]:
         """Serve `/metrics`, and nothing else, on an address that other machines reach."""
         if self._scraped is None:

@@ -5,18 +5,11 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.api.engine import Engine, Job, Ticket
-from omni_rollout.base.errors import (
-    EngineError,
-    InputError,
-    RolloutError,
-    UnavailableError,
-    UpdateRefused,
-    WeightSyncError,
-)
+from omni_rollout.base.errors import EngineError, InputError, RolloutError, UnavailableError, WeightSyncError
 from omni_rollout.server.figures import Figures
 from omni_rollout.server.gate import Call, Gate
 from omni_rollout.server.janitor import Janitor
@@ -31,6 +24,14 @@ T = TypeVar("T")
 REPORT_SECONDS = 10
 CHECK_SECONDS = 0.25
 PREPARED_AT_ONCE = 4
+
+
+class PendingUpdate(Protocol):
+    async def check(self) -> None:
+        """Called now and then while running requests finish. It raises if the update is not worth the wait."""
+
+    async def transfer(self) -> list[Any]:
+        """Each worker's report."""
 
 
 def make_engine(config: ServerConfig) -> Engine:
@@ -197,34 +198,23 @@ class Supervisor:
             self.gate.enter(self.life.wake(tags))
 
     @_in_turn
-    async def update(
-        self,
-        apply: Callable[[], Awaitable[list[Any]]],
-        version: Any,
-        check: Callable[[], Awaitable[None]] | None = None,
-    ) -> SyncReport:
-        """Change the weights while nothing runs. `apply` returns each worker's report.
-
-        `check` is called now and then while running requests finish, and raises if the update is not worth the wait.
-        """
+    async def update(self, update: PendingUpdate, version: Any) -> SyncReport:
+        """Change the weights while nothing runs."""
         version, asleep, fault = read_version(version), self.life.asleep, self.life.weights_fault
         self.gate.enter(self.life.begin_update())
         drained = asyncio.create_task(self.gate.drained())
         try:
             await self._wake(asleep - self.life.asleep)
             while not (await asyncio.wait([drained], timeout=CHECK_SECONDS))[0]:
-                if check is not None:
-                    await check()
+                await update.check()
             await self._end_phase()
             started = time.monotonic()
             self.gate.enter(self.life.distrust_weights("an update was cut short"))
-            report = combine_reports(await apply(), self.life.next_version(version))
-            await self.drop_caches()
-            self.gate.enter(self.life.commit(report["policy_version"], report["missing"]))
-            self.figures.count_update(report, time.monotonic() - started)
+            report = combine_reports(await update.transfer(), self.life.next_version(version))
+            await self._commit(report, started)
             return report
         except WeightSyncError as error:
-            fault = fault if isinstance(error, UpdateRefused) else f"the last one failed: {error}"
+            fault = fault if error.changed_nothing else f"the last one failed: {error}"
             self.gate.enter(self.life.distrust_weights(fault))
             await self.watchdog.probe()
             raise
@@ -235,6 +225,11 @@ class Supervisor:
     @_in_turn
     async def describe_weights(self) -> HeldWeights:
         return HeldWeights(**(await self.rpc("describe_weights"))[0])
+
+    async def _commit(self, report: SyncReport, started: float) -> None:
+        await self.drop_caches()
+        self.gate.enter(self.life.commit(report["policy_version"], report["missing"]))
+        self.figures.count_update(report, time.monotonic() - started)
 
     async def _end_phase(self, *purposes: str) -> None:
         if self.figures.phases:

@@ -3,21 +3,20 @@
 import asyncio
 import threading
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any
 
 from omni_rollout.base.errors import RolloutError, UnavailableError, UpdateRefused
 from omni_rollout.server.supervisor import Supervisor
-from omni_rollout.weights.address import SyncLink, is_listening, machine_id, remove_dead_sockets
+from omni_rollout.server.updates import AdapterRemoval, OfferedUpdate, VerlUpdate
+from omni_rollout.weights.address import SyncLink, machine_id, remove_dead_sockets
 from omni_rollout.weights.lora_config import plain_lora_config
 from omni_rollout.weights.manifest import HeldWeights
-from omni_rollout.weights.report import SyncReport, combine_reports
+from omni_rollout.weights.report import SyncReport
 from omni_rollout.weights.sending import on_this_loop, send_update
 from omni_rollout.weights.sources import open_source
 from omni_rollout.weights.transports import Offer
-from omni_rollout.weights.transports.bucket_protocol import SENDER_GONE, release_sender
-
-# An update has many messages, each of which has `sync_timeout` to arrive.
-UPDATE_DEADLINE_IN_TIMEOUTS = 3
+from omni_rollout.weights.transports.bucket_protocol import release_sender
 
 
 class WeightSyncing:
@@ -34,7 +33,7 @@ class WeightSyncing:
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        """Each worker's result, or a weight update's report. A failure on any worker raises."""
+        """Call a method of every worker. Gives each one's result, or a weight update's report. Any failure raises."""
         kwargs = dict(kwargs or {})
         if method == "set_pending_lora_peft_config":
             args, kwargs = [plain_lora_config(*args, **kwargs)], {}
@@ -58,13 +57,16 @@ class WeightSyncing:
         """Load a state dict, a module, an adapter, or a safetensors file or folder on the server's machine."""
         link, start = await self.get_sync_link(), on_this_loop()
 
+        def describe() -> HeldWeights:
+            return start(self.describe_weights()).result()
+
+        def make_offer(_: int, offer: Offer) -> Future:
+            return start(self.receive_update(offer, version))
+
         def send() -> SyncReport:
-            with open_source(
-                weights, peft_config, component, lambda: start(self.describe_weights()).result()
-            ) as source:
-                return send_update(source, [link], lambda _, offer: start(self.receive_update(offer, version)))[
-                    0
-                ].result()
+            with open_source(weights, peft_config, component, describe) as source:
+                [call] = send_update(source, [link], make_offer)
+                return call.result()
 
         # Senders that waited for their turn in threads could take every thread there is.
         async with self._sending:
@@ -72,7 +74,7 @@ class WeightSyncing:
 
     async def remove_lora(self, version: int | None = None) -> SyncReport:
         """Go back to the base weights. This counts as an update."""
-        return await self._supervisor.update(lambda: self._supervisor.rpc("remove_adapter"), version)
+        return await self._supervisor.update(AdapterRemoval(self._supervisor), version)
 
     async def get_sync_link(self, update_id: str | None = None) -> SyncLink:
         """Where a sender on this machine meets the workers."""
@@ -81,7 +83,7 @@ class WeightSyncing:
         return SyncLink(self._job_id, self._replica_rank, update_id, engine.ranks, timeout, machine_id())
 
     async def describe_weights(self) -> HeldWeights:
-        """For our own senders, as `receive_update` is."""
+        """What the engine holds, for our own senders."""
         return await self._supervisor.describe_weights()
 
     async def set_restoring(self, restoring: bool) -> None:
@@ -89,23 +91,13 @@ class WeightSyncing:
         self._supervisor.gate.enter(self._supervisor.life.restore(restoring))
 
     async def receive_update(self, offer: Offer, version: int | None = None) -> SyncReport:
-        link, offered, is_checked = await self.get_sync_link(offer.update_id), offer.model_dump(mode="json"), False
-
-        async def check() -> None:
-            nonlocal is_checked
-            if not await asyncio.to_thread(is_listening, offer.rendezvous or link.path(0)):
-                raise UpdateRefused(SENDER_GONE)
-            if not is_checked:
-                is_checked, reports = True, await self._supervisor.rpc("receive_offer", offered, None)
-                if any("error" in report for report in reports):
-                    combine_reports(reports, 0)
-
+        """Take the update that one of our own senders offers."""
+        update = OfferedUpdate(self._supervisor, await self.get_sync_link(offer.update_id), offer)
         try:
-            return await self._supervisor.update(
-                lambda: self._receive("receive_offer", offered, vars(link)), version, check
-            )
+            with update.keeping_the_sender_waiting():
+                return await self._supervisor.update(update, version)
         finally:
-            await asyncio.to_thread(remove_dead_sockets, link)
+            await asyncio.to_thread(remove_dead_sockets, update.link)
 
     async def _receive_from_verl(
         self,
@@ -115,36 +107,22 @@ class WeightSyncing:
         zmq_update_id: str | None = None,
         *,
         version: int | None = None,
+        **unknown: Any,
     ) -> SyncReport:
-        """verl's sender makes this call first and listens afterwards, so only one that was seen can have gone."""
+        """The handshake, not `use_shm`, says how the tensors come."""
         self._stop_rescue.set()
-        was_seen = was_received = False
-
-        async def check() -> None:
-            nonlocal was_seen
-            if not (is_there := is_listening(link.path(0))) and was_seen:
-                raise UpdateRefused(SENDER_GONE)
-            was_seen = is_there
-
-        async def apply() -> list[Any]:
-            nonlocal was_received
-            arguments = plain_lora_config(peft_config), base_sync_done, use_shm, zmq_update_id, vars(link), was_seen
-            reports, was_received = await self._receive("update_weights_from_ipc", *arguments), True
-            return reports
-
+        update = None
         try:
-            link = await self.get_sync_link(zmq_update_id)
-            plain_lora_config(peft_config)
-            return await self._supervisor.update(apply, version, check)
+            if asked := [name for name, value in unknown.items() if value not in (None, False)]:
+                message = "is not known here, and may change what the tensors mean. Send whole tensors"
+                raise UpdateRefused(message, asked[0])
+            link, lora = await self.get_sync_link(zmq_update_id), plain_lora_config(peft_config)
+            update = VerlUpdate(self._supervisor, link, lora if peft_config and base_sync_done else None)
+            return await self._supervisor.update(update, version)
         except RolloutError:
-            if not was_received:
+            if update is None or not update.was_received:
                 self._rescue(zmq_update_id)
             raise
-
-    async def _receive(self, method: str, *arguments: Any) -> list[Any]:
-        engine = self._supervisor.engine
-        deadline = UPDATE_DEADLINE_IN_TIMEOUTS * engine.config.options.sync_timeout
-        return await self._supervisor.ask("a weight update", engine.rpc(method, *arguments), deadline)
 
     def _rescue(self, update_id: str | None) -> None:
         """verl's sender has no timeout, and sees this call's error only after its last bucket is acknowledged."""

@@ -4,7 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.tiny.build import build_tiny_model
+from omni_rollout.tiny.published_frozen import FROZEN, enlarged
 
 QWEN = {
     **{"num_layers": 60, "num_attention_heads": 24, "attention_head_dim": 128, "joint_attention_dim": 3584},
@@ -86,20 +88,17 @@ PUBLISHED: dict[str, tuple[str, dict[str, Any], float]] = {
     "dg845/LTX-2.3-Diffusers": ("ltx2", LTX_2_3, 19.0),
     "MiniMaxAI/MiniMax-H3": ("minimax-h3", MINIMAX_H3, 33.1),
 }
-VAE_WIDTHS: dict[str, dict[str, Any]] = {
-    "qwen-image": {"base_dim": 96, "dim_mult": [1, 2, 4, 4], "num_res_blocks": 2},
-    "sd3": {"block_out_channels": [128, 256, 512, 512], "layers_per_block": 2, "norm_num_groups": 32},
-    "wan-ti2v": {"base_dim": 160, "decoder_base_dim": 256, "dim_mult": [1, 2, 4, 4], "num_res_blocks": 2},
-}
-VAE_WIDTHS["flux"] = VAE_WIDTHS["sd3"]
 
 
-def without_weights(name: str, folder: Path) -> Path:
-    """A checkpoint whose transformers have the published config and no weights. Its other parts are tiny."""
+def without_weights(name: str, folder: Path, frozen_parts_too: bool = False) -> Path:
+    """A checkpoint whose transformers have the published config and no weights. By default the rest is tiny."""
     family, config, _ = PUBLISHED[name]
     for part in build_tiny_model(family, folder).glob("transformer*"):
         kind = json.loads((part / "config.json").read_text())["_class_name"]
         for file in part.iterdir():
             file.unlink()
         (part / "config.json").write_text(json.dumps({"_class_name": kind, **config}))
+    for name, sizes in FROZEN[family].items() if frozen_parts_too else ():
+        tiny = Checkpoint(folder)
+        (folder / name / "config.json").write_text(json.dumps(enlarged(tiny.config(name), sizes, tiny.class_of(name))))
     return folder

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from omni_rollout.base.errors import WeightSyncError
 from omni_rollout.tokens.experts import STACKS, Experts, Factors
-from omni_rollout.weights.adapter import check_fit, pair_up, rank_and_scale, refuse_lacking
+from omni_rollout.weights.adapter import pair_up, rank_and_scale, refuse_lacking
 from omni_rollout.weights.lora_config import LoraSettings, changes_base
+from omni_rollout.weights.names import check_fit
 from omni_rollout.weights.policy import Policy
 
 

@@ -104,11 +104,11 @@ class TokenPolicy(Policy):
         if on_experts or self._experts.is_adapted:
             terms = read_expert_adapter(self, self._experts, on_experts, settings) if settings else {}
             # A failure on the way would leave them half merged.
-            at_risk = self._experts.matrices.keys() - self.untrusted
-            self.untrusted |= at_risk
-            self._base_fingerprint = None
+            at_risk = self._experts.matrices.keys() - self.loaded.untrusted
+            self.loaded.begin_writing(at_risk)
+            self._parameter_checksums = None
             self._experts.set_adapter(terms)
-            self.untrusted -= at_risk
+            self.loaded.trust(at_risk)
 
     def locate(self, layer: str) -> Site | None:
         target = self._find(f"{layer}.weight")

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import subprocess
 import tempfile
@@ -102,6 +103,12 @@ class Rehearsal:
             "ray_kwargs.ray_init.num_cpus": None,
             "ray_kwargs.ray_init.runtime_env.env_vars.HOME": Path.home(),
         }
+        for key in (
+            f"{ROLLOUT}.ulysses_degree",
+            *(f"{ROLLOUT}.engine_kwargs.vllm_omni.{x}" for x in ("ulysses_degree", "usp")),
+        ):
+            if degree := setting(unscaled, key):
+                settings[key] = math.gcd(degree, self.gpus)
         if setting(unscaled, "data.gen_batch_size"):
             settings["data.gen_batch_size"] = batches[PROMPTS]
         if has_log_probs(unscaled):

@@ -9,12 +9,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from verl.utils.device import get_resource_name
 from verl.workers.rollout.replica import RolloutReplica
 
+from omni_rollout.api.config import ServerConfig
 from omni_rollout.base.errors import InputError
 from omni_rollout.server.actor import MAX_CONCURRENCY, RolloutServer
 from omni_rollout.server.figures import show_figures
 from omni_rollout.verl.agreement import disagreements, dummy_load_doubts, inexact_in_a_replica
 from omni_rollout.verl.balancer import keep_groups_together
 from omni_rollout.verl.keys import unknown_keys
+from omni_rollout.verl.reachable import reward_routes
 from omni_rollout.verl.settings import server_config
 from omni_rollout.verl.verdict import FIGURES_VARIABLE
 from omni_rollout.verl.versions import misfits
@@ -30,6 +32,10 @@ class OmniRolloutReplica(RolloutReplica):
         if self.nnodes != 1:
             raise InputError("a replica must fit on one node: lower it", "tensor_model_parallel_size")
         config = server_config(self.config, self.rollout_mode, self.model_config)
+        read = ServerConfig.read(config, self.model_config)
+        if (ranks := read.parallelism.ranks) > self.world_size:
+            message = f"must be {ranks}, since verl gives a replica that many GPUs, and ulysses_degree shares them"
+            raise InputError(message, "tensor_model_parallel_size")
         for disagreement in disagreements(config, self.model_config):
             logger.warning("The trainer's log-probs will not match the rollout's: %s", disagreement)
         for setting in inexact_in_a_replica(config, self.model_config):
@@ -38,10 +44,16 @@ class OmniRolloutReplica(RolloutReplica):
             logger.warning("%s", doubt)
         places = [await worker.__ray_call__.remote(_place) for worker in self.workers]
         role = "reward_" if self.is_reward_model else "teacher_" if self.is_teacher_model else ""
+        is_open, key = False, None
+        if self.is_reward_model:
+            is_open, key = reward_routes(read.options, places[0][0] == ray.get_runtime_context().get_node_id())
+        gpus = ",".join(device for _, devices in places for device in devices)
         environment = {
             # The actor holds no GPU of its own, so Ray would hide the workers' from it.
             "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
             "NCCL_CUMEM_ENABLE": os.environ.get("NCCL_CUMEM_ENABLE", "0"),
+            # From the process's start, since importing verl already probes CUDA.
+            **({"CUDA_VISIBLE_DEVICES": gpus} if gpus else {}),
         }
         actor = ray.remote(RolloutServer).options(
             name=f"{self.config.name}_server_{role}{self.replica_rank}_0{self.name_suffix}",
@@ -55,15 +67,18 @@ class OmniRolloutReplica(RolloutReplica):
             rollout_mode=self.rollout_mode.value,
             replica_rank=self.replica_rank,
             gpus_per_node=self.gpus_per_replica_node,
-            cuda_visible_devices=",".join(device for _, devices in places for device in devices),
+            cuda_visible_devices=gpus,
         )
         self.servers.append(server)
         # Ray copies what the actor prints to the trainer's log.
         await server.__ray_call__.remote(lambda _: show_figures(os.environ.get(FIGURES_VARIABLE)))
-        await server.launch_server.remote()
-        # verl gives this address to Prometheus, which may be on another node. Only a reward model is called on it.
-        if not role and (config.get("prometheus") or {}).get("enable"):
-            address = server.serve_metrics.remote(server.__ray_call__.remote(lambda _: ray.util.get_node_ip_address()))
+        await server.launch_server.remote(api_key=key)
+        node = await server.__ray_call__.remote(lambda _: ray.util.get_node_ip_address())
+        if is_open:
+            address = server.serve_routes.remote(node)
+        elif not role and (config.get("prometheus") or {}).get("enable"):
+            # verl gives this address to Prometheus, which may be on another node.
+            address = server.serve_metrics.remote(node)
         else:
             address = server.get_server_address.remote()
         self._server_address = "{}:{}".format(*await address)

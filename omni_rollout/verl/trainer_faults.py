@@ -7,8 +7,10 @@ from omegaconf import DictConfig
 from pydantic import BaseModel
 from torch import nn
 
-from omni_rollout.api.config import is_dummy
+from omni_rollout.api.config import SHORT_DTYPES, is_dummy
 from omni_rollout.base.validation import parse
+from omni_rollout.pipelines.family import Family
+from omni_rollout.sampling.settings import SamplingSettings
 from omni_rollout.verl.whole_config import setting
 from omni_rollout.weights.lora_config import ALL_LINEAR, LoraSettings
 
@@ -45,6 +47,12 @@ class Trainer(BaseModel):
                 "set rollout.rollout_attn_backend=TORCH_SDPA"
             )
         if not model.get("lora_rank"):
+            dtype = SHORT_DTYPES.get(name := str(rollout.get("dtype") or "bfloat16"), name)
+            if self.strategy == "fsdp2" and dtype != "bfloat16":
+                yield (
+                    f"under FSDP2, verl-omni rounds full weights to bfloat16 as it sends them, and rollout.dtype is "
+                    f"{dtype}; set it to bfloat16, or actor.strategy=fsdp"
+                )
             return
         summons = rollout.get("layered_summon")
         if is_dummy(rollout.get("load_format")) and (summons or self.strategy == "fsdp"):
@@ -59,6 +67,20 @@ class Trainer(BaseModel):
                     f"targets {', '.join(unsent[:4])}{', ...' * (len(unsent) > 4)}; "
                     "list only the others in model.target_modules"
                 )
+
+    def unreplayed_steps(self, family: Family, settings: SamplingSettings) -> Iterator[str]:
+        """verl-omni loads one transformer, and replays every step with it."""
+        if self.strategy is None or not settings.has_window:
+            return
+        timesteps = family.cached_schedule(settings).timesteps
+        low, high = settings.sde_window_range or (0, len(timesteps))
+        steps = range(low, min(high, len(timesteps))) if settings.sde_window_size else range(len(timesteps))
+        if others := [step for step in steps if family.transformer_at(timesteps[step]) != "transformer"]:
+            yield (
+                f"from step {others[0]} on, the rollout uses {family.transformer_at(timesteps[others[0]])}, and "
+                "verl-omni replays with the first transformer alone; set rollout.algo.sde_window_size, and end "
+                f"rollout.algo.sde_window_range at {others[0]}"
+            )
 
 
 def _targets_outside(blocks: tuple[str, ...], model: Mapping[str, Any], empty: nn.Module | None) -> list[str]:

@@ -2,16 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, NoReturn
 
 from torch import Tensor
 
 from omni_rollout.base.errors import WeightSyncError
 from omni_rollout.weights.lora import Site
-from omni_rollout.weights.lora_config import LORA_NAME, LoraSettings, changes_base
-
-if TYPE_CHECKING:
-    from omni_rollout.weights.policy import Policy
+from omni_rollout.weights.lora_config import LORA_NAME, LoraSettings
+from omni_rollout.weights.names import ModelNames, check_fit
 
 LAYERS_NAMED = 8
 
@@ -25,31 +23,33 @@ class LoraLayer(NamedTuple):
     bias: Tensor | None
 
 
-def read_adapter(policy: "Policy", tensors: Mapping[str, Tensor], settings: LoraSettings) -> list[LoraLayer]:
+def read_adapter(model: ModelNames, tensors: Mapping[str, Tensor], settings: LoraSettings) -> list[LoraLayer]:
     """It reads no values, so the tensors may be on the meta device."""
     has_own_tensors = settings.scales is not None or settings.modules_to_save or settings.bias != "none"
     if not has_own_tensors and (stray := next((name for name in tensors if not LORA_NAME.fullmatch(name)), None)):
         raise WeightSyncError(f"{stray} is not a lora_A or lora_B weight, and peft_config has no modules_to_save")
     layers = []
-    for (layer, _), names in pair_up(policy, tensors, settings.scales is not None).items():
-        if (site := policy.linear_site(layer)) is None:
+    for (layer, _), names in pair_up(model, tensors, settings.scales is not None).items():
+        if (site := model.linear_site(layer)) is None:
             raise WeightSyncError(f"the model has no linear layer for {names['A.weight']}")
         down, up, bias = tensors[names["A.weight"]], tensors[names["B.weight"]], tensors.get(names.get("B.bias", ""))
         # PEFT matches its patterns against the name inside the trainer's module.
-        rank, scale = rank_and_scale(settings, policy.split(layer)[1], names["A.weight"], down)
-        outputs, inputs = policy.layout[f"{layer}.weight"].shape
+        rank, scale = rank_and_scale(settings, model.split(layer)[1], names["A.weight"], down)
+        outputs, inputs = model.layout[f"{layer}.weight"].shape
         shapes = {"A.weight": (rank, inputs), "B.weight": (outputs, rank), "B.bias": (outputs,)}
         for role, name in names.items():
             check_fit(name, tensors[name], shapes.get(role, ()), is_float=True)
         layers.append(LoraLayer(layer, site, down, up, scale, bias))
-    _check_whole(policy, {layer.name for layer in layers}, settings)
-    if changes_base(settings.init_lora_weights) and any(policy.is_checkpoints(f"{x.name}.weight") for x in layers):
-        raise WeightSyncError(
-            f"init_lora_weights={settings.init_lora_weights!r} changed the trainer's base weights, and the engine has "
-            "the checkpoint's. Push the module itself, or convert the adapter to a plain LoRA with "
-            "save_pretrained(..., path_initial_model_for_weight_conversion=...)"
-        )
+    _check_whole(model, {layer.name for layer in layers}, settings)
     return layers
+
+
+def refuse_unchanged_base(settings: LoraSettings) -> NoReturn:
+    raise WeightSyncError(
+        f"init_lora_weights={settings.init_lora_weights!r} changed the trainer's base weights, and the engine has "
+        "the checkpoint's. Push the module itself, or convert the adapter to a plain LoRA with "
+        "save_pretrained(..., path_initial_model_for_weight_conversion=...)"
+    )
 
 
 def rank_and_scale(settings: LoraSettings, layer: str, sent: str, down: Tensor, experts: int = 1) -> tuple[int, float]:
@@ -60,19 +60,11 @@ def rank_and_scale(settings: LoraSettings, layer: str, sent: str, down: Tensor, 
     return len(down) // experts if down.ndim else 0, settings.scales[sent]
 
 
-def check_fit(name: str, tensor: Tensor, shape: tuple[int, ...], is_float: bool) -> None:
-    if tensor.shape != shape:
-        raise WeightSyncError(f"{name} has shape {tuple(tensor.shape)}, and the model needs {tuple(shape)}")
-    if tensor.is_floating_point() != is_float:
-        wanted = "floating-point values: dequantize it first" if is_float else "integers"
-        raise WeightSyncError(f"{name} is {tensor.dtype}, and the model needs {wanted}")
-
-
-def pair_up(policy: "Policy", sent: Collection[str], several: bool) -> dict[tuple[str, str], dict[str, str]]:
+def pair_up(model: ModelNames, sent: Collection[str], several: bool) -> dict[tuple[str, str], dict[str, str]]:
     """The names that were sent for each (layer, adapter), by role. Only with `several` may a layer have two."""
     pairs: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for match in filter(None, map(LORA_NAME.fullmatch, sent)):
-        layer = policy.canonical(f"{match['layer']}.weight").removesuffix(".weight")
+        layer = model.canonical(f"{match['layer']}.weight").removesuffix(".weight")
         names, role = pairs[layer, (match["adapter"] or "") * several], f"{match['side']}.{match['kind']}"
         if role in names:
             raise WeightSyncError(f"{match[0]} and {names[role]} are for the same layer")
@@ -83,14 +75,14 @@ def pair_up(policy: "Policy", sent: Collection[str], several: bool) -> dict[tupl
     return dict(sorted(pairs.items(), key=lambda pair: pair[0][0]))
 
 
-def _check_whole(policy: "Policy", sent: Collection[str], settings: LoraSettings) -> None:
+def _check_whole(model: ModelNames, sent: Collection[str], settings: LoraSettings) -> None:
     """The trainer computes with every layer that its config targets, whichever of them its sync collects."""
-    modules = {policy.split(layer)[0] for layer in sent} if settings.target_modules else ()
+    modules = {model.split(layer)[0] for layer in sent} if settings.target_modules else ()
     lacking = [
         layer
-        for layer in (name.removesuffix(".weight") for name in policy.layer_weights())
-        if layer not in sent and policy.split(layer)[0] in modules
-        if settings.targets(policy.split(layer)[1], policy.linear_site(layer) is not None)
+        for layer in (name.removesuffix(".weight") for name in model.layer_weights())
+        if layer not in sent and model.split(layer)[0] in modules
+        if settings.targets(model.split(layer)[1], model.linear_site(layer) is not None)
     ]
     refuse_lacking(lacking)
 

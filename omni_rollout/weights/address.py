@@ -24,6 +24,11 @@ class SyncLink:
     """Seconds that either side waits for the other's next message."""
     machine: str = ""
 
+    @property
+    def whole_timeout(self) -> float:
+        """For all of a transfer, which has many messages."""
+        return 3 * self.timeout
+
     def path(self, rank: int) -> Path:
         if self.update_id is not None and not re.fullmatch(r"[\w.-]{1,40}", str(self.update_id)):
             raise WeightSyncError("must be up to 40 letters, digits, dots or dashes", "zmq_update_id")

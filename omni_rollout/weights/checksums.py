@@ -1,11 +1,11 @@
 """A tensor's identity and soundness, taken where the tensor is, at the speed of its memory."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 
-from omni_rollout.base.errors import WeightSyncError
+from omni_rollout.base.errors import TransferFailed, WeightSyncError
 from omni_rollout.weights.lora import Term
 
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -17,7 +17,9 @@ def checksum(tensor: Tensor) -> Tensor:
     rows = torch.atleast_2d(tensor.detach()).flatten(1).contiguous()
     width = 8 if rows.shape[1] * rows.itemsize % 8 == 0 and rows.numel() else rows.itemsize
     bits = (rows.clone() if rows.storage_offset() * rows.itemsize % width else rows).view(INTEGERS[width])
-    sums = torch.cat([bits.sum(0), bits.sum(1)])
+    # In this order, the slower of the two finds the bits in the cache.
+    by_row = bits.sum(1)
+    sums = torch.cat([bits.sum(0), by_row])
     mixed = (sums + torch.arange(len(sums), device=sums.device)) * ODD
     return ((mixed ^ (mixed >> 29)) * ODD).sum()
 
@@ -47,12 +49,19 @@ def cast_checksums(tensors: Iterable[Tensor], dtype: torch.dtype) -> list[int]:
     return to_host([checksum(x.detach().to(dtype) if x.is_floating_point() else x) for x in tensors])
 
 
-def checksums_of_terms(terms: Iterable[tuple[str, Term]], dtype: torch.dtype) -> list[tuple]:
-    """Each with its layer's name and its scale. One that adds nothing is left out, so a new adapter counts as none."""
+def check_arrival(tensors: Mapping[str, Tensor], announced: Mapping[str, int], dtype: torch.dtype) -> None:
+    for name, found in zip(tensors, cast_checksums(tensors.values(), dtype), strict=True):
+        if found != announced.get(name):
+            raise TransferFailed(f"{name} did not arrive with the values that its sender announced")
+
+
+def checksums_of_terms(terms: Iterable[tuple[str, Term]], dtype: torch.dtype) -> list[tuple | None]:
+    """Each with its layer's name and its scale. None for one that adds nothing, so a new adapter counts as none."""
     named, results = [], []
     for layer, term in terms:
         bias = term.up.new_zeros(1) if term.bias is None else term.bias
         tensors = [tensor.detach().to(dtype) for tensor in (term.down, term.up, bias)]
         named.append((layer, float(term.scale)))
         results.append(torch.stack([(tensors[1].any() | tensors[2].any()).long(), *map(checksum, tensors)]))
-    return [(*name, *sums) for name, (adds, *sums) in zip(named, to_host(results), strict=True) if adds and name[1]]
+    found = zip(named, to_host(results), strict=True)
+    return [(*name, *sums) if adds and name[1] else None for name, (adds, *sums) in found]

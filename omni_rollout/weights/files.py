@@ -13,7 +13,7 @@ from omni_rollout.pipelines.model_index import UNUSED_PARTS, is_checkpoint
 from omni_rollout.pipelines.weight_files import weight_files
 from omni_rollout.weights.lora_config import LORA_NAME
 from omni_rollout.weights.manifest import HeldWeights
-from omni_rollout.weights.policy import WRAPPERS
+from omni_rollout.weights.names import WRAPPERS
 
 FOREIGN_LORA = re.compile(r"lora[._](down|up)\.|_lora\d?\.(down|up)\.|\.alpha$|^diffusion_model\..*lora")
 

@@ -16,7 +16,7 @@ from torch import nn
 from omni_rollout.weights.checksums import cast_checksums, checksums_of_terms
 from omni_rollout.weights.lora import Term
 from omni_rollout.weights.lora_config import LORA_NAME
-from omni_rollout.weights.policy import WRAPPERS
+from omni_rollout.weights.names import WRAPPERS
 from omni_rollout.weights.sharded import whole
 
 BLOCK = re.compile(r"[^.]+\.[^.]+(\.\d+(?=\.))?")
@@ -30,8 +30,11 @@ class Fingerprint:
     adapter: dict[str, str]
 
     @classmethod
-    def of(cls, dtype: torch.dtype, checksums: Mapping[str, int], term_checksums: Iterable[tuple]) -> Self:
-        return cls(str(dtype).removeprefix("torch."), _by_block(checksums.items()), _by_block(term_checksums))
+    def of(
+        cls, dtype: torch.dtype, checksums: Mapping[str, int | None], term_checksums: Iterable[tuple | None]
+    ) -> Self:
+        adapter = _by_block(filter(None, term_checksums))
+        return cls(str(dtype).removeprefix("torch."), _by_block(checksums.items()), adapter)
 
     @classmethod
     def of_modules(cls, modules: Mapping[str, nn.Module], dtype: torch.dtype) -> Self:

@@ -3,7 +3,7 @@
 import hashlib
 from typing import Any, Literal, TypedDict
 
-from omni_rollout.base.errors import UpdateRefused, WeightSyncError
+from omni_rollout.base.errors import TransferFailed, UpdateRefused, WeightSyncError
 from omni_rollout.base.validation import read_integer
 
 
@@ -24,10 +24,14 @@ def read_version(version: Any, field: str = "version") -> int | None:
 
 
 def combine_reports(reports: list[dict[str, Any]], policy_version: int) -> SyncReport:
-    kind = UpdateRefused if all(report.get("unchanged") for report in reports) else WeightSyncError
-    for rank, report in enumerate(reports):
+    is_unchanged = all(report.get("unchanged") for report in reports)
+    # A rank that refuses an update can spoil the others' transfer.
+    for rank, report in sorted(enumerate(reports), key=lambda pair: bool(pair[1].get("in_transfer"))):
         if report.get("error"):
-            raise kind(report["error"] + (f" (on rank {rank})" if len(reports) > 1 else ""))
+            message = report["error"] + (f" (on rank {rank})" if len(reports) > 1 else "")
+            if report["in_transfer"]:
+                raise TransferFailed(message, changed_nothing=is_unchanged)
+            raise (UpdateRefused if is_unchanged else WeightSyncError)(message)
     if len({(report["kind"], report["tensors"], report["bytes"]) for report in reports}) > 1:
         raise WeightSyncError(f"the ranks were sent different updates: {reports}")
     first = reports[0]

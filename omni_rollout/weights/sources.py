@@ -15,7 +15,7 @@ from omni_rollout.weights.checksums import checked_checksums
 from omni_rollout.weights.files import FOREIGN_LORA, convert_lora, read_files
 from omni_rollout.weights.lora_config import LORA_NAME, LoraSettings, plain_lora_config
 from omni_rollout.weights.manifest import Entry, HeldWeights
-from omni_rollout.weights.policy import WRAPPERS
+from omni_rollout.weights.names import WRAPPERS
 from omni_rollout.weights.sharded import gathering
 
 
@@ -27,6 +27,8 @@ class Source:
     fetch: Callable[[str], Tensor]
     peft_config: dict[str, Any] | None
     held: HeldWeights
+    device: torch.device
+    """Where the trainer has its tensors. A sender may be on a thread, whose current GPU is the first."""
 
 
 @dataclass
@@ -62,7 +64,8 @@ def open_source(
             for name, tensor in found.tensors.items()
             if name not in (found.frozen or ()) or _is_new(name, checksums[name], found, held)
         ]
-        yield Source(entries, fetch, found.peft_config, held)
+        device = next((tensor.device for tensor in found.tensors.values()), torch.device("cpu"))
+        yield Source(entries, fetch, found.peft_config, held, device)
 
 
 def _is_new(name: str, checksum: int, found: _Found, held: HeldWeights) -> bool:

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from omni_rollout.base.errors import WeightSyncError
+from omni_rollout.base.errors import TransferFailed, WeightSyncError
+from omni_rollout.weights.checksums import check_arrival
 from omni_rollout.weights.lora_config import LORA_NAME, LoraSettings
 from omni_rollout.weights.manifest import Manifest
 from omni_rollout.weights.policy import Policy
@@ -17,6 +18,7 @@ class IncomingUpdate:
     def __init__(self, policy: Policy, peft_config: dict[str, Any] | None, manifest: Manifest | None = None) -> None:
         self._policy, self._peft_config, self._manifest = policy, peft_config, manifest
         self._checksums = {entry.name: entry.checksum for entry in manifest.entries} if manifest else None
+        self._awaited = set(self._checksums or ())
         self._adapter: dict[str, Tensor] = {}
         self._written: set[str] = set()
         self._buckets: list[list[int]] = []
@@ -35,17 +37,25 @@ class IncomingUpdate:
             self._policy.check_base(tensors)
 
     def take(self, bucket: dict[str, Tensor]) -> None:
+        adapter = {name: x.to(self._policy.device, copy=True) for name, x in bucket.items() if self._is_adapters(name)}
+        base = {name: tensor for name, tensor in bucket.items() if name not in adapter}
+        if self._checksums is not None:
+            if unexpected := bucket.keys() - self._awaited:
+                raise TransferFailed(f"{min(unexpected)} arrived twice, or was never announced")
+            self._awaited -= bucket.keys()
+            check_arrival(adapter, self._checksums, self._policy.dtype)
         self._buckets.append([tensor.nbytes for tensor in bucket.values()])
-        self._adapter |= {name: tensor.clone() for name, tensor in bucket.items() if self._is_adapters(name)}
-        base = {name: tensor for name, tensor in bucket.items() if name not in self._adapter}
+        self._adapter |= adapter
         self._written |= self._policy.load(base, self._checksums)
 
     def finish(self) -> dict[str, Any]:
         if not any(self._buckets) and self._manifest is None:
             raise WeightSyncError("the update held no tensors")
+        if self._awaited:
+            raise TransferFailed(f"{len(self._awaited)} announced tensors never arrived, such as {min(self._awaited)}")
         if self._settings is not None:
             self._policy.set_adapter(self._adapter, self._settings)
-        self._policy.untrusted -= self._written
+        self._policy.loaded.trust(self._written)
         return report_of(self._policy, "full" if self._written and not self._adapter else "lora", self._buckets)
 
     def _is_adapters(self, name: str) -> bool:
@@ -65,6 +75,6 @@ def report_of(policy: Policy, kind: str, buckets: list[list[int]]) -> dict[str, 
         "tensors": sum(map(len, buckets)),
         "bytes": sum(map(sum, buckets)),
         "buckets": sum(map(bool, buckets)),
-        "missing": len(policy.untrusted),
-        "fingerprint": policy.fingerprint(),
+        "missing": len(policy.loaded.untrusted),
+        "fingerprint": policy.memory_digest(),
     }

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from omni_rollout.base.devices import wait_for
-from omni_rollout.base.errors import RolloutError
+from omni_rollout.base.errors import RolloutError, TransferFailed
 from omni_rollout.weights.address import SyncLink
 from omni_rollout.weights.lora_config import plain_lora_config
 from omni_rollout.weights.policy import Policy
-from omni_rollout.weights.transports import Offer
+from omni_rollout.weights.transports import Offer, Transfer
 from omni_rollout.weights.transports.broadcast import receive_broadcast
 from omni_rollout.weights.transports.bucket_protocol import receive_buckets
 from omni_rollout.weights.update import IncomingUpdate, report_of
@@ -52,36 +52,35 @@ class ColocatedWorker:
         base_sync_done: bool = False,
         use_shm: bool = False,
         zmq_update_id: str | None = None,
-        link: dict[str, Any] | None = None,
-        was_seen: bool = False,
     ) -> dict[str, Any]:
-        """From verl's sender. The handshake, not `use_shm`, says how the tensors come."""
-        pending, self._pending_lora = self._pending_lora, None
-        lora = plain_lora_config(peft_config) if peft_config and base_sync_done else pending
+        """For a server of verl's own, which calls its workers with this."""
         job, replica = os.environ.get("VERL_RAY_JOB_ID", "0"), int(os.environ.get("VERL_REPLICA_RANK", "0"))
-        place = SyncLink(**link) if link else SyncLink(job, replica, zmq_update_id)
+        lora = plain_lora_config(peft_config) if peft_config and base_sync_done else None
+        return self.receive_transfer({"link": SyncLink(job, replica, zmq_update_id), "peft_config": lora})
+
+    def check_offer(self, offered: dict[str, Any]) -> dict[str, Any]:
+        manifest = Offer(**offered).manifest
+
+        def check() -> dict[str, Any]:
+            IncomingUpdate(self.rollout_policy(), manifest.peft_config, manifest).check()
+            return {"unchanged": True}
+
+        return self._reporting_errors(check)
+
+    def receive_transfer(self, message: dict[str, Any]) -> dict[str, Any]:
+        transfer = Transfer(**message)
+        link, offer, lora = transfer.link, transfer.offer, transfer.peft_config
+        if offer is None:
+            lora, self._pending_lora = self._pending_lora if lora is None else lora, None
 
         def receive() -> dict[str, Any]:
-            update = IncomingUpdate(self.rollout_policy(), lora)
-            receive_buckets(place.path(self.local_rank), place.timeout, self.device, update.take, was_seen)
-            return update.finish()
-
-        return self._reporting_errors(receive)
-
-    def receive_offer(self, offered: dict[str, Any], link: dict[str, Any] | None) -> dict[str, Any]:
-        """From our own sender. Without a link, the offer is only checked."""
-
-        def receive() -> dict[str, Any]:
-            offer = Offer(**offered)
-            update = IncomingUpdate(self.rollout_policy(), offer.manifest.peft_config, offer.manifest)
+            update = IncomingUpdate(self.rollout_policy(), lora, offer.manifest if offer else None)
             update.check()
-            if link is None:
-                return {"unchanged": True}
-            place = SyncLink(**link)
-            if offer.rendezvous is None:
-                receive_buckets(place.path(self.local_rank), place.timeout, self.device, update.take, was_seen=True)
+            if offer is not None and offer.rendezvous is not None:
+                receive_broadcast(offer, self.local_rank, link.timeout, self.device, update.take)
             else:
-                receive_broadcast(offer, self.local_rank, place.timeout, self.device, update.take)
+                path = link.path(self.local_rank)
+                receive_buckets(path, link.timeout, self.device, update.take, transfer.sender_was_seen)
             return update.finish()
 
         return self._reporting_errors(receive)
@@ -112,10 +111,15 @@ class ColocatedWorker:
     @torch.no_grad()
     def _reporting_errors(self, update: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """A failed update's report has its `error`, and says whether the weights are `unchanged`."""
-        before = self.rollout_policy().changes
+        loaded = self.rollout_policy().loaded
+        before = loaded.changes
         try:
             return update()
         except Exception as error:
             logger.warning("The weight update failed: %r", error, exc_info=not isinstance(error, RolloutError))
             message = str(error) if isinstance(error, RolloutError) else repr(error)
-            return {"error": message, "unchanged": self.rollout_policy().changes == before}
+            return {
+                "error": message,
+                "unchanged": loaded.changes == before,
+                "in_transfer": isinstance(error, TransferFailed),
+            }

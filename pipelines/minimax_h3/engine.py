@@ -32,7 +32,8 @@ class EngineTransformer(upstream.MiniMaxH3DiTModel):
             elif isinstance(module, upstream.MiniMaxH3MLP):
                 module.act_fn = _GateLast()
             elif isinstance(module, upstream.MiniMaxH3Attention):
-                module._run_packed_attention = types.MethodType(_attend_by_row, module)
+                module.attention = _ByRow(module.attention)
+                module._run_packed_attention = types.MethodType(_attend, module)
 
     @staticmethod
     def place_of(name: str) -> tuple[str, int | None]:
@@ -95,6 +96,16 @@ class _GateLast(nn.Module):
         return values * F.silu(gate)
 
 
-def _attend_by_row(layer: Any, *heads: Tensor, num_requests: int, **_: Any) -> Tensor:
+class _ByRow(nn.Module):
     """Rows of one length are a plain batch. Upstream packs them, which only FlashAttention can keep apart."""
-    return layer.attention(*(x.unflatten(0, (num_requests, -1)) for x in heads)).flatten(0, 1)
+
+    def __init__(self, usual: nn.Module) -> None:
+        super().__init__()
+        self.usual = usual
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, _: None = None, *, rows: int) -> Tensor:
+        return self.usual(*(x[0].unflatten(0, (rows, -1)) for x in (query, key, value))).flatten(0, 1)[None]
+
+
+def _attend(layer: Any, *heads: Tensor, num_requests: int, **_: Any) -> Tensor:
+    return layer.attention(*(x[None] for x in heads), rows=num_requests)[0]

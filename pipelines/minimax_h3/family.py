@@ -21,6 +21,7 @@ from omni_rollout.pipelines.minimax_h3 import conditions
 from omni_rollout.pipelines.minimax_h3 import settings as sizes
 from omni_rollout.pipelines.minimax_h3.sequence import run_transformer
 from omni_rollout.pipelines.packing import unpack
+from omni_rollout.pipelines.sequence_split import Cut, SequenceSplit
 from omni_rollout.pipelines.windows import decode_in_windows
 from omni_rollout.sampling.plan import Schedule
 
@@ -146,6 +147,16 @@ class MiniMaxH3(Family):
         noise, data = audio + (1 - audio_sigma) * of_audio, audio - audio_sigma * of_audio
         return torch.cat([of_video.flatten(1), (noise - ratio * data).flatten(1)], dim=1)
 
+    def sequence_split(self) -> SequenceSplit:
+        def for_each_token(given: Mapping[str, Any], cut: Cut) -> dict[str, Any]:
+            if "rope_table" in given:
+                return {name: cut(given[name], 0) for name in ("combined_indices", "rope_table")}
+            tables = tuple(cut(table, 0) for table in given["rotary_emb"])
+            return {"adaln_indices": cut(given["adaln_indices"], 0), "rotary_emb": tables}
+
+        blocks, stream = ("blocks", "x") if self.in_engine else ("transformer_blocks", "hidden_states")
+        return SequenceSplit((blocks,), stream, None, ("attn",), for_each_token, kernel="attention")
+
     def clean_latent(self, latent: Tensor, conditioning: Conditioning, settings: Any) -> Tensor:
         video, audio = latent.tensor_split([self._video_values(settings)])
         return torch.cat([video, audio * (settings.audio_flow_shift / settings.video_flow_shift)])
@@ -156,7 +167,7 @@ class MiniMaxH3(Family):
         video = self._unnormalized(frames, vae.config.latents_mean, vae.config.latents_std)
 
         def decode(window: Tensor) -> Tensor:
-            with torch.autocast(self.device.type, torch.float16, enabled=self.device.type == "cuda"):
+            with torch.autocast("cuda", torch.float16, enabled=self.device.type == "cuda"):
                 pixels = vae.decode(window)[0]
             return self._unnormalized(pixels.float(), conditions.PIXEL_MEAN, conditions.PIXEL_STD).mul_(2).sub_(1)
 

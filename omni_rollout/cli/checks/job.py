@@ -10,6 +10,8 @@ from omegaconf import DictConfig
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.base.errors import InputError
 from omni_rollout.cli.checks import Finding
+from omni_rollout.diffusion.engine_options import idle_options
+from omni_rollout.diffusion.refusals import check_family
 from omni_rollout.diffusion.trainer_requests import check_trainer_requests
 from omni_rollout.pipelines.checkpoint import locate
 from omni_rollout.pipelines.family import Family
@@ -82,18 +84,24 @@ def _check_diffusion(
 
     rollout = config.given
     engine_arguments(config, config.model.path, {})
-    family = _family(config) if model.get("path") else None
+    family = family_at_hand(config) if model.get("path") else None
+    if family is not None:
+        check_family(family, config)
     architecture = family.checkpoint.architecture if family else config.model.architecture or architecture
     check_trainer_requests(config, family)
     settings = read_settings(config.sampling_defaults | {"logprobs": rollout.get("calculate_log_probs")}, family)
     faults = [
         *disagreements(rollout, model, architecture),
         *trainer.faults(rollout, model, family.checkpoint.empty("transformer") if family else None),
+        *(trainer.unreplayed_steps(family, settings) if family else ()),
         *_trainer_faults(rollout, settings, architecture),
         *inexact_settings(config, model.get("attn_backend"), architecture, trainer.actor or {}, trainer.bypass_mode),
     ]
     yield from (Finding("FAIL", "config", fault) for fault in faults)
-    yield from (Finding("warn", "config", message) for message in unknown_keys(rollout))
+    yield from (
+        Finding("warn", "config", message)
+        for message in (*unknown_keys(rollout), *idle_options(config.engine_overrides))
+    )
     if trainer.bypass_mode and config.rollout.dtype != "float32" and not config.options.exact_batch:
         advice = "set engine_kwargs.omni_rollout.exact_batch"
         yield Finding("warn", "config", f"under bypass_mode, {config.rollout.dtype}'s rounding clips ratios; {advice}")
@@ -104,7 +112,7 @@ def _check_diffusion(
         yield Finding("ok", "config", f"{settings.algorithm}, {size}, {config.rollout.dtype}")
 
 
-def _family(config: ServerConfig) -> Family | None:
+def family_at_hand(config: ServerConfig) -> Family | None:
     if config.model.architecture:
         family_class(config.model.architecture)
     try:

@@ -17,7 +17,7 @@ import zmq
 from torch import Tensor
 
 from omni_rollout.base.devices import wait_for
-from omni_rollout.base.errors import WeightSyncError
+from omni_rollout.base.errors import TransferFailed, WeightSyncError
 from omni_rollout.weights.address import SyncLink, is_listening, is_our_socket
 
 # What a CUDA handle and a bucket's description are made of, beside dtypes.
@@ -116,9 +116,9 @@ class _SenderSocket:
         deadline = time.monotonic() + self.timeout
         while not self._has_sender():
             if self.was_seen:
-                raise WeightSyncError(SENDER_GONE)
+                raise TransferFailed(SENDER_GONE)
             if time.monotonic() > deadline:
-                raise WeightSyncError(f"no sender appeared at {self.path} within {self.timeout} s (sync_timeout)")
+                raise TransferFailed(f"no sender appeared at {self.path} within {self.timeout} s (sync_timeout)")
             time.sleep(0.002)
         self.socket: zmq.Socket[bytes] = zmq.Socket(zmq.Context.instance(), zmq.REP)
         self.socket.linger, self.socket.reconnect_ivl = 1000, 5
@@ -139,8 +139,8 @@ class _SenderSocket:
                 return self.socket.recv()
             # One that dies before the connection is made causes no departure.
             if ready or not self._has_sender():
-                raise WeightSyncError(SENDER_GONE)
-        raise WeightSyncError(f"the sender said nothing for {self.timeout} s (sync_timeout)")
+                raise TransferFailed(SENDER_GONE)
+        raise TransferFailed(f"the sender said nothing for {self.timeout} s (sync_timeout)")
 
     def _has_sender(self) -> bool:
         return is_our_socket(self.path) and is_listening(self.path)

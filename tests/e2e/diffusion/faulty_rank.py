@@ -6,6 +6,13 @@ from omni_rollout.diffusion.extension import DiffusionExtension
 
 
 class FaultyExtension(DiffusionExtension):
+    def fail_in_family(self, method, rank):
+        def fail(*_):
+            raise ValueError(f"{method} failed")
+
+        overrides = vars(self.model_runner.pipeline.family)
+        overrides.update({method: fail}) if self.rank == rank else overrides.pop(method, None)
+
     def run_out_of_memory_once(self, rank):
         """Between two blocks, and so between two collectives."""
 

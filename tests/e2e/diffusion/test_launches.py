@@ -51,7 +51,7 @@ FLOAT32 = {"dtype": "float32", "enforce_eager": True}
         ({"engine_kwargs": {"vllm_omni": {"max_num_seq": 1}}}, {}, "did you mean 'max_num_seqs'"),
         ({"quantization": "fp8"}, {}, "^quantization: cannot be 'fp8'"),
         ({"engine_kwargs": {"vllm_omni": {"quantization": "fp8"}}}, {}, "vllm_omni.quantization: cannot be"),
-        ({"engine_kwargs": {"vllm_omni": {"usp": 2}}}, {}, "vllm_omni.ulysses_degree: cannot be 2"),
+        ({"engine_kwargs": {"vllm_omni": {"use_hsdp": True}}}, {}, "vllm_omni.use_hsdp: cannot be True"),
         ({"engine_kwargs": {"vllm_omni": {"ring_degree": 2}}}, {}, "vllm_omni.ring_degree: cannot be 2"),
         (
             {"tensor_model_parallel_size": 2, "engine_kwargs": {"omni_rollout": {"exact_batch": 4}}},
@@ -260,6 +260,13 @@ def test_the_trajectory_that_the_worker_stacks_is_the_one_that_the_caller_gets(t
     assert output.extra_fields["all_latents"].data_ptr() == results[0]["fields"]["all_latents"].data_ptr()
 
 
+def test_a_launch_does_not_take_a_job_scripts_port(tiny_qwen, monkeypatch):
+    monkeypatch.setenv("MASTER_PORT", "29500")
+    with BlockingServer(FLOAT32, {"path": tiny_qwen}) as server:
+        assert server.collective_rpc("engine_settings", args=["master_port"])[0]["master_port"] != 29500
+    assert os.environ["MASTER_PORT"] == "29500"
+
+
 @pytest.mark.parametrize("trainer_starts", ["before", "after"])
 def test_a_trainer_in_the_same_process_has_its_own_process_groups(tiny_qwen, monkeypatch, trainer_starts):
     dist = torch.distributed
@@ -367,6 +374,13 @@ def test_two_ranks_from_a_dummy_load_to_a_workers_death(ray_cluster, tiny_qwen):
     assert check(output, **sent).cause is None
     for tensor in filter(torch.is_tensor, [output.diffusion_output, *output.extra_fields.values()]):
         assert (tensor.untyped_storage().nbytes(), tensor.is_inference()) == (tensor.nbytes, False)
+
+    for method, rank in (("encode_batch", 0), ("guide", 1), ("decode", 0), ("decode", 1)):
+        server.collective_rpc("fail_in_family", args=(method, rank))
+        with pytest.raises(EngineError, match=f"{method} failed"):
+            server.generate_group(**request(server, f"a {method}"), n=2)
+        server.collective_rpc("fail_in_family", args=(method, None))
+        assert_same_sample(server.generate(**sent), output)
 
     long = request(server, **LONG)
     running = start_and_step(server, long)

@@ -23,10 +23,14 @@ import torch
 from safetensors.torch import save_file
 
 from omni_rollout import ReplayCheck, UnavailableError, WeightSyncError
+from omni_rollout.base.errors import TransferFailed
 from omni_rollout.tiny.shapes import TOY_MODEL
+from omni_rollout.weights.sending import ATTEMPTS
+from omni_rollout.weights.transports import broadcast
 from tests.e2e.pool.probes import has_ended, process_of, worker_of
 from tests.e2e.senders import leftovers, ready_sender
 from tests.e2e.support import add_lora, disturb, wait_until
+from tests.unit.weights.support import HARMS, harming
 
 CALLERS = 2
 SECONDS_FOR_A_CALL = 600
@@ -87,6 +91,7 @@ class Chaos:
     def inject(self, choices, faults, kills, threads, callers):
         """The trainer's operations come one after another, and a signal to a replica may fall in any of them."""
         weighted = {self.cancel: 6, self.sleep: 3, self.abandon: 6, self.refuse: 3, self.lose_sender: 1, self.update: 9}
+        weighted[self.harm] = 3
         operations = choices.choices(list(weighted), weighted.values(), k=faults)
         operations[: len(weighted)] = weighted
         kill_at = {faults * (2 * index + 1) // (2 * kills) for index in range(kills)}
@@ -172,6 +177,17 @@ class Chaos:
         with pytest.raises(WeightSyncError):
             self.pool.update_weights({"proj_out.bias": self.first_weights["proj_out.bias"] + 1} | bad)
         self.counts["updates refused"] += 1
+
+    def harm(self, choices):
+        """A passing harm is mended by sending again. After a lasting one, the old weights must be served."""
+        is_lasting, harm = choices.random() < 0.3, choices.choice(HARMS)
+        with (
+            harming(broadcast, harm, 0, ATTEMPTS if is_lasting else 1),
+            contextlib.suppress(*[TransferFailed] * is_lasting),
+        ):
+            self.update(choices, is_full=True)
+        self.load(self.trainer, self.changes[self.pool.policy_version])
+        self.counts["buckets harmed"] += 1
 
     def lose_sender(self, choices):
         """It goes straight to one replica. If it is to be killed, its weights are wrong, and must never be served."""

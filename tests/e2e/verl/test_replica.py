@@ -1,6 +1,7 @@
 """The server under verl's own registry, server adapter and weight sender."""
 
 import asyncio
+import os
 from dataclasses import asdict
 
 import httpx
@@ -11,9 +12,11 @@ from peft import get_peft_model_state_dict
 from verl.workers.config import RolloutConfig
 from verl.workers.config.rollout import CheckpointEngineConfig, PrometheusConfig
 from verl.workers.rollout.base import get_rollout_class
-from verl.workers.rollout.replica import get_rollout_replica_class
+from verl.workers.rollout.replica import RolloutMode, get_rollout_replica_class
 
-from omni_rollout import ReplayCheck, UnavailableError, WeightSyncError
+from omni_rollout import InputError, ReplayCheck, UnavailableError, WeightSyncError
+from omni_rollout.api.config import Options
+from omni_rollout.verl.reachable import reward_routes
 from tests.e2e.support import Remote, add_lora, disturb, request
 
 
@@ -73,6 +76,8 @@ def test_verls_colocated_training_loop(ray_cluster, tiny_qwen, monkeypatch):
         base = dict(transformer.state_dict())
         await step(1, named(base))
         assert "omni_rollout_replica_completed_total 1.0" in httpx.get(f"http://{replica.server_address}/metrics").text
+        host, port = server.serve_routes("127.0.0.9")
+        assert (host, httpx.get(f"http://{host}:{port}/v1/models").status_code) == ("127.0.0.9", 200)
         add_lora(transformer)
         lora = {"peft_config": asdict(transformer.peft_config["default"]), "base_sync_done": True}
         await step(2, named(get_peft_model_state_dict(transformer), "transformer.base_model.model."), **lora)
@@ -97,3 +102,34 @@ def test_verls_colocated_training_loop(ray_cluster, tiny_qwen, monkeypatch):
         ray.kill(replica.server_handle)
 
     asyncio.run(train())
+
+
+def test_a_reward_model_on_another_node_is_behind_a_key_or_open_by_choice(monkeypatch):
+    monkeypatch.delenv("OMNI_ROLLOUT_API_KEY", raising=False)
+    assert reward_routes(Options(), is_beside_the_router=True) == (False, None)
+    assert reward_routes(Options(open_routes=True), is_beside_the_router=False) == (True, None)
+    with pytest.raises(InputError, match="open_routes: must be true"):
+        reward_routes(Options(), is_beside_the_router=False)
+    monkeypatch.setenv("OMNI_ROLLOUT_API_KEY", "key")
+    assert reward_routes(Options(), is_beside_the_router=False) == (True, "key")
+
+
+def test_a_replicas_process_starts_with_its_gpus_and_needs_one_for_each_rank(tiny_qwen, ray_cluster, monkeypatch):
+    from omni_rollout.verl import replica as module
+
+    class Server:
+        def __init__(self, **_):
+            pass
+
+        async def launch_server(self, api_key):
+            raise InputError(os.environ["CUDA_VISIBLE_DEVICES"])
+
+    monkeypatch.setattr(module, "RolloutServer", Server)
+    monkeypatch.setattr(module, "_place", lambda _: (ray.get_runtime_context().get_node_id(), ["5"]))
+    for rank, (degree, message) in enumerate([(1, "5$"), (2, "tensor_model_parallel_size: must be 2")]):
+        kwargs = {"vllm_omni": {"ulysses_degree": degree}}
+        config = RolloutConfig(name="omni_rollout", tensor_model_parallel_size=1, engine_kwargs=kwargs)
+        replica, group = module.OmniRolloutReplica(7 + rank, config, {"path": str(tiny_qwen)}, 1), WorkerGroup()
+        replica.rollout_mode, replica.workers = RolloutMode.HYBRID, group.workers
+        with pytest.raises(InputError, match=message):
+            asyncio.run(replica.launch_servers())

@@ -36,6 +36,7 @@ EXACT = ["+configs=qwen_image_flow_grpo_exact"]
 NATIVE = [f"{MODEL}.attn_backend=native", f"{ROLLOUT}.rollout_attn_backend=TORCH_SDPA"]
 IN_TWOS = [f"{ACTOR}.ppo_micro_batch_size_per_gpu=2", f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu=2"]
 EXACT_IN_TWOS = [*BFLOAT16, *NATIVE, *IN_TWOS, f"+{ROLLOUT}.engine_kwargs.omni_rollout.exact_batch=2"]
+ULYSSES = [f"{ROLLOUT}.tensor_model_parallel_size=2", f"+{ROLLOUT}.engine_kwargs.vllm_omni.ulysses_degree=2"]
 V1 = ["trainer.use_v1=true"]
 ASYNCHRONOUS = [
     *(*V1, "trainer.v1.trainer_mode=separate_async", "trainer.v1.separate_async.parameter_sync_step=1"),
@@ -65,6 +66,7 @@ RUNS = {
     "exact-ltx2": (["--family=ltx2"], ["+configs=ltx2_flow_grpo", *EXACT_IN_TWOS], "lora"),
     "minimax-h3-nft": (["--family=minimax-h3"], ["+configs=minimax_h3_diffusion_nft", *BFLOAT16, NFT[-1]], "lora"),
     "two-ranks": (["--gpus=2"], [*QWEN, *FLOAT32, *SUMMON], "lora"),
+    "exact-ulysses": (["--gpus=2"], [*EXACT, *SUMMON, *ULYSSES], "lora"),
 }
 
 

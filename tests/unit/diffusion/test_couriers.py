@@ -1,7 +1,6 @@
 """The server's couriers and the worker's workshop together, with a loop that only counts steps."""
 
 import asyncio
-import contextlib
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,24 +12,23 @@ from hypothesis import strategies as st
 from omni_rollout import EngineError
 from omni_rollout.diffusion import workshop
 from omni_rollout.diffusion.couriers import MOST_COURIERS, Couriers
+from omni_rollout.diffusion.ranks import Ranks
 
 
 class Loop:
     """vllm-omni's part: it steps while any request is running. Messages take `delay` turns each way."""
 
     family = SimpleNamespace(device=torch.device("cpu"))
+    ranks = Ranks(family.device)
 
     def __init__(self, delay):
         self.delay, self.running, self.requests, self.steps, self.most, self.fails = delay, [], 0, 0, 0, False
-        self.workshop = workshop.Workshop(self, str, 1)
-
-    def isolating(self, fail):
-        return contextlib.nullcontext()
+        self.workshop = workshop.Workshop(self, str)
 
     def begin(self, job):
-        return SimpleNamespace(left=job.steps, is_going=True, ended_at=None)
+        return SimpleNamespace(left=job.steps, is_going=True, awaits_pixels=False, ended_at=None)
 
-    def step(self, runs):
+    def step(self, runs, may_wait):
         self.steps += 1
         for run in runs:
             run.left -= 1

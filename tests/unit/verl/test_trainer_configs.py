@@ -21,6 +21,7 @@ from omni_rollout.pipelines.registry import open_family
 from omni_rollout.pipelines.requests import tokenize_prompts
 from omni_rollout.sampling.plan import choose_window
 from omni_rollout.sampling.settings import resolve_settings
+from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tiny.shapes import TOY_MODEL
 from omni_rollout.verl import keys, versions
 from omni_rollout.verl.agreement import inexact_in_a_replica
@@ -159,6 +160,9 @@ SUMMON = {"layered_summon": True}
         ("fsdp", SUMMON, {"fsdp_layer_prefixes": ["blocks."]}, "also targets transformer_blocks.0.attn.to_q"),
         ("fsdp2", SUMMON | {"load_format": "dummy"}, {}, "set rollout.load_format=safetensors"),
         ("fsdp", {"load_format": "dummy"}, {}, "set rollout.load_format=safetensors"),
+        ("fsdp2", {"dtype": "fp32"}, {"lora_rank": 0}, "rounds full weights to bfloat16"),
+        ("fsdp2", {"dtype": "bf16"}, {"lora_rank": 0}, None),
+        ("fsdp", {"dtype": "float32"}, {"lora_rank": 0}, None),
     ],
 )
 def test_a_lora_that_the_trainer_cannot_send_is_found(strategy, rollout, model, message):
@@ -166,6 +170,16 @@ def test_a_lora_that_the_trainer_cannot_send_is_found(strategy, rollout, model, 
     model = {"lora_rank": 8, "target_modules": ["to_q"]} | model
     faults = list(trainer.faults(rollout, model, FAMILY.checkpoint.empty("transformer")))
     assert [message in fault for fault in faults] == ([] if message is None else [True])
+
+
+def test_a_window_that_reaches_wans_second_transformer_is_found(tmp_path):
+    family, trainer = open_family(build_tiny_model("wan", tmp_path)), Trainer(strategy="fsdp")
+    steps = {"num_inference_steps": 10, "logprobs": True}
+    [fault] = trainer.unreplayed_steps(family, family.read_settings(steps))
+    window = {"sde_window_size": 1, "sde_window_range": (0, int(fault.split()[-1]))}
+    assert not list(trainer.unreplayed_steps(family, family.read_settings(steps | window)))
+    window["sde_window_range"] = 0, window["sde_window_range"][1] + 1
+    assert list(trainer.unreplayed_steps(family, family.read_settings(steps | window))) == [fault]
 
 
 @pytest.mark.parametrize(

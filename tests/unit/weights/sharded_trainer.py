@@ -2,7 +2,9 @@
 
 import copy
 import sys
+import time
 import weakref
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -18,9 +20,9 @@ from tests.unit.weights.support import Model, PlainPolicy, push
 X = torch.ones(2, 4)
 
 
-def sharded(model):
+def sharded(model, **options):
     for module in (*model.blocks, model):
-        fully_shard(module, mesh=dist.init_device_mesh("cpu", (2,)))
+        fully_shard(module, mesh=dist.init_device_mesh("cpu", (2,)), **options)
     return model
 
 
@@ -51,6 +53,17 @@ def train(rank, store):
                 push_on_each_rank(policy, trainers)
             torch.testing.assert_close(policy.model(X) if rank == 0 else expected, trainers(X))
     assert 0 < most[0] <= 2
+
+    whole_after_a_pass = sharded(copy.deepcopy(full), reshard_after_forward=False)
+    whole_after_a_pass(X)
+    assert (push_on_each_rank(policy, whole_after_a_pass) is None) == (rank == 1)
+
+    # Running samples outlast the timeout of the trainer's group.
+    trainers, describe = sharded(copy.deepcopy(full)), policy.describe
+    dist.barrier()
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=3))
+    with mock.patch.object(policy, "describe", lambda: time.sleep(4) or describe()):
+        push_on_each_rank(policy, trainers)
 
     full.proj.weight.data[-1] = torch.nan
     with pytest.raises(WeightSyncError, match=("proj.weight holds NaN", "failed on rank 0")[rank]):

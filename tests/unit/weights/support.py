@@ -1,8 +1,10 @@
 """A model of plain layers, and a worker that holds it, for real updates without an engine."""
 
+import contextlib
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest import mock
 
 import torch
 from torch import nn
@@ -13,6 +15,7 @@ from omni_rollout.weights.policy import Policy
 from omni_rollout.weights.report import combine_reports
 from omni_rollout.weights.sending import BUCKET_BYTES, send_update
 from omni_rollout.weights.sources import open_source
+from omni_rollout.weights.transports import Transfer
 from omni_rollout.weights.worker import ColocatedWorker
 
 
@@ -38,7 +41,8 @@ class Model(nn.Module):
 
 
 class PlainPolicy(Policy):
-    def __init__(self, model):
+    def __init__(self, model, reads_back=True):
+        self.reads_back = reads_back
         self.model, self._checkpoint = model, {name: x.clone() for name, x in model.state_dict().items()}
         super().__init__({name: x.to("meta") for name, x in self._checkpoint.items()}, next(model.parameters()).dtype)
         self.load_stored(set(self.layout))
@@ -48,6 +52,9 @@ class PlainPolicy(Policy):
 
     def write(self, tensors):
         self.model.load_state_dict(tensors, strict=False)
+
+    def tensor(self, name):
+        return self.model.state_dict()[name]
 
     def locate(self, layer):
         return Site(self.model.get_submodule(layer))
@@ -67,8 +74,9 @@ class Worker(ColocatedWorker):
         return self.policy
 
     def receive(self, offer):
-        link = vars(replace(self.link, update_id=offer.update_id))
-        return combine_reports([self.receive_offer(offer.model_dump(mode="json"), link)], 0)
+        link, config = replace(self.link, update_id=offer.update_id), offer.manifest.peft_config
+        transfer = Transfer(link=link, offer=offer, peft_config=config, sender_was_seen=True)
+        return combine_reports([self.receive_transfer(transfer.model_dump(mode="json"))], 0)
 
 
 def send(workers, weights, peft_config=None, component=None, transport="auto", bucket_bytes=BUCKET_BYTES):
@@ -81,6 +89,34 @@ def send(workers, weights, peft_config=None, component=None, transport="auto", b
         return send_update(
             source, links, lambda i, offer: threads.submit(workers[i].receive, offer), transport, bucket_bytes
         )
+
+
+HARMS = ("zeros", "a flipped bit", "dropped", "repeated")
+
+
+@contextlib.contextmanager
+def harming(transport, harm, index, times):
+    """The bucket with this index is sent wrongly, so many times."""
+    fill, first, filled, harmed = transport.fill, [], [], []
+
+    def harmful_fill(buffer, bucket, source):
+        first.append(bucket)
+        if bucket == first[0]:
+            filled.clear()
+        is_harmed = len(filled) == index and len(harmed) < times
+        harmed.extend([bucket] * is_harmed)
+        if not (is_harmed and harm == "dropped"):
+            fill(buffer, bucket, source)
+        if is_harmed and harm == "a flipped bit":
+            buffer[0] ^= 1
+        elif is_harmed and harm == "repeated" and filled:
+            buffer[: len(filled[-1])] = filled[-1]
+        elif is_harmed and (harm != "dropped" or not filled):
+            buffer[: bucket.size] = 0
+        filled.append(buffer[: bucket.size].clone())
+
+    with mock.patch.object(transport, "fill", harmful_fill):
+        yield
 
 
 def push(policy, *arguments, **options):

@@ -102,7 +102,7 @@ def test_the_engine_computes_what_the_module_does(config, extra, other, history,
     for wrap in wrappers:
         wrapped = wrap(wrapped)
     push(policy, wrapped)
-    assert not policy.untrusted
+    assert not policy.loaded.untrusted
     with torch.no_grad():
         torch.testing.assert_close(policy.model(X), theirs(X), atol=1e-4, rtol=1e-4)
 
@@ -152,7 +152,7 @@ def test_saved_modules_last_as_long_as_their_adapter():
     push(policy, get_peft_model_state_dict(theirs), theirs.peft_config["default"])
     torch.testing.assert_close(policy.model(X), theirs(X))
     policy.set_adapter({}, None)
-    assert (policy.model(X).equal(before), policy.untrusted) == (True, set())
+    assert (policy.model(X).equal(before), policy.loaded.untrusted) == (True, set())
 
 
 def test_a_model_on_two_ranks_is_pushed_as_it_is(tmp_path):

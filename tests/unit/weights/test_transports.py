@@ -2,6 +2,9 @@
 
 import copy
 import math
+import time
+from concurrent.futures import Future
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,10 +12,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omni_rollout import RolloutError, WeightSyncError
-from omni_rollout.base.errors import UpdateRefused
+from omni_rollout.base.errors import TransferFailed, UpdateRefused
 from omni_rollout.weights.checksums import checksum
-from omni_rollout.weights.transports import broadcast, shared_memory
-from tests.unit.weights.support import Model, PlainPolicy, Worker, push, send
+from omni_rollout.weights.manifest import Manifest
+from omni_rollout.weights.sending import send_update
+from omni_rollout.weights.sources import open_source
+from omni_rollout.weights.transports import broadcast, collective, shared_memory
+from omni_rollout.weights.update import IncomingUpdate
+from tests.unit.weights.support import HARMS, Model, PlainPolicy, Worker, harming, push, send
 
 TRANSPORTS = pytest.mark.parametrize("transport", ["auto", "broadcast"])
 LAST = "blocks.2.proj.bias"
@@ -43,10 +50,10 @@ def holds(worker, weights):
 )
 def test_a_fault_in_the_last_bucket_is_refused_before_the_first_is_written(transport, change, config, message):
     policy = PlainPolicy(Model().half())
-    before = policy.changes, policy.fingerprint()
+    before = policy.loaded.changes, policy.memory_digest()
     with pytest.raises(RolloutError, match=message):
         push(policy, change if config else Model().state_dict() | change, config, transport=transport, bucket_bytes=1)
-    assert (policy.changes, policy.fingerprint()) == before
+    assert (policy.loaded.changes, policy.memory_digest()) == before
 
 
 @TRANSPORTS
@@ -67,29 +74,113 @@ def test_a_replica_that_vanishes_midway_hangs_nobody(transport):
 
     everyone, weights = workers(3), Model().state_dict()
     everyone[0].policy.write = vanish
-    calls = send(everyone, weights, transport=transport, bucket_bytes=100)
-    for worker, call in zip(everyone[1:], calls[1:], strict=True):
-        assert holds(worker, weights) if call.exception() is None else "cut short" in str(call.exception())
-    assert not any(call.exception() for call in send(everyone[1:], weights, transport=transport))
+    assert not any(call.exception() for call in send(everyone, weights, transport=transport, bucket_bytes=100)[1:])
     assert all(holds(worker, weights) for worker in everyone[1:])
 
 
 @TRANSPORTS
-@pytest.mark.parametrize(("buckets_sent", "kind"), [(0, UpdateRefused), (3, WeightSyncError)])
-def test_a_sender_that_is_interrupted_spoils_only_what_it_wrote(transport, buckets_sent, kind, monkeypatch):
+@pytest.mark.parametrize("buckets_sent", [0, 3])
+def test_a_sender_that_is_interrupted_spoils_only_what_it_wrote(transport, buckets_sent, monkeypatch):
     module, [worker], errors = broadcast if transport == "broadcast" else shared_memory, workers(1), []
     fills, receive = iter([module.fill] * buckets_sent), worker.receive
 
     def noting_errors(offer):
-        with pytest.raises(WeightSyncError) as raised:
+        with pytest.raises(TransferFailed) as raised:
             receive(offer)
-        errors.append(raised.type)
+        errors.append(raised.value.changed_nothing)
 
     worker.receive = noting_errors
     monkeypatch.setattr(module, "fill", lambda *arguments: next(fills)(*arguments))
     with pytest.raises(StopIteration):
         send([worker], Model().state_dict(), transport=transport, bucket_bytes=1)
-    assert (errors, bool(worker.policy.untrusted)) == ([kind], buckets_sent > 0)
+    assert (errors, bool(worker.policy.loaded.untrusted)) == ([not buckets_sent], buckets_sent > 0)
+
+
+@TRANSPORTS
+@pytest.mark.parametrize("reads_back", [False, True])
+@pytest.mark.parametrize("harm", HARMS)
+@pytest.mark.parametrize("bucket", [0, 3])
+def test_a_harmed_bucket_never_counts_and_is_sent_again(transport, reads_back, harm, bucket):
+    module = broadcast if transport == "broadcast" else shared_memory
+    worker, weights = Worker(PlainPolicy(Model(), reads_back)), Model().state_dict()
+    before = worker.policy.memory_digest()
+    with harming(module, harm, bucket, times=99):
+        [call] = send([worker], weights, transport=transport, bucket_bytes=1)
+    assert isinstance(call.exception(), TransferFailed)
+    assert worker.policy.loaded.untrusted if bucket else worker.policy.memory_digest() == before
+    with harming(module, harm, bucket, times=1):
+        [call] = send([worker], weights, transport=transport, bucket_bytes=1)
+    assert (call.result()["missing"], holds(worker, weights)) == (0, True)
+
+
+@TRANSPORTS
+def test_a_harmed_adapter_changes_nothing(transport):
+    policy = PlainPolicy(Model())
+    with harming(broadcast if transport == "broadcast" else shared_memory, "zeros", 1, times=99):
+        error = send([Worker(policy)], ADAPTER, {"r": 2, "lora_alpha": 1}, None, transport, 1)[0].exception()
+    assert (type(error), error.changed_nothing, policy.terms) == (TransferFailed, True, [])
+
+
+@pytest.mark.parametrize(("order", "message"), [([0, 0], "arrived twice"), ([0], "1 announced tensors never arrived")])
+def test_a_dropped_or_repeated_message_is_found(order, message):
+    policy, weights = PlainPolicy(Model()), {"proj.bias": torch.ones(4), LAST: torch.ones(4)}
+    with open_source(weights, None, None, policy.describe) as source:
+        update = IncomingUpdate(policy, None, Manifest(entries=source.entries, peft_config=None, bucket_bytes=1))
+    with pytest.raises(TransferFailed, match=message):
+        for index in order:
+            update.take(dict([list(weights.items())[index]]))
+        update.finish()
+    assert policy.loaded.untrusted == {"proj.bias"}
+
+
+def test_a_loader_that_stores_other_values_is_found():
+    policy = PlainPolicy(Model())
+    policy.write = lambda tensors: None
+    with pytest.raises(WeightSyncError, match="arrived whole, and the engine's loader stored other values"):
+        push(policy, Model().state_dict())
+
+
+@TRANSPORTS
+@pytest.mark.parametrize("gives_signs", [False, True])
+def test_a_sender_waits_for_a_busy_replica_and_not_for_a_frozen_one(transport, gives_signs):
+    (prompt, late), weights = workers(2), Model().state_dict()
+    module, receive, arrived = broadcast if transport == "broadcast" else shared_memory, late.receive, []
+    prompt.link, late.link = (replace(each.link, timeout=1) for each in (prompt, late))
+
+    def receive_late(offer):
+        for _ in range(0 if arrived else 10):
+            time.sleep(0.2)
+            if gives_signs:
+                module.give_sign_of_life(offer, replace(late.link, update_id=offer.update_id))
+        arrived.append(offer)
+        return receive(offer)
+
+    late.receive = receive_late
+    assert not any(call.exception() for call in send([prompt, late], weights, transport=transport))
+    assert holds(late, weights)
+    assert len(arrived) == 2 - gives_signs
+
+
+def test_a_replica_that_never_answers_ends_the_call():
+    [worker] = workers(1)
+    with open_source(Model(), None, None, worker.policy.describe) as source:
+        [call] = send_update(source, [replace(worker.link, timeout=0.1)], lambda *_: Future(), "broadcast")
+    assert "unanswered" in str(call.exception())
+
+
+def test_a_peer_that_stalls_while_connecting_is_left_at_the_deadline(monkeypatch):
+    monkeypatch.setattr(collective, "_connect", lambda *_: time.sleep(60))
+    group = collective.Collective(torch.distributed.HashStore(), 0, 1, torch.device("cpu"), "127.0.0.1", 0.1, int)
+    with pytest.raises(TransferFailed, match="stood still"), group:
+        pass
+
+
+@pytest.mark.parametrize(
+    ("gpus", "size", "suits"),
+    [("abc", 2**30, True), ("aba", 2**40, False), (["", "b"], 2**40, False), ("ab", 9, False)],
+)
+def test_nccl_is_for_large_updates_between_different_gpus(gpus, size, suits):
+    assert broadcast.suits_nccl(gpus, size) == suits
 
 
 @given(st.lists(st.integers(1, 6), max_size=3), st.sampled_from([torch.bfloat16, torch.float32]), st.randoms())

@@ -1,0 +1,66 @@
+"""The estimate against the peaks that the system measures, for two blocks at their published width."""
+
+import diffusers
+import pytest
+import torch
+
+from omni_rollout.api.config import ServerConfig
+from omni_rollout.bench.meter import PeakMemory
+from omni_rollout.cpu.heap import return_freed_memory
+from omni_rollout.diffusion.decoder import decode_batch
+from omni_rollout.diffusion.fitting import lay_out
+from omni_rollout.pipelines.registry import open_family
+from omni_rollout.server.blocking import BlockingServer
+from omni_rollout.tiny.published import without_weights
+from omni_rollout.tiny.two_blocks import build_two_blocks
+
+pytestmark = pytest.mark.slow
+
+SIZES = {
+    "Qwen/Qwen-Image": {"height": 256, "width": 256},
+    "black-forest-labs/FLUX.1-dev": {"height": 256, "width": 256},
+    "Wan-AI/Wan2.2-TI2V-5B-Diffusers": {"height": 128, "width": 128, "num_frames": 9},
+}
+UNGUIDED = {"num_inference_steps": 2, "guidance_scale": 1, "true_cfg_scale": 1, "max_sequence_length": 16}
+
+
+def peak_of(work):
+    meter = PeakMemory()
+    return_freed_memory()
+    meter.reset_peak_memory()
+    before = meter.peak_memory()
+    work()
+    return meter.peak_memory() - before
+
+
+def assert_near(what, estimate, measured):
+    print(f"{what}: {estimate >> 20} MiB estimated, {measured >> 20} measured")
+    assert 0.6 < estimate / measured < 2
+
+
+@pytest.mark.parametrize("model", SIZES)
+def test_a_decode(tmp_path, model):
+    family = open_family(without_weights(model, tmp_path, frozen_parts_too=True))
+    config = ServerConfig.read({"dtype": "float32", "pipeline": SIZES[model]}, {"path": tmp_path})
+    estimate = lay_out(family, config, 1, None).holdings()["a decode"]
+    getattr(diffusers, family.checkpoint.index["vae"][1]).from_config(family.checkpoint.config("vae")).save_pretrained(
+        tmp_path / "vae"
+    )
+    family.encoders_home, settings = torch.device("meta"), family.read_settings(SIZES[model])
+    family.load(torch.float32, torch.device("cpu"), family.checkpoint.empty)
+    with torch.no_grad():
+        latents = torch.randn(1, *family.latent_shape(settings))
+        decode_batch(family, latents, settings, "float32")
+        assert_near(f"{model}, a decode", estimate, peak_of(lambda: decode_batch(family, latents, settings, "float32")))
+
+
+@pytest.mark.parametrize("model", SIZES)
+def test_a_pass(tmp_path, model):
+    settings = UNGUIDED | SIZES[model] | {"height": 512, "width": 512, "output_type": "latent"}
+    given = {"dtype": "float32", "pipeline": settings}
+    folder = build_two_blocks(model, tmp_path, at_real_width=True)
+    estimate = lay_out(open_family(folder), ServerConfig.read(given, {"path": folder}), 1, None).holdings()["a pass"]
+    with BlockingServer(given, {"path": folder}) as server:
+        request = server.tokenize("a fox") | {"request_id": "a"}
+        server.generate(**request, sampling_params={"height": 32, "width": 32})
+        assert_near(f"{model}, a pass", estimate, peak_of(lambda: server.generate(**request)))
