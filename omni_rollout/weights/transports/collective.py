@@ -61,13 +61,12 @@ class Collective:
         return self
 
     def __exit__(self, failed: object, *_: object) -> None:
+        last_reference, self._group = [self._group], None
         if failed:
-            # NCCL's abort can wait for a call that is stuck.
-            _in_a_thread(self._group.abort)
+            # NCCL's abort and gloo's destructor both wait for a call that is stuck on a silent node.
+            _in_a_thread(lambda: last_reference.pop().abort())
         else:
-            self._group.shutdown()
-        # Closing its connections is what tells the peers that still wait.
-        self._group = None
+            last_reference.pop().shutdown()
 
     def broadcast(self, tensor: Tensor) -> None:
         try:

@@ -1,5 +1,6 @@
 """What test_nodes.py runs on the head node."""
 
+import faulthandler
 import os
 import subprocess
 import sys
@@ -17,6 +18,7 @@ SETTINGS = {"height": 32, "width": 32, "num_inference_steps": 4, "logprobs": Tru
 
 
 def pool_loses_a_node(folder):
+    faulthandler.dump_traceback_later(400, exit=True)
     with Nodes.started(folder, "--num-cpus=0") as nodes:
         for number in (2, 3):
             nodes.add(number, "--num-cpus=1")
