@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+MINIMAX_H3 = (MODULAR_INDEX, "transformer", "text_encoder", "processor", "vae", "audio_vae")
 LIBRARIES = {"diffusers": "diffusers", "transformers": "transformers", "ltx2": "diffusers.pipelines.ltx2"}
 
 
@@ -35,8 +36,11 @@ class Checkpoint:
     def __init__(self, model: str | Path) -> None:
         self.folder = locate(model)
         # verl-omni's recipe names this folder of MiniMax-H3's own format, which lies inside the diffusers checkpoint.
-        if self.folder.name == "FL2VA" and (self.folder.parent / MODULAR_INDEX).is_file():
-            self.folder = self.folder.parent
+        if self.folder.name in ("FL2VA", "Ref2VA") or (self.folder / "FL2VA").is_dir():
+            self.folder = self.folder if (self.folder / "FL2VA").is_dir() else self.folder.parent
+            if lacking := [name for name in MINIMAX_H3 if not (self.folder / name).exists()]:
+                message = f"MiniMax-H3 is read in diffusers' format, and {self.folder} lacks {', '.join(lacking)}"
+                raise InputError(f"{message}; download those too, beside FL2VA", "model")
         self.index = read_index(self._read, lambda name: (self.folder / name).is_file())
         self.architecture: str = self.index.get("_class_name", "")
         self._is_weightless = False

@@ -22,6 +22,7 @@ from omni_rollout.base.errors import InputError
 from omni_rollout.base.token_ids import check_vocabulary
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.pipelines.sequence_split import SequenceSplit
+from omni_rollout.sampling.limits import checked_schedule
 from omni_rollout.sampling.noise import key_of
 from omni_rollout.sampling.plan import Schedule
 from omni_rollout.sampling.settings import SamplingSettings, resolve_settings
@@ -32,6 +33,7 @@ Conditioning = dict[str, Tensor]
 
 MAIN = "prompt_ids"
 MAX_PADDED_LENGTH = 4096
+MAX_PROMPT_TOKENS = 8192
 ANY_SAMPLE = {"seed": 0, "group_seed": 0}
 _SCHEDULES_LOCK = threading.Lock()
 
@@ -131,7 +133,11 @@ class Family(abc.ABC):
         return None
 
     def load_frozen(self, part: str) -> nn.Module:
-        return self.checkpoint.load(part, dtype=self.dtype)
+        return self.checkpoint.load(part, dtype=self.dtype_of(part))
+
+    def dtype_of(self, part: str) -> torch.dtype:
+        """A frozen part runs in the precision that its makers use."""
+        return self.dtype
 
     def speed_up(self, transformer: Any) -> None:  # noqa: B027
         """Changes to one of the engine's transformers that change no output."""
@@ -281,6 +287,9 @@ class Family(abc.ABC):
                     message = f"has {len(ids)} tokens, over the limit of {limits.longest}"
                     raise InputError(f"{message}; raise max_sequence_length or set truncate_prompt", where)
                 ids = ids[: limits.longest - limits.ending] + ids[-limits.ending :]
+            if len(ids) > MAX_PROMPT_TOKENS:
+                message = f"has {len(ids)} tokens, and the limit is {MAX_PROMPT_TOKENS} whatever max_sequence_length is"
+                raise InputError(message, where)
             checked[name] = ids
         return replace(prompt, ids=checked, truncated=any(checked[name] != prompt.ids[name] for name in checked))
 
@@ -289,7 +298,7 @@ class Family(abc.ABC):
         key = repr(vars(settings) | ANY_SAMPLE)
         with _SCHEDULES_LOCK:
             if key not in self._schedules:
-                self._schedules[key] = self.schedule(settings)
+                self._schedules[key] = checked_schedule(self.schedule(settings), self.has_flow_shift)
             return self._schedules[key]
 
     def flow_schedule(
@@ -299,7 +308,9 @@ class Family(abc.ABC):
         fixed = {} if shift is None else {"shift": shift, "use_dynamic_shifting": False}
         scheduler = FlowMatchEulerDiscreteScheduler.from_config(self._scheduler_config, **fixed)
         mu = None if tokens is None else self.log_shift(scheduler.config, tokens, steps)
-        scheduler.set_timesteps(steps, sigmas=sigmas, mu=mu)
+        # A shift that runs away gives a table that is refused, where it would overflow here.
+        with np.errstate(all="ignore"):
+            scheduler.set_timesteps(steps, sigmas=sigmas, mu=mu and min(mu, 80.0))
         return Schedule(tuple(scheduler.timesteps.tolist()), tuple(scheduler.sigmas.tolist()))
 
     def log_shift(self, config: Any, tokens: int, steps: int) -> float:

@@ -16,7 +16,7 @@ from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Pro
 from omni_rollout.pipelines.sequence_split import Cut, SequenceSplit
 from omni_rollout.pipelines.windows import decode_in_windows
 from omni_rollout.sampling.plan import Schedule
-from omni_rollout.sampling.settings import SamplingSettings
+from omni_rollout.sampling.settings import SamplingSettings, Whole
 
 WINDOW, CONTEXT = 16, (8, 8)
 """In latent frames. A video of up to their sum, 249 frames, is decoded whole."""
@@ -25,7 +25,7 @@ WINDOW, CONTEXT = 16, (8, 8)
 class Ltx2Settings(SamplingSettings):
     pairs_latents = True
     sde_contiguous: bool = True
-    sde_window_seed: int = 42
+    sde_window_seed: Whole = 42
 
     @model_validator(mode="before")
     @classmethod
@@ -64,6 +64,11 @@ class Ltx2(Family):
     def load_frozen(self, part: str) -> nn.Module:
         module: Any = super().load_frozen(part)
         return module.model.language_model if part == "text_encoder" else module
+
+    def dtype_of(self, part: str) -> torch.dtype:
+        # In bfloat16, errors build up along the two generators of 2.3's vocoder.
+        has_two = part == "vocoder" and self.checkpoint.index[part][1].endswith("WithBWE")
+        return torch.float32 if has_two else self.dtype
 
     def is_encoder(self, part: str) -> bool:
         return part in ("text_encoder", "connectors")
@@ -158,7 +163,7 @@ class Ltx2(Family):
         vae, tokens = self.parts["audio_vae"], latents[:, self._video_tokens(settings) :]
         scaled = (tokens * vae.latents_std + vae.latents_mean).to(self.dtype)
         spectrogram = vae.decode(scaled.unflatten(2, (vae.config.latent_channels, -1)).transpose(1, 2))[0]
-        return {"audio": self.parts["vocoder"](spectrogram).float()}
+        return {"audio": self.parts["vocoder"](spectrogram.to(self.dtype_of("vocoder"))).float()}
 
     def _frames(self, latent_frames: int) -> int:
         return (latent_frames - 1) * self.frame_stride + 1

@@ -71,6 +71,9 @@ class Wan(Family):
                 layer.weight.data = layer.weight.data.contiguous(memory_format=layout)
         return module
 
+    def dtype_of(self, part: str) -> torch.dtype:
+        return torch.float32 if part == "vae" else self.dtype
+
     def tokenize(self, text: str, images: Sequence[Image] = ()) -> dict[str, Any]:
         from diffusers.pipelines.wan.pipeline_wan import prompt_clean
 
@@ -147,5 +150,5 @@ class Wan(Family):
 
     def decode(self, latents: Tensor, settings: SamplingSettings) -> Iterator[Tensor]:
         mean, std = self.latent_statistics
-        for frames in decode_in_order(self.parts["vae"], (latents * std + mean).to(self.dtype)):
+        for frames in decode_in_order(self.parts["vae"], latents * std + mean):
             yield frames.transpose(1, 2)

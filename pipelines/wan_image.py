@@ -93,7 +93,7 @@ class WanFromImage(Wan):
 
     def _encode_images(self, prompt: Prompt, settings: Any) -> Tensor:
         frames, size = 1 if self.replaces_frame else settings.num_frames, (settings.width, settings.height)
-        video = torch.zeros(1, 3, frames, *size[::-1], dtype=self.dtype, device=self.device)
+        video = torch.zeros(1, 3, frames, *size[::-1], dtype=self.dtype_of("vae"), device=self.device)
         is_given = torch.zeros(frames, device=self.device)
         for index, image in zip(settings.frame_indices, prompt.images, strict=True):
             video[0, :, index], is_given[index] = to_tensor(image.resize(size, Resampling.LANCZOS)) * 2 - 1, 1

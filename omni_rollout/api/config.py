@@ -50,6 +50,7 @@ class Options(Strict):
     sync_timeout: PositiveFloat = 600
     profile_dir: str = "profiles"
     open_routes: bool = False
+    lora: Annotated[str, BeforeValidator(str)] | None = None
 
 
 class ProfilerConfig(BaseModel):
@@ -201,6 +202,13 @@ def with_options(config: Any, **defaults: Any) -> dict[str, Any]:
     engine_kwargs = as_dict(given.get("engine_kwargs"), "engine_kwargs")
     options = defaults | as_dict(engine_kwargs.get("omni_rollout"), "engine_kwargs.omni_rollout")
     return {**given, "engine_kwargs": {**engine_kwargs, "omni_rollout": options}}
+
+
+def with_lora(config: Any, path: object) -> dict[str, Any]:
+    """A plain copy of a rollout config that starts with this adapter, or with None with none."""
+    config = with_options(config)
+    config["engine_kwargs"]["omni_rollout"]["lora"] = path and str(path)
+    return config
 
 
 def with_checkpoint_loaded(config: dict[str, Any]) -> dict[str, Any]:

@@ -72,7 +72,7 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def tokenize(
-        self, prompt: Any, negative_prompt: Any = None, images: Any = None, audio: Any = None
+        self, prompt: Any, negative_prompt: Any = None, images: Any = None, audio: Any = None, video: Any = None
     ) -> dict[str, Any]:
         """The prompt arguments of `generate`, from text or chat messages."""
 

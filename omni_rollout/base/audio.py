@@ -1,31 +1,85 @@
 """Sound, from the forms that it arrives in as one channel of float32 at 16 kHz."""
 
 import io
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
+import av
 import numpy as np
 import soundfile
 import soxr
 
+from omni_rollout.base.containers import FileBytes, first_stream, seconds_of
 from omni_rollout.base.errors import InputError
+from omni_rollout.base.media import as_array, check_count
 
 SAMPLE_RATE = 16_000
 MIN_SECONDS, MAX_SECONDS = 0.025, 600
 """The least is one window of a spectrogram."""
+MAX_TOTAL_SECONDS = 3600
+CODEC_PADDING_SECONDS = 0.25
+"""Packets may last this much longer than the sound that they decode to."""
 MIN_RATE, MAX_RATE, MAX_CHANNELS = 1000, 192_000, 8
 MAX_AMPLITUDE = 2**16
 """Floats on the scale of 16-bit samples still pass. Far beyond it a spectrogram overflows."""
 Clip = tuple[np.ndarray, int]
 
 
-def read_audios(audio_data: Any) -> list[Clip]:
+class UnreadClip:
+    """Its length is known, and none of a file is decoded yet."""
+
+    def __init__(self, source: Any, field: str) -> None:
+        self.given, self.field = source, field
+        self._file = source if isinstance(source, FileBytes) else None
+        if self._file is None:
+            waveform, self._rate = source if _has_rate(source) else (source, SAMPLE_RATE)
+            self._samples = _from_array(waveform, field)
+            _check_size(*self._samples.shape, self._rate, field)
+            self.seconds = len(self._samples) / self._rate
+            return
+        with first_stream(self._file, "audio", field) as stream:
+            self.seconds = seconds_of(stream)
+        if self.seconds > MAX_SECONDS + CODEC_PADDING_SECONDS:
+            raise _bad_length(self.seconds, field)
+
+    def read(self) -> Clip:
+        mono, rate = (self._mono(self._samples), self._rate) if self._file is None else self._decode(self._file)
+        return (mono if rate == SAMPLE_RATE else soxr.resample(mono, float(rate), SAMPLE_RATE)), SAMPLE_RATE
+
+    def _decode(self, file: FileBytes) -> Clip:
+        pieces, length, rate, to_floats = [], 0, 0, av.AudioResampler("flt")
+        with first_stream(file, "audio", self.field) as stream:
+            for frame in (x for decoded in stream.container.decode(stream) for x in to_floats.resample(decoded)):
+                length, rate, channels = length + frame.samples, frame.sample_rate, frame.layout.nb_channels
+                _check_format(channels, rate, self.field)
+                if length / rate > self.seconds + CODEC_PADDING_SECONDS:
+                    raise InputError(f"is damaged: it decodes to more than its {self.seconds:g} s", self.field)
+                pieces.append(self._mono(frame.to_ndarray().reshape(-1, channels)))
+        _check_size(length, 1, rate, self.field)
+        return np.concatenate(pieces), rate
+
+    def _mono(self, samples: np.ndarray) -> np.ndarray:
+        if not np.abs(samples).max() <= MAX_AMPLITUDE:
+            raise InputError(f"holds values that are not finite, or beyond {MAX_AMPLITUDE}", self.field)
+        return samples.mean(axis=1, dtype=np.float32)
+
+
+def open_audios(audio_data: Any) -> Sequence[UnreadClip]:
     """One clip or a list of them. Each is a waveform at 16 kHz, a (waveform, rate) pair, or a file's bytes."""
     if audio_data is None:
         return []
     is_list = isinstance(audio_data, list | tuple) and not _has_rate(audio_data)
-    clips = audio_data if is_list and not any(isinstance(item, Real) for item in audio_data[:1]) else [audio_data]
-    return [(_read_clip(clip, f"audio_data[{index}]"), SAMPLE_RATE) for index, clip in enumerate(clips)]
+    sources = audio_data if is_list and not any(isinstance(item, Real) for item in audio_data[:1]) else [audio_data]
+    check_count(sources, "audio_data")
+    clips = [UnreadClip(source, f"audio_data[{index}]") for index, source in enumerate(sources)]
+    if (total := sum(clip.seconds for clip in clips)) > MAX_TOTAL_SECONDS:
+        raise InputError(f"lasts {total:.0f} s in all, and the limit is {MAX_TOTAL_SECONDS} s", "audio_data")
+    return clips
+
+
+def read_audios(audio_data: Any) -> list[Clip]:
+    return [clip.read() for clip in open_audios(audio_data)]
 
 
 def flac_bytes(waveform: np.ndarray, rate: int) -> bytes:
@@ -38,33 +92,10 @@ def _has_rate(clip: Any) -> bool:
     return isinstance(clip, list | tuple) and [isinstance(part, Real) for part in clip[:3]] == [False, True]
 
 
-def _read_clip(clip: Any, field: str) -> np.ndarray:
-    if isinstance(clip, bytes | bytearray | memoryview):
-        samples, rate = _decode(clip, field)
-    else:
-        waveform, rate = clip if _has_rate(clip) else (clip, SAMPLE_RATE)
-        samples = _from_array(waveform, field)
-    _check_size(len(samples), samples.shape[1], rate, field)
-    if not np.abs(samples).max() <= MAX_AMPLITUDE:
-        raise InputError(f"holds values that are not finite, or beyond {MAX_AMPLITUDE}", field)
-    mono = samples.mean(axis=1, dtype=np.float32)
-    return mono if rate == SAMPLE_RATE else soxr.resample(mono, float(rate), SAMPLE_RATE)
-
-
-def _decode(encoded: bytes | bytearray | memoryview, field: str) -> Clip:
-    try:
-        with soundfile.SoundFile(io.BytesIO(encoded)) as file:
-            # A small file can unpack to hours.
-            _check_size(file.frames, file.channels, file.samplerate, field)
-            return file.read(dtype="float32", always_2d=True), file.samplerate
-    except soundfile.LibsndfileError as error:
-        raise InputError(f"cannot be read as WAV, FLAC, MP3 or Ogg: {error.error_string}", field) from None
-
-
 def _from_array(waveform: Any, field: str) -> np.ndarray:
     """Samples by channels, which may come on either axis."""
     if hasattr(waveform, "detach"):
-        waveform = (waveform.float() if waveform.is_floating_point() else waveform).numpy(force=True)
+        waveform = as_array(waveform)
     elif not isinstance(waveform, np.ndarray | list | tuple):
         kind = type(waveform).__name__
         raise InputError(f"must be a waveform, a (waveform, rate) pair or a file's bytes, not {kind}", field)
@@ -82,9 +113,17 @@ def _from_array(waveform: Any, field: str) -> np.ndarray:
 def _check_size(frames: int, channels: int, rate: float, field: str) -> None:
     if not frames * channels:
         raise InputError("is empty", field)
+    _check_format(channels, rate, field)
+    if not MIN_SECONDS <= frames / rate <= MAX_SECONDS:
+        raise _bad_length(frames / rate, field)
+
+
+def _check_format(channels: int, rate: float, field: str) -> None:
     if not MIN_RATE <= rate <= MAX_RATE:
         raise InputError(f"has a rate of {rate}, outside {MIN_RATE} to {MAX_RATE} Hz", field)
     if channels > MAX_CHANNELS:
         raise InputError(f"has {channels} channels, and the limit is {MAX_CHANNELS}", field)
-    if not MIN_SECONDS <= frames / rate <= MAX_SECONDS:
-        raise InputError(f"lasts {frames / rate:g} s, outside {MIN_SECONDS} to {MAX_SECONDS} s", field)
+
+
+def _bad_length(seconds: float, field: str) -> InputError:
+    return InputError(f"lasts {seconds:g} s, outside {MIN_SECONDS} to {MAX_SECONDS} s", field)

@@ -1,5 +1,6 @@
 """The arguments that several commands take."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -7,6 +8,9 @@ import typer
 Overrides = Annotated[list[str] | None, typer.Argument(help="Settings, as key=value.", show_default=False)]
 Model = Annotated[str | None, typer.Option(help="A checkpoint's folder, or its name on the hub.")]
 Config = Annotated[str | None, typer.Option(help="A YAML file, or a shipped recipe's name.")]
+Lora = Annotated[
+    Path | None, typer.Option(help="An adapter: a safetensors file, a PEFT folder, or a checkpoint of verl-omni's.")
+]
 Replicas = Annotated[int, typer.Option(min=1, help="How many engines to run.")]
 RayAddress = Annotated[str | None, typer.Option(help="A Ray cluster to use, instead of a local one.")]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show the engines' logs.")]

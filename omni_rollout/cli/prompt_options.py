@@ -15,6 +15,7 @@ FLAGS = {
     "negative_column": (str | None, "--negative-column", "The column of negative prompts, or '' for none."),
     "image_column": (str | None, "--image-column", "The column of input images, or '' for none."),
     "audio_column": (str | None, "--audio-column", "The column of sound files, or '' for none."),
+    "video_column": (str | None, "--video-column", "The column of video files, or '' for none."),
     "image_folder": (Path | None, "--image-folder", "Where media paths start from, if not beside the file."),
     "format": (PromptFormat | None, "--format", "The file's format, where its name misleads."),
     "encoding": (str | None, "--encoding", "The encoding, where it is not UTF-8, such as cp1252."),

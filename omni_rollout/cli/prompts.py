@@ -26,7 +26,7 @@ def prompts(
 
 
 def _printable(row: PromptRow) -> dict[str, Any]:
-    files = {name: [_named(file) for file in getattr(row, name)] for name in ("images", "audios")}
+    files = {name: [_named(file) for file in getattr(row, name)] for name in ("images", "audios", "videos")}
     return {name: value for name, value in (vars(row) | files).items() if value not in (None, [], {})}
 
 

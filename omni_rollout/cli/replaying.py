@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.api.outputs import Replay
 from omni_rollout.base.errors import InputError
 from omni_rollout.files.group import Group
+from omni_rollout.weights.lora_file import LoraFile
 
 
 @dataclass
@@ -20,6 +22,7 @@ class Verdict:
     causes: Counter[str] = field(default_factory=Counter)
     velocity_errors: dict[float, float] = field(default_factory=dict)
     with_same_weights: int = 0
+    with_fingerprints: int = 0
 
     def add(self, replay: Replay) -> None:
         self.samples += 1
@@ -29,6 +32,7 @@ class Verdict:
         for timestep, error in zip(replay.timesteps, replay.velocity_errors, strict=False):
             self.velocity_errors[timestep] = max(error, self.velocity_errors.get(timestep, 0.0))
         self.with_same_weights += bool(replay.same_weights)
+        self.with_fingerprints += replay.same_weights is not None
         if replay.cause:
             self.causes[replay.cause] += 1
 
@@ -39,9 +43,10 @@ class Verdict:
         lines = [f"Replayed {self.samples} samples: the largest gap is {gap:.1e}, and the tolerance {tolerance:.2g}"]
         if self.velocity_errors:
             error, same = max(self.velocity_errors.values()), self.with_same_weights
-            lines.append(
-                f"The largest error of a velocity is {error:.1e}, and {same} fingerprints of the weights match"
-            )
+            weights = f"{same} fingerprints of the weights match"
+            if not self.with_fingerprints:
+                weights = "there are no fingerprints of the weights to compare"
+            lines.append(f"The largest error of a velocity is {error:.1e}, and {weights}")
         return "\n".join(lines)
 
 
@@ -49,19 +54,23 @@ def can_replay(group: Group) -> bool:
     return all(sample.log_probs is not None and sample.settings.get("trajectory", True) for sample in group.samples)
 
 
-def load_check(run: Mapping[str, Any], model: str | None = None) -> Callable[..., Replay]:
-    """The check for a folder's run, on `model` if that is given."""
+def load_check(run: Mapping[str, Any], model: str | None = None, lora: Path | None = None) -> Callable[..., Replay]:
+    """The check for a folder's run, on `model` and `lora` where those are given."""
     if not {"config", "model_config"} <= run.keys():
         raise InputError("was not written by `omni-rollout sample`: its run has no config and model_config", "folder")
     config = ServerConfig.read(run["config"], run["model_config"])
     path, dtype = model or config.model.path, config.rollout.dtype
+    if lora is None and "lora" in run:
+        lora = Path(run["lora"]["path"])
+        if not lora.exists() or LoraFile.open(lora).sha256 != run["lora"]["sha256"]:
+            raise InputError(f"the adapter that made this run is no longer at {lora}; say where it is", "--lora")
     if config.output_mode == "ar":
         from omni_rollout.tokens.replay import TokenReplayCheck
 
-        return TokenReplayCheck(path, dtype=dtype, trust_remote_code=config.model.trust_remote_code)
+        return TokenReplayCheck(path, dtype=dtype, trust_remote_code=config.model.trust_remote_code, lora=lora)
     from omni_rollout.diffusion.replay import ReplayCheck
 
-    return ReplayCheck(path, dtype=dtype, architecture=config.model.architecture)
+    return ReplayCheck(path, dtype=dtype, architecture=config.model.architecture, lora=lora)
 
 
 def replay_group(

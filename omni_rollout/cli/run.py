@@ -59,9 +59,8 @@ def _roll_out(
             if writer.has(index):
                 continue
             try:
-                request = pool.tokenize(
-                    *plan.texts(row), _contents(row.images, "image"), _contents(row.audios, "audio")
-                )
+                media = {"image": row.images, "audio": row.audios, "video": row.videos}
+                request = pool.tokenize(*plan.texts(row), *(_contents(files, kind) for kind, files in media.items()))
             except InputError as error:
                 failures[index] = error
                 continue

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from omni_rollout.api.config import ServerConfig, with_checkpoint_loaded
+from omni_rollout.api.config import ServerConfig, with_checkpoint_loaded, with_lora
 from omni_rollout.api.request import read_group_size
 from omni_rollout.base.devices import default_dtype
 from omni_rollout.base.errors import InputError
+from omni_rollout.files.attachments import with_places_for_media
 from omni_rollout.files.rows import PromptRow
 from omni_rollout.pipelines.checkpoint import locate
 from omni_rollout.pipelines.registry import open_family, read_settings
+from omni_rollout.weights.lora_file import LoraFile
 
 DEFAULT_GROUP = 4
 
@@ -29,6 +31,7 @@ class RunPlan:
     negative_prompt: str | None
     sampling: dict[str, Any]
     reads_chats: bool
+    lora: LoraFile | None
 
     @classmethod
     def make(
@@ -48,15 +51,15 @@ class RunPlan:
         count, digest = 0, hashlib.sha256()
         for row in rows():
             count += 1
-            digest.update(f"{row!r}{row.audios or ''}".encode())
+            digest.update(f"{row!r}{row.audios or ''}{row.videos or ''}".encode())
         server = ServerConfig.read(config, model)
         tokens = server.output_mode == "ar"
         sampling = {"logprobs": True, "seed": 0} if tokens else _diffusion_sampling(server, remote)
         if (seed := server.sampling_defaults.get("seed")) is not None:
             sampling["seed"] = seed
-        return cls(
-            config, model, rows, count, digest.hexdigest(), n, None if tokens else negative_prompt, sampling, tokens
-        )
+        lora = LoraFile.open(server.options.lora) if server.options.lora else None
+        config, negative = with_lora(config, lora.path) if lora else config, None if tokens else negative_prompt
+        return cls(config, model, rows, count, digest.hexdigest(), n, negative, sampling, tokens, lora)
 
     @property
     def description(self) -> dict[str, Any]:
@@ -68,11 +71,12 @@ class RunPlan:
             "prompts": {"count": self.count, "sha256": self.digest},
             "model_config": self.model_config,
             "config": self.config,
+            **({"lora": {"path": str(self.lora.path), "sha256": self.lora.sha256}} if self.lora else {}),
         }
 
     def texts(self, row: PromptRow) -> tuple[Any, str | None]:
         if self.reads_chats:
-            return row.messages or row.prompt, None
+            return with_places_for_media(row) or row.prompt, None
         return row.prompt, self.negative_prompt if row.negative_prompt is None else row.negative_prompt
 
     def sampling_params(self, index: int) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from omni_rollout.cli.options import Config, Model, Overrides, RayAddress, Replicas, Verbose
+from omni_rollout.cli.options import Config, Lora, Model, Overrides, RayAddress, Replicas, Verbose
 from omni_rollout.cli.prompt_options import FILE_HELP, with_prompt_flags
 from omni_rollout.cli.quiet import quiet_libraries
 from omni_rollout.files.prompts import PromptOptions, PromptRow, read_prompts
@@ -22,6 +22,7 @@ def sample(
     overrides: Overrides = None,
     model: Model = None,
     config: Config = None,
+    lora: Lora = None,
     n: Annotated[int | None, typer.Option("-n", min=1, help="Samples of each prompt: the config's, or 4.")] = None,
     height: Annotated[int | None, typer.Option(help="In pixels.")] = None,
     width: Annotated[int | None, typer.Option(help="In pixels.")] = None,
@@ -42,10 +43,10 @@ def sample(
 
     named = {"n": n, "height": height, "width": width, "num_inference_steps": steps, "seed": seed}
     settings = [f"{key}={json.dumps(value)}" for key, value in named.items() if value is not None]
-    recipe = load_recipe(config, [*settings, *(overrides or ())], model)
-    if options.audio_column is None and not writes_tokens(recipe["rollout"]):
-        # No diffusion model listens, so such a column is for a reward.
-        options = replace(options, audio_column="")
+    recipe = load_recipe(config, [*settings, *(overrides or ())], model, lora)
+    if not writes_tokens(recipe["rollout"]):
+        # No diffusion model takes these from a prompt file, so such a column is for a reward.
+        options = replace(options, audio_column=options.audio_column or "", video_column=options.video_column or "")
     rows = _rereadable(prompts, options, limit)
     quiet_libraries(verbose)
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from omni_rollout.cli.options import Config, Model, Overrides, RayAddress, Replicas, Verbose
+from omni_rollout.cli.options import Config, Lora, Model, Overrides, RayAddress, Replicas, Verbose
 from omni_rollout.cli.quiet import quiet_libraries
 
 
@@ -13,6 +13,7 @@ def serve(
     overrides: Overrides = None,
     model: Model = None,
     config: Config = None,
+    lora: Lora = None,
     host: Annotated[str, typer.Option(help="Any address but loopback needs an API key.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     api_key: Annotated[
@@ -43,7 +44,7 @@ def serve(
     from omni_rollout.files.recipes import load_recipe
     from omni_rollout.routes.service import Service
 
-    recipe = load_recipe(config, overrides or (), model)
+    recipe = load_recipe(config, overrides or (), model, lora)
     if not recipe["model"].get("path"):
         raise InputError("is needed, unless --config names a model", "--model")
 

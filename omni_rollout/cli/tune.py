@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from omni_rollout.base.errors import InputError
-from omni_rollout.cli.options import Config, Model, Overrides, Verbose
+from omni_rollout.cli.options import Config, Lora, Model, Overrides, Verbose
 from omni_rollout.cli.prompt_options import FILE_HELP, with_prompt_flags
 from omni_rollout.cli.quiet import quiet_libraries
 from omni_rollout.cli.tables import print_table
@@ -23,6 +23,7 @@ def tune(
     overrides: Overrides = None,
     model: Model = None,
     config: Config = None,
+    lora: Lora = None,
     out: Annotated[Path, typer.Option(help="For the samples and the page. What it holds is reused.")] = Path("tune"),
     n: Annotated[int | None, typer.Option("-n", min=2, help="Samples of each prompt: the config's, or 4.")] = None,
     limit: Annotated[int, typer.Option(min=1, help="Take only this many prompts from the start.")] = 16,
@@ -35,8 +36,8 @@ def tune(
     """Sample the same seeds in full and under each saving, and find the fastest that keeps your reward's order."""
     from omni_rollout.files.recipes import load_recipe
 
-    recipe = load_recipe(config, [*([f"n={n}"] if n else []), *(overrides or ())], model)
-    rows = list(itertools.islice(read_prompts(prompts, replace(options, audio_column="")), limit))
+    recipe = load_recipe(config, [*([f"n={n}"] if n else []), *(overrides or ())], model, lora)
+    rows = list(itertools.islice(read_prompts(prompts, replace(options, audio_column="", video_column="")), limit))
     quiet_libraries(verbose)
 
     from omni_rollout.cli.run_plan import RunPlan

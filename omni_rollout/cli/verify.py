@@ -14,6 +14,7 @@ ROWS_SHOWN = 60
 def verify(
     folder: Annotated[Path, typer.Argument(help="A rollout folder.")],
     model: Annotated[str | None, typer.Option(help="Replay on this checkpoint, instead of the run's own.")] = None,
+    lora: Annotated[Path | None, typer.Option(help="Replay with this adapter, instead of the run's own.")] = None,
     tolerance: Annotated[
         float | None, typer.Option(min=0, help="The largest gap allowed: by default, the dtype's.")
     ] = None,
@@ -27,7 +28,7 @@ def verify(
     rollouts, verdict = load_rollouts(folder), Verdict()
     if not rollouts or not can_replay(rollouts[0]):
         raise InputError("holds no samples with log-probs and a trajectory, so there is nothing to replay", str(folder))
-    check = load_check(rollouts.run, model)
+    check = load_check(rollouts.run, model, lora)
     for group in rollouts:
         replay_group(check, group, verdict, tolerance)
 

@@ -93,9 +93,11 @@ class DiffusionEngine(Engine):
         return await build_image_app(self.omni, self.arguments, server)
 
     def tokenize(
-        self, prompt: Any, negative_prompt: Any = None, images: Any = None, audio: Any = None
+        self, prompt: Any, negative_prompt: Any = None, images: Any = None, audio: Any = None, video: Any = None
     ) -> dict[str, Any]:
-        Request(audio_data=audio).refuse("audio_data", model=self.family.checkpoint.architecture)
+        Request(audio_data=audio, video_data=video).refuse(
+            "audio_data", "video_data", model=self.family.checkpoint.architecture
+        )
         return tokenize_prompts(self.family, prompt, negative_prompt, images)
 
     async def prepare(self, request: Request) -> DiffusionJob:

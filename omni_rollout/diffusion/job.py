@@ -16,6 +16,7 @@ from omni_rollout.base.validation import as_dict
 from omni_rollout.diffusion.trainer_requests import check_trainer_requests, checked_tokens
 from omni_rollout.pipelines.family import Family, Prompt
 from omni_rollout.pipelines.requests import read_prompts
+from omni_rollout.sampling.limits import check_noise
 from omni_rollout.sampling.noise import key_of
 from omni_rollout.sampling.partial import PartialState, check_fits
 from omni_rollout.sampling.plan import Branch, Plan, Schedule, checked_window, make_plan
@@ -115,6 +116,7 @@ class DiffusionJobMaker:
         tokens = checked_tokens(self.family, settings, self.options)
         schedule = self.family.cached_schedule(settings)
         window = checked_window(settings, prompt.key, branch)
+        check_noise(settings, schedule, window)
         size = 4 * math.prod(self.family.latent_shape(settings)) * len(window)
         if size > MAX_TRAJECTORY_BYTES:
             message = f"a window of {len(window)} steps would hold {size} bytes, over {MAX_TRAJECTORY_BYTES}"

@@ -24,6 +24,7 @@ from omni_rollout.sampling.plan import noise_key
 from omni_rollout.sampling.settings import SamplingSettings, resolve_settings
 from omni_rollout.sampling.transition import Transition, noisy_step
 from omni_rollout.weights.fingerprint import Fingerprint
+from omni_rollout.weights.lora_file import LoraFile
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +55,7 @@ class ReplayCheck:
         dtype: torch.dtype | str = torch.float32,
         device: torch.device | str | None = None,
         architecture: str | None = None,
+        lora: str | Path | None = None,
     ) -> None:
         self._family = family = open_family(model, architecture)
         precision: torch.dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
@@ -67,6 +69,8 @@ class ReplayCheck:
             return cast_whole(family.checkpoint.load(part, dtype=precision).to(place), precision)
 
         family.load(precision, place, make_transformer)
+        if lora is not None:
+            LoraFile.open(lora).add_to(family.transformers, family.checkpoint.architecture)
         self._last_encoded: tuple[Any, list[Conditioning]] | None = None
 
     @property

@@ -16,6 +16,7 @@ def check_trainer_requests(config: ServerConfig, family: Family | None) -> None:
             if family is None:
                 continue
             checked_tokens(family, settings, config.options)
+            family.cached_schedule(settings)
             # The trainer pads embeddings to one length, and fails on a longer one.
             if room and room < (length := family.padded_length(settings)):
                 raise InputError(f"embeddings have {length} tokens; set rollout.max_prompt_embed_length={length}")
@@ -27,5 +28,8 @@ def checked_tokens(family: Family, settings: SamplingSettings, options: Options)
     tokens = family.tokens(settings)
     if tokens > options.max_sample_tokens:
         message = f"{settings.height}x{settings.width} in {settings.num_frames} frame(s) is {tokens} latent tokens"
-        raise InputError(f"{message}, over max_sample_tokens={options.max_sample_tokens}", "height, width")
+        modest = {"frame_rate": max(24.0, settings.frame_rate), "num_frames": 1}
+        tried = {key: family.tokens(settings.model_copy(update={key: value})) for key, value in modest.items()}
+        key = next((key for key in tried if tried[key] <= options.max_sample_tokens), "height, width")
+        raise InputError(f"{message}, over max_sample_tokens={options.max_sample_tokens}", key)
     return tokens

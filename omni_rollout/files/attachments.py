@@ -1,29 +1,69 @@
-"""The images and clips that a row of a prompt file names or embeds."""
+"""The images, clips and videos that a row of a prompt file names or embeds."""
 
 import base64
 import binascii
+import copy
 import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from omni_rollout.base.errors import InputError
+from omni_rollout.files.rows import Messages, PromptRow
 
-SOUND_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".m4a", ".aac")
-"""The last two cannot be decoded. They are here to be refused, and not passed over."""
+MOVIE_SUFFIXES = (
+    ".mp4",
+    ".m4v",
+    ".mov",
+    ".webm",
+    ".mkv",
+    ".avi",
+    ".mpg",
+    ".mpeg",
+    ".wmv",
+    ".flv",
+    ".3gp",
+    ".ts",
+    ".ogv",
+)
+SUFFIXES = {
+    "audio": (
+        ".wav",
+        ".flac",
+        ".mp3",
+        ".ogg",
+        ".oga",
+        ".opus",
+        ".aiff",
+        ".aif",
+        ".m4a",
+        ".aac",
+        ".wma",
+        ".amr",
+        ".caf",
+        *MOVIE_SUFFIXES,
+    ),
+    "video": (*MOVIE_SUFFIXES, ".gif"),
+}
+NOUNS = {"image": "images", "audio": "clips", "video": "videos"}
+FRAME_CHOICES = {"fps": 2, "nframes": None, "video_start": 0, "video_end": None}
+"""Keys of verl's video entries, each with the value that asks for nothing else than is done."""
 
 
 def locate_attachment(source: Any, kind: str, folder: Path) -> Path | bytes:
-    """`kind` is `image` or `audio`."""
+    """`kind` is `image`, `audio` or `video`."""
     if isinstance(source, Mapping):
         if (modality := source.get("modality", kind)) != kind:
-            only = "only images are read" if kind == "image" else "this column is read as audio"
+            only = "only images are read" if kind == "image" else f"this column is read as {kind}"
             raise InputError(f"has {modality!r:.40} media, and {only}; --{kind}-column '' leaves them")
+        for key in (key for key, usual in FRAME_CHOICES.items() if source.get(key) not in (None, usual)):
+            remedy = "remove it, and set engine_kwargs.vllm_omni.media_io_kwargs.video.fps for all videos"
+            raise InputError(f"the {kind} has its own {key!r}, which is not read; {remedy}")
         if held := _held(source, kind):
             return locate_attachment(held, kind, folder)
     if isinstance(source, bytes):
         return source
-    remedy = f"if the column holds no input {'images' if kind == 'image' else 'clips'}, pass --{kind}-column ''"
+    remedy = f"if the column holds no input {NOUNS[kind]}, pass --{kind}-column ''"
     if not isinstance(source, str):
         raise InputError(f"the {kind} {source!r:.60} is neither a path nor a file's bytes; {remedy}")
     if source.startswith("data:"):
@@ -46,13 +86,13 @@ def locate_attachment(source: Any, kind: str, folder: Path) -> Path | bytes:
     raise InputError(f"the {kind} {name!r:.120} is not a file {start}; {remedy}")
 
 
-def is_sound(source: Any) -> bool:
-    """As against a description of one, which a column called `audio` may also hold."""
+def is_file_of(kind: str, source: Any) -> bool:
+    """As against a description, which a column called `audio` or `video` may also hold."""
     if isinstance(source, list):
-        return any(map(is_sound, source))
+        return any(is_file_of(kind, each) for each in source)
     if isinstance(source, str):
-        return source.startswith("data:") or source.strip().lower().endswith(SOUND_SUFFIXES)
-    return isinstance(source, bytes) or (isinstance(source, Mapping) and is_sound(_held(source, "audio")))
+        return source.startswith("data:") or source.strip().lower().endswith(SUFFIXES[kind])
+    return isinstance(source, bytes) or (isinstance(source, Mapping) and is_file_of(kind, _held(source, kind)))
 
 
 def parts_of(prompt: Any, kind: str) -> list[Any]:
@@ -60,6 +100,16 @@ def parts_of(prompt: Any, kind: str) -> list[Any]:
     contents = [message.get("content") for message in prompt] if isinstance(prompt, list) else []
     parts = (part for content in contents if isinstance(content, list) for part in content)
     return [part for part in parts if isinstance(part, Mapping) and (part.get(kind) or part.get(f"{kind}_url"))]
+
+
+def with_places_for_media(row: PromptRow) -> Messages | None:
+    """Its chat, with a bare place for each part whose item the row has already located."""
+    messages = copy.deepcopy(row.messages)
+    for kind in (kind for kind in NOUNS if getattr(row, f"{kind}s")):
+        for part in parts_of(messages, kind):
+            part.clear()
+            part["type"] = kind
+    return messages
 
 
 def _held(source: Mapping[str, Any], kind: str) -> Any:

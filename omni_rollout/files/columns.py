@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from omni_rollout.base.errors import InputError, did_you_mean
-from omni_rollout.files.attachments import is_sound, locate_attachment, parts_of
+from omni_rollout.files.attachments import is_file_of, locate_attachment, parts_of
 from omni_rollout.files.rows import Messages, PromptOptions, PromptRow
 
 MAX_PROMPT_CHARS = 100_000
@@ -22,7 +22,10 @@ PROMPT_NAMES = (
 )
 NEGATIVE_NAMES = ("negativeprompt", "negativeprompts", "negative", "negprompt")
 IMAGE_NAMES = ("images", "image", "imagepath", "imagepaths", "inputimage", "sourceimage", "conditionimage")
-AUDIO_NAMES = ("audios", "audio", "audiopath", "audiopaths", "audiofile", "audiofilepath", "sound", "wav")
+RECORDING_NAMES = {
+    "audio": ("audios", "audio", "audiopath", "audiopaths", "audiofile", "audiofilepath", "sound", "wav"),
+    "video": ("videos", "video", "videopath", "videopaths", "videofile", "videofilepath"),
+}
 
 
 class WrittenFloat(float):
@@ -66,7 +69,8 @@ class RowMaker:
         self._folder = folder
         self._options = options
         self._column = options.column
-        self._unseen = {name for name in (options.negative_column, options.image_column, options.audio_column) if name}
+        self._recordings = {"audio": options.audio_column, "video": options.video_column}
+        self._unseen = {x for x in (options.negative_column, options.image_column, *self._recordings.values()) if x}
 
     def make(self, record: Any) -> PromptRow | None:
         """None for a row that is to be passed over."""
@@ -84,7 +88,7 @@ class RowMaker:
         sources = self._take(rest, self._options.image_column, IMAGE_NAMES, "--image-column")
         if sources is None and self._options.image_column is None and _lists_media(rest.get("media")):
             sources = rest.pop("media")
-        sounds = self._take_sounds(rest)
+        cells = {kind: self._take_recordings(rest, kind) for kind, name in self._recordings.items() if name != ""}
 
         prompt, messages = _text_of(value, "the prompt")
         if prompt is None or is_blank(prompt):
@@ -92,16 +96,14 @@ class RowMaker:
                 return None
             raise InputError("the prompt is empty; pass --skip-empty to leave such rows out")
         negative_prompt, negative_messages = _text_of(negative, "the negative prompt")
-        images = self._attachments(sources, value, "image")
-        audios = () if self._options.audio_column == "" else self._attachments(sounds, value, "audio")
-        if messages and images:
-            prompt = prompt.replace("<image>", "")
-        if messages and audios:
-            prompt = prompt.replace("<audio>", "")
+        media = {kind: self._attachments(cell, value, kind) for kind, cell in ({"image": sources} | cells).items()}
+        for kind in (kind for kind in media if messages and media[kind]):
+            prompt = prompt.replace(f"<{kind}>", "")
         if negative_prompt:
             # A lone space is Qwen-Image's usual negative prompt.
             negative_prompt = negative_prompt.strip() or negative_prompt
-        return PromptRow(prompt.strip(), negative_prompt, messages, negative_messages, images, json_safe(rest), audios)
+        files = {f"{kind}s": each for kind, each in media.items()}
+        return PromptRow(prompt.strip(), negative_prompt, messages, negative_messages, extra=json_safe(rest), **files)
 
     def finish(self) -> None:
         """Refuse a column that an option named and that no record had."""
@@ -115,12 +117,11 @@ class RowMaker:
         self._unseen -= {given}
         return record.pop(key)
 
-    def _take_sounds(self, record: dict[str, Any]) -> Any:
-        if self._options.audio_column is not None:
-            return self._take(record, self._options.audio_column, AUDIO_NAMES, "--audio-column")
-        key = _find(
-            {key: value for key, value in record.items() if is_sound(value)}, None, AUDIO_NAMES, "--audio-column"
-        )
+    def _take_recordings(self, record: dict[str, Any], kind: str) -> Any:
+        names, option = RECORDING_NAMES[kind], f"--{kind}-column"
+        if self._recordings[kind] is not None:
+            return self._take(record, self._recordings[kind], names, option)
+        key = _find({key: value for key, value in record.items() if is_file_of(kind, value)}, None, names, option)
         return None if key is None else record.pop(key)
 
     def _attachments(self, cell: Any, prompt: Any, kind: str) -> tuple[Path | bytes, ...]:

@@ -44,7 +44,9 @@ def pack_group(group: Group) -> dict[str, bytes]:
     packer = Packer()
     record = {
         "index": group.index,
-        "row": packer.encode({name: x for name, x in vars(group.row).items() if name != "audios" or x}, "row"),
+        "row": packer.encode(
+            {name: x for name, x in vars(group.row).items() if x or name not in ("audios", "videos")}, "row"
+        ),
         "request": packer.encode(group.request, "request"),
         "samples": [_pack_sample(packer, group.samples[number], number) for number in range(len(group.samples))],
         "gaps": packer.encode(group.gaps, "gaps"),

@@ -59,6 +59,8 @@ def _targets(config: DictConfig, root: str, key: str) -> list[str]:
     home = "model" if name == "algorithm" else "rollout.algo" if name in _ALGO_KEYS else "rollout.pipeline"
     if head == "rollout" and tail in _SAMPLING_KEYS and tail not in ROLLOUT_KEYS and root + short not in written:
         raise InputError(f"would have no effect; write {tail}=... or {home}.{tail}=...", key)
+    if short == "lora":
+        return [f"{root}rollout.engine_kwargs.omni_rollout.lora"]
     if head in SECTIONS:
         return [root + short]
     if short in _SAMPLING_KEYS or short in family_keys():

@@ -9,6 +9,7 @@ import yaml
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import InterpolationToMissingValueError, OmegaConfBaseException
 
+from omni_rollout.api.config import with_lora
 from omni_rollout.base.errors import InputError, did_you_mean
 from omni_rollout.files.overrides import MODEL_KEYS, ROLLOUT_KEYS, SECTIONS, VERL_ROOT, apply_override, first_line
 from omni_rollout.files.text import open_bytes, read_lines
@@ -23,9 +24,12 @@ def shipped_recipes() -> list[str]:
     return sorted(path.stem for path in SHIPPED.glob("*.yaml"))
 
 
-def load_recipe(source: str | Path | None, overrides: Sequence[str] = (), model: str | None = None) -> dict[str, Any]:
-    """`{"model": ..., "rollout": ...}` from a YAML file or a shipped recipe's name. `model` replaces its path."""
-    return recipe_of(compose(source, overrides), model)
+def load_recipe(
+    source: str | Path | None, overrides: Sequence[str] = (), model: str | None = None, lora: str | Path | None = None
+) -> dict[str, Any]:
+    """`{"model": ..., "rollout": ...}` from a YAML file or a shipped recipe's name. The last two replace its own."""
+    recipe = recipe_of(compose(source, overrides), model)
+    return recipe if lora is None else recipe | {"rollout": with_lora(recipe["rollout"], lora)}
 
 
 def compose(source: str | Path | None, overrides: Sequence[str] = ()) -> DictConfig:

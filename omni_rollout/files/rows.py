@@ -35,9 +35,11 @@ class PromptOptions:
     quotes: bool = True
     skip_empty: bool = False
     image_folder: Path | str | None = None
-    """Where the paths of input images and clips start from, if not the file's own folder."""
+    """Where the paths of images, clips and videos start from, if not the file's own folder."""
     audio_column: str | None = None
     """An empty name means that no column holds clips."""
+    video_column: str | None = None
+    """An empty name means that no column holds videos."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class PromptRow:
     """Absolute paths, or the contents of image files that the row embeds."""
     extra: dict[str, Any] = field(default_factory=dict)
     """The other columns, as values that JSON can hold."""
-    # A folder knows its prompts by their `repr`, which must not change for rows without clips.
+    # A folder knows its prompts by their `repr`, which must not change for rows without clips or videos.
     audios: tuple[Path | bytes, ...] = field(default=(), repr=False)
     """As `images`, for sound files."""
+    videos: tuple[Path | bytes, ...] = field(default=(), repr=False)
+    """As `images`, for video files."""

@@ -6,12 +6,13 @@ from typing import Any, Literal, TypeVar
 from fastapi import Request, Response
 from pydantic import Field, PositiveInt
 
-from omni_rollout.base.errors import InputError
+from omni_rollout.base.errors import InputError, TransferFailed
 from omni_rollout.base.validation import Strict, parse
-from omni_rollout.http.wire import JSON, SAFETENSORS, pack, unpack
+from omni_rollout.http.wire import DIGEST, JSON, SAFETENSORS, digest_of, pack, unpack
 
 IMAGES = 'A list of encoded images, each {"$bytes": BASE64}, or of tensors. Never a URL or a path.'
 CLIPS = 'A list of sound files, each {"$bytes": BASE64}, of 16 kHz waveforms, or of [waveform, rate] pairs.'
+VIDEOS = 'A list of video files, each {"$bytes": BASE64}, or of tensors of frames.'
 BINARY = {"schema": {"type": "string", "format": "binary", "description": "The JSON is in the metadata, under `json`."}}
 
 
@@ -20,7 +21,7 @@ class SampleBody(Strict):
     sampling_params: dict[str, Any] = {}
     request_id: str | None = Field(None, description="What /v1/abort takes.")
     image_data: Any = Field(None, description=IMAGES)
-    video_data: Any = None
+    video_data: Any = Field(None, description=VIDEOS)
     audio_data: Any = Field(None, description=CLIPS)
     mm_processor_kwargs: dict[str, Any] | None = None
     negative_prompt_ids: Any = None
@@ -41,6 +42,7 @@ class TokenizeBody(Strict):
     negative_prompt: str | None = None
     image_data: Any = Field(None, description=IMAGES)
     audio_data: Any = Field(None, description=CLIPS)
+    video_data: Any = Field(None, description=VIDEOS)
 
 
 class AbortBody(Strict):
@@ -77,7 +79,11 @@ def documented(kind: type[Strict]) -> dict[str, Any]:
 
 
 async def read_body(request: Request, kind: type[B]) -> B:
-    values = await asyncio.to_thread(unpack, await request.body(), request.headers.get("content-type"))
+    body = await request.body()
+    digest = request.headers.get(DIGEST, "")
+    if digest.startswith("sha-256=") and await asyncio.to_thread(digest_of, body) not in digest:
+        raise TransferFailed(f"does not match its {DIGEST}, so it changed on the way", "body", changed_nothing=True)
+    values = await asyncio.to_thread(unpack, body, request.headers.get("content-type"))
     if not isinstance(values, dict):
         raise InputError(f"must be an object, not a {type(values).__name__}", "body")
     return parse(kind, values)

@@ -73,11 +73,17 @@ class RolloutClient(Sampler):
         await asyncio.to_thread(self.close)
 
     async def _tokenize(
-        self, prompt: Any, negative_prompt: Any = None, image_data: Any = None, audio_data: Any = None
+        self,
+        prompt: Any,
+        negative_prompt: Any = None,
+        image_data: Any = None,
+        audio_data: Any = None,
+        video_data: Any = None,
     ) -> dict[str, Any]:
         """The prompt arguments of a request, from text."""
         body = {"prompt": prompt, "negative_prompt": negative_prompt, "image_data": image_data}
-        body |= {} if audio_data is None else {"audio_data": audio_data}
+        # An older service knows no such fields.
+        body |= {name: x for name, x in (("audio_data", audio_data), ("video_data", video_data)) if x is not None}
         return await retrying(self._options)(self._connection.request, "v1/tokenize", body)
 
     async def _status(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import httpx
 
 from omni_rollout.api.failure import AttemptTimeout, BadReply
 from omni_rollout.base.errors import InputError, RolloutError, UnavailableError
-from omni_rollout.http.wire import OUTPUTS, pack, unpack
+from omni_rollout.http.wire import DIGEST, OUTPUTS, digest_of, pack, unpack
 from omni_rollout.pool.metrics import Metrics
 from omni_rollout.pool.request import Attempt
 from omni_rollout.pool.retries import Reply
@@ -73,7 +73,8 @@ class Connection:
 
     async def _exchange(self, route: str, value: Any) -> tuple[Any, RolloutError | None]:
         content, media_type = await asyncio.to_thread(pack, value)
-        options: dict[str, Any] = {} if value is None else {"content": content, "headers": {"Content-Type": media_type}}
+        headers = {"Content-Type": media_type, DIGEST: await asyncio.to_thread(digest_of, content)}
+        options: dict[str, Any] = {} if value is None else {"content": content, "headers": headers}
         error = None
         try:
             async with asyncio.timeout(self._timeout):

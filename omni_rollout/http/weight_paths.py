@@ -19,8 +19,10 @@ def confine(path: str, weights_dir: Path | None) -> Path:
         _check_inside(target, root, path)
         if not target.exists():
             raise InputError(f"there is no {path!r} in --weights-dir", "path")
-        # A checkpoint's tensors are up to two levels down, and an adapter's config is beside its file.
-        reached = [*target.glob("*"), *target.glob("*/*")] if target.is_dir() else [target.with_name(ADAPTER_CONFIG)]
+        # A checkpoint's tensors are up to three levels down, and an adapter's config is beside its file.
+        reached = [target.with_name(ADAPTER_CONFIG)]
+        if target.is_dir():
+            reached = [entry for pattern in ("*", "*/*", "*/*/*") for entry in target.glob(pattern)]
         for entry in reached:
             _check_inside(entry.resolve(), root, path)
     except (OSError, ValueError, RuntimeError) as error:

@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import hashlib
 import json
 from collections import Counter
 from collections.abc import Mapping
@@ -25,6 +26,7 @@ JSON = "application/json"
 SAFETENSORS = "application/x-safetensors"
 OUTPUTS = {"$diffusion_output": DiffusionOutput, "$token_output": TokenOutput}
 HEADER_START = 8
+DIGEST = "Content-Digest"
 
 
 def pack(value: Any) -> tuple[bytes, str]:
@@ -38,6 +40,11 @@ def pack(value: Any) -> tuple[bytes, str]:
     users = Counter(tensor.untyped_storage().data_ptr() for tensor in named.values())
     named |= {name: tensor.clone() for name, tensor in named.items() if users[tensor.untyped_storage().data_ptr()] > 1}
     return safetensors.torch.save(named, {"json": text}), SAFETENSORS
+
+
+def digest_of(body: bytes) -> str:
+    """As RFC 9530 spells it."""
+    return f"sha-256=:{base64.b64encode(hashlib.sha256(body).digest()).decode()}:"
 
 
 def unpack(body: bytes, media_type: str | None) -> Any:

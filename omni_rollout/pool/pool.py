@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
 
-from omni_rollout.api.config import ServerConfig, with_options
+from omni_rollout.api.config import ServerConfig, with_lora, with_options
 from omni_rollout.base.errors import UnavailableError
 from omni_rollout.base.loop import twins
 from omni_rollout.base.validation import parse, read_integer
@@ -19,6 +19,7 @@ from omni_rollout.pool.request import RequestDefaults
 from omni_rollout.pool.sampler import Sampler
 from omni_rollout.pool.scheduler import Scheduler
 from omni_rollout.server.lifecycle import State
+from omni_rollout.weights.lora_file import LoraFile
 from omni_rollout.weights.manifest import HeldWeights
 
 
@@ -37,7 +38,11 @@ class RolloutPool(Sampler):
     ) -> None:
         replicas = read_integer(replicas, "replicas", least=1)
         chosen, metrics = parse(PoolOptions, options), Metrics()
-        server = _with_absolute_path(ServerConfig.read(with_options(config, pixel_dtype="uint8"), model_config))
+        # The pool sends the adapter itself, since a replica's machine may not have the file.
+        lora = ServerConfig.read(config, model_config).options.lora
+        self._lora = LoraFile.open(lora) if lora else None
+        config = with_options(with_lora(config, None), pixel_dtype="uint8")
+        server = _with_absolute_path(ServerConfig.read(config, model_config))
         self.model, self._can_sleep = server.model.path, server.rollout.free_cache_engine
         self._defaults = RequestDefaults(server.sampling_defaults.get("seed"), server.options.branch_points)
         self._fleet = Fleet(_cluster or RayCluster(server, replicas, ray_address, chosen), replicas, chosen, metrics)
@@ -104,11 +109,16 @@ class RolloutPool(Sampler):
         await asyncio.to_thread(self.shutdown)
 
     async def _tokenize(
-        self, prompt: Any, negative_prompt: Any = None, image_data: Any = None, audio_data: Any = None
+        self,
+        prompt: Any,
+        negative_prompt: Any = None,
+        image_data: Any = None,
+        audio_data: Any = None,
+        video_data: Any = None,
     ) -> dict[str, Any]:
         """The prompt arguments of a request, from text."""
         self._check_started()
-        return await self._fleet.ask_any("tokenize", prompt, negative_prompt, image_data, audio_data)
+        return await self._fleet.ask_any("tokenize", prompt, negative_prompt, image_data, audio_data, video_data)
 
     async def _describe_weights(self) -> HeldWeights:
         """For the HTTP client, which sends only the base tensors of a module that the replicas lack."""
@@ -144,8 +154,14 @@ class RolloutPool(Sampler):
     async def _start(self) -> None:
         if self._starting is None:
             self._fleet.cluster.connect()
-            self._starting = asyncio.create_task(self._fleet.start(self._can_sleep))
+            self._starting = asyncio.create_task(self._launch())
         await self._starting
+
+    async def _launch(self) -> None:
+        await self._fleet.start(self._can_sleep)
+        if self._lora is not None:
+            component = self._lora.component(await self._controller.describe_weights())
+            await self._controller.update_weights(self._lora.path, None, 0, component)
 
     def _check_started(self) -> None:
         if self._starting is None:

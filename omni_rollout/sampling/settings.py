@@ -13,10 +13,12 @@ MOST_NOISE = 1e12
 
 Algorithm = Literal["flow_grpo", "dance_grpo", "mix_grpo", "diffusion_nft", "dpo"]
 SdeType = Literal["sde", "cps", "dance_sde"]
-Positive = Annotated[int, Field(gt=0)]
-Natural = Annotated[int, Field(ge=0)]
+Positive = Annotated[int, Field(gt=0, lt=2**63)]
+Natural = Annotated[int, Field(ge=0, lt=2**63)]
+Whole = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 Seed = Annotated[int, Field(ge=0, lt=2**64)]
 Scale = Annotated[float, Field(ge=0)]
+Guidance = Annotated[float, Field(ge=0, le=100)]
 Shift = Annotated[float, Field(ge=0.01, le=100)]
 # verl-omni's video recipes ask for pixels by diffusers' name for a tensor.
 OutputType = Annotated[Literal["image", "latent", "both"], BeforeValidator(lambda x: "image" if x == "pt" else x)]
@@ -35,8 +37,8 @@ class LoopSettings(BaseModel):
     num_inference_steps: Annotated[int, Field(ge=2, le=1000)] = 50
     flow_shift: Shift | None = None
     output_type: OutputType = "image"
-    true_cfg_scale: Scale = 1.0
-    guidance_scale: Scale = 1.0
+    true_cfg_scale: Guidance = 1.0
+    guidance_scale: Guidance = 1.0
     max_sequence_length: Positive = 512
     truncate_prompt: bool = False
 
@@ -47,12 +49,12 @@ class LoopSettings(BaseModel):
     sde_window_range: tuple[Natural, Natural] = (0, 5)
     sample_strategy: Literal["random", "progressive"] = "random"
     iters_per_group: Positive = 1
-    sde_window_seed: int = 0
+    sde_window_seed: Whole = 0
     logprobs: bool = False
     trajectory: bool = True
 
     seed: Seed = Field(default_factory=lambda: secrets.randbits(63))
-    global_steps: int = 0
+    global_steps: Annotated[int, Field(gt=-(2**63), lt=2**63)] = 0
     share_start: bool = False
     group_seed: Seed | None = None
     tail_steps: Positive | None = None
@@ -104,7 +106,7 @@ class LoopSettings(BaseModel):
 class SamplingSettings(LoopSettings):
     """A family subclasses this to declare keys of its own."""
 
-    frame_rate: Annotated[float, Field(gt=0)] = 24.0
+    frame_rate: Annotated[float, Field(ge=0.01, le=10_000)] = 24.0
     # Trainers send these to every model. A family that reads one declares it again, with its type and limits.
     aspect_ratio: Any = None
     video_flow_shift: Any = 12.0

@@ -15,7 +15,7 @@ from omni_rollout.api.config import RolloutMode, ServerConfig, is_validation
 from omni_rollout.api.engine import Unread
 from omni_rollout.api.outputs import GroupOutput
 from omni_rollout.api.request import Request, read_group_size
-from omni_rollout.base.errors import InputError
+from omni_rollout.base.errors import InputError, RolloutError
 from omni_rollout.base.validation import as_dict, check_text, plain
 from omni_rollout.routes.embedded import WebServer, free_ports, replica_host
 from omni_rollout.sampling.settings import overlay
@@ -26,6 +26,7 @@ from omni_rollout.server.supervisor import Supervisor
 from omni_rollout.server.syncing import WeightSyncing
 from omni_rollout.server.tensor_bytes import send_tensors_as_bytes
 from omni_rollout.server.token_methods import TokenMethods
+from omni_rollout.weights.lora_file import LoraFile
 
 MAX_CONCURRENCY = 100_000
 """For the actor's options. At Ray's default of 1,000, waiting requests would keep control calls out."""
@@ -72,7 +73,11 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
             raise InputError(f"must be one of {', '.join(modes)}, not {self._mode!r}", "rollout_mode")
         send_tensors_as_bytes()
         with _kept_log_levels():
-            await self._supervisor.launch(ServerConfig.read(self._config, self._model_config))
+            config, is_first = ServerConfig.read(self._config, self._model_config), not self._supervisor.life.launched
+            lora = await asyncio.to_thread(LoraFile.open, config.options.lora) if config.options.lora else None
+            await self._supervisor.launch(config)
+            if lora is not None and is_first:
+                await self._start_with(lora)
             if self._web.port is None:
                 app = await self._supervisor.ask("building the app", self._supervisor.engine.build_app(self))
                 self._web.api_key = api_key
@@ -144,13 +149,18 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
         return GroupOutput.gather(request_id, samples)
 
     async def tokenize(
-        self, prompt: Any, negative_prompt: Any = None, image_data: Any = None, audio_data: Any = None
+        self,
+        prompt: Any,
+        negative_prompt: Any = None,
+        image_data: Any = None,
+        audio_data: Any = None,
+        video_data: Any = None,
     ) -> dict[str, Any]:
         """The prompt arguments of `generate` for a text, in the model's own template."""
         check_text(prompt, "prompt")
         check_text(negative_prompt, "negative_prompt")
         return await asyncio.to_thread(
-            self._supervisor.engine.tokenize, prompt, negative_prompt, image_data, audio_data
+            self._supervisor.engine.tokenize, prompt, negative_prompt, image_data, audio_data, video_data
         )
 
     async def get_master_address(self) -> tuple[str, int, int]:
@@ -162,6 +172,14 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
 
     async def get_rollout_config(self) -> Any:
         return self._config
+
+    async def _start_with(self, lora: LoraFile) -> None:
+        try:
+            await self.update_weights(lora.path, None, 0, lora.component(await self.describe_weights()))
+        except RolloutError as error:
+            # It must not go on to serve the base in the adapter's place.
+            await self._supervisor.stop()
+            raise InputError(error.args[0], "lora") from error
 
     @contextlib.asynccontextmanager
     async def _registered(self, request: Request) -> AsyncIterator[Call]:

@@ -5,7 +5,7 @@ from typing import Any
 import diffusers
 import transformers
 from diffusers.pipelines.ltx2 import LTX2TextConnectors
-from diffusers.pipelines.ltx2.vocoder import LTX2Vocoder
+from diffusers.pipelines.ltx2.vocoder import LTX2VocoderWithBWE
 
 from omni_rollout.tiny.qwen3_text import decoder_config
 from omni_rollout.tiny.size import Size
@@ -55,5 +55,18 @@ def ltx2(size: Size) -> Any:
             use_dynamic_shifting=True, base_image_seq_len=1024, base_shift=0.95, max_shift=2.05, shift_terminal=0.1
         ),
         *(vae, audio_vae, transformers.Gemma3ForConditionalGeneration(gemma), tokenizer, connectors, transformer),
-        LTX2Vocoder(2 * MEL_BINS, hidden_channels=64, resnet_kernel_sizes=[3], resnet_dilations=[[1]]),
+        _vocoder(),
     )
+
+
+def _vocoder() -> Any:
+    each = {"in_channels": 2 * MEL_BINS, "resnet_kernel_sizes": [3], "resnet_dilations": [[1]], "hidden_channels": 8}
+    vocoder = LTX2VocoderWithBWE(
+        **{prefix + key: value for prefix in ("", "bwe_") for key, value in each.items()},
+        **{"upsample_factors": [10, 16], "upsample_kernel_sizes": [10, 16], "num_mel_channels": MEL_BINS},
+        **{"bwe_upsample_factors": [15, 16], "bwe_upsample_kernel_sizes": [15, 16]},
+    )
+    # diffusers leaves these to a checkpoint.
+    vocoder.mel_stft.mel_basis.uniform_(0, 0.1)
+    vocoder.mel_stft.stft_fn.forward_basis.normal_(std=0.05)
+    return vocoder

@@ -63,11 +63,11 @@ class TokenEngine(Engine):
         return build_token_app(self.renderer, server)
 
     def tokenize(
-        self, prompt: Any, negative_prompt: Any = None, images: Any = None, audio: Any = None
+        self, prompt: Any, negative_prompt: Any = None, images: Any = None, audio: Any = None, video: Any = None
     ) -> dict[str, Any]:
         if negative_prompt:
             raise InputError("a policy that writes tokens cannot use it", "negative_prompt")
-        return self.renderer.tokenize(prompt, images, audio)
+        return self.renderer.tokenize(prompt, images, audio, video)
 
     async def prepare(self, request: Request) -> TokenJob:
         self._must_generate()

@@ -13,10 +13,10 @@ from vllm.model_executor.model_loader import get_model_cls
 from omni_rollout.api.request import Request
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.token_ids import check_vocabulary, drop_masked, normalize_token_ids
-from omni_rollout.base.validation import as_dict
 from omni_rollout.sampling.noise import key_of
 from omni_rollout.tokens.faults import refusing
-from omni_rollout.tokens.media import read_media
+from omni_rollout.tokens.media import Media, UnreadMedia, read_media
+from omni_rollout.tokens.media_room import check_room
 from omni_rollout.tokens.placeholders import find_runs
 from omni_rollout.tokens.video_timing import timed_as_by_a_trainer
 
@@ -61,11 +61,11 @@ class PromptMaker:
         token_ids = drop_masked(normalize_token_ids(request.prompt_ids), request.prompt_mask)
         check_vocabulary(token_ids, self.vocabulary_size, "prompt_ids")
         has_media = any(data is not None for data in (request.image_data, request.video_data, request.audio_data))
-        media = await asyncio.to_thread(read_media, request) if has_media else {}
+        read = await asyncio.to_thread(self.read_media, request) if has_media else Media({}, {})
+        media, options = read.items, read.options
         self.check_media(token_ids, set(media))
         if not media:
             return TokenPrompt(tokens_input(token_ids))
-        options = as_dict(request.mm_processor_kwargs, "mm_processor_kwargs")
         expanded = await self.process(token_ids, media, options)
         engine_input = _as_given(token_ids, expanded) or expanded
         _refuse_leftovers(engine_input)
@@ -74,6 +74,19 @@ class PromptMaker:
         # verl names the rate with every clip. The processor only checks it.
         is_foreign = options.keys() - {"sampling_rate"} or self.model.multimodal_config.mm_processor_kwargs
         return TokenPrompt(engine_input, bool(is_foreign))
+
+    def read_media(self, request: Request, media_io_kwargs: Any = None) -> Media:
+        """`media_io_kwargs` are a chat request's own."""
+
+        def check(media: UnreadMedia) -> None:
+            kinds = {"image": media.images, "video": media.videos, "audio": media.clips}
+            self.refuse_unusable(kind for kind, items in kinds.items() if items)
+            if any(kinds.values()):
+                check_room(self.renderer, media)
+
+        layers = getattr(self.model.multimodal_config, "media_io_kwargs", None), media_io_kwargs
+        sampling = {key: value for layer in layers for key, value in (layer or {}).get("video", {}).items()}
+        return read_media(request, sampling, check)
 
     async def process(self, token_ids: list[int], media: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
         prompt = {"prompt_token_ids": token_ids, "multi_modal_data": media, "mm_processor_kwargs": options}

@@ -1,25 +1,29 @@
 """vLLM's Qwen3-Omni thinker, changed wherever it would read a prompt otherwise than transformers does."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from transformers import BatchFeature
 from vllm.model_executor.models import qwen3_omni_moe_thinker as upstream
 from vllm.model_executor.models.qwen2_5_omni_thinker import Qwen2_5OmniThinkerMultiModalProcessor as PlainProcessor
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.parse import AudioProcessorItems, MultiModalDataParser
 
-from omni_rollout.base.audio import read_audios
+from omni_rollout.base.audio import SAMPLE_RATE
 from omni_rollout.base.errors import InputError
 from omni_rollout.sampling.noise import key_of
+
+GROUPS = ("audio_kwargs", "images_kwargs", "videos_kwargs")
+FIXED_BY_THE_ENCODERS = {"n_window", "patch_size", "merge_size", "temporal_patch_size", "hop_length", "n_fft"}
 
 
 class ClipParser(MultiModalDataParser):
     def _parse_audio_data(self, data: Any) -> Any:
-        """Sound from a chat message gets the same checks and the same resampling as `audio_data`."""
-        clips = [getattr(clip, "media", clip) for clip in data] if isinstance(data, list) else data
-        return AudioProcessorItems([waveform for waveform, _ in read_audios(clips)])
+        """Clips come at 16 kHz, and vLLM need not resample them."""
+        return AudioProcessorItems([clip[0] if isinstance(clip, tuple) else clip for clip in data])
 
 
 class ThinkerInfo(upstream.Qwen3OmniMoeThinkerProcessingInfo):
@@ -30,13 +34,40 @@ class ThinkerInfo(upstream.Qwen3OmniMoeThinkerProcessingInfo):
 class ThinkerProcessor(upstream.Qwen3OmniMoeThinkerMultiModalProcessor):
     """Upstream pads each clip to a whole frame, which transformers cuts off, and so can give it one token more."""
 
-    def _get_hf_mm_data(self, mm_items: Any) -> Any:
-        return PlainProcessor._get_hf_mm_data(self, mm_items)
-
     def _apply_hf_processor_main(self, mm_items: Any, hf_processor_mm_kwargs: Mapping[str, Any]) -> Any:
-        if self.info.ctx.get_merged_mm_kwargs(hf_processor_mm_kwargs).get("use_audio_in_video"):
+        """With the checkpoint's own processor and the options as they are. vLLM would build another from them."""
+        options = self.info.ctx.get_merged_mm_kwargs(hf_processor_mm_kwargs)
+        if options.get("use_audio_in_video"):
             raise InputError("is not supported: give the sound a placeholder of its own", "use_audio_in_video")
-        return PlainProcessor._apply_hf_processor_main(self, mm_items, hf_processor_mm_kwargs)
+        for key in FIXED_BY_THE_ENCODERS & {*options, *(key for group in GROUPS for key in options.get(group) or ())}:
+            raise InputError("is fixed by the model's encoders", f"mm_processor_kwargs.{key}")
+        counts = mm_items.get_all_counts()
+        data = dict(PlainProcessor._get_hf_mm_data(self, mm_items.select({kind for kind in counts if counts[kind]}))[0])
+
+        def process(counts: Mapping[str, int], **media: Any) -> Any:
+            inputs = {"text": self.dummy_inputs.get_dummy_text(counts), **media}
+            return self.info.ctx.call_hf_processor(self.info.get_hf_processor(), inputs, options)
+
+        clips = data.pop("audios", [])
+        made = process({**counts, "audio": 0}, **data) if data else BatchFeature()
+        made.update(self._sound(clips, lambda batch: process({"audio": len(batch)}, audio=batch)) if clips else {})
+        if "video_second_per_grid" in made:
+            made["second_per_grid_ts"] = made["video_second_per_grid"]
+        made["use_audio_in_video"] = torch.tensor(False)
+        made.pop("input_ids", None)
+        return made
+
+    def _sound(self, clips: list[np.ndarray], process: Callable[[list[np.ndarray]], Any]) -> dict[str, Any]:
+        """As if all were padded to the longest. Padding beyond a second changes nothing, so none gets more."""
+        longest, features, masks = max(map(len, clips)), [], []
+        for clip in clips:
+            padded = min(longest, len(clip) + SAMPLE_RATE)
+            made = process([clip] if padded == len(clip) else [clip, np.zeros(padded, np.float32)])
+            masks.append(made["feature_attention_mask"][0])
+            features.append(made["input_features"][0][:, masks[-1].bool()])
+        lengths = torch.stack([mask.sum() for mask in masks])
+        named = {"feature_attention_mask": masks, "audio_feature_lengths": lengths}
+        return named | {"input_audio_features": torch.cat(features, dim=1)}
 
     def _cached_apply_hf_processor(self, inputs: Any, timing_ctx: Any) -> Any:
         """transformers pads a prompt's clips to the longest, so the end of each depends on the others."""

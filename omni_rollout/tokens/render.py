@@ -1,6 +1,8 @@
 """Chat and completion requests, as requests that an engine can run. This needs no accelerator and no weights."""
 
 import asyncio
+import copy
+import functools
 import uuid
 from collections.abc import Mapping
 from typing import Any
@@ -13,25 +15,31 @@ from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.scale_out.token_in_token_out.mm_features import extract_mm_features
 from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.multimodal.media import MediaConnector
 from vllm.renderers import ChatParams, renderer_from_config
 from vllm.renderers.hf import resolve_chat_template, safe_apply_chat_template
 from vllm.renderers.online_renderer import OnlineRenderer
 
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.api.request import Request
-from omni_rollout.base.audio import read_audios
+from omni_rollout.base.audio import open_audios
 from omni_rollout.base.errors import InputError, did_you_mean
+from omni_rollout.base.media import open_images
+from omni_rollout.base.video import open_videos
 from omni_rollout.routes.faults import NotFoundError
-from omni_rollout.tokens.chat import check_messages, with_media
+from omni_rollout.tokens.chat import check_messages, take_media, with_media
 from omni_rollout.tokens.faults import refusing
 from omni_rollout.tokens.launch import engine_arguments
-from omni_rollout.tokens.media import read_media
+from omni_rollout.tokens.media import Media
 from omni_rollout.tokens.placeholders import expand_mask
 from omni_rollout.tokens.prompt import PromptMaker
 from omni_rollout.tokens.rendered import rendered_settings
 from omni_rollout.tokens.settings import TokenSettings, read_settings
+from omni_rollout.tokens.video_timing import timed_as_by_a_trainer
 
 Rendered = dict[str, Any]
+OUR_MEDIA = "omni_rollout_media"
+FETCH_SECONDS = 30
 
 
 class Renderer:
@@ -42,9 +50,13 @@ class Renderer:
         self._names = {self.model_name, config.model.path}
         with refusing("engine_kwargs.vllm_omni.chat_template"):
             self._template = load_chat_template(config.engine_overrides.get("chat_template"))
+        # vLLM's own would decode a chat's media with readers of its own.
+        with_our_readers = copy.copy(renderer)
+        with_our_readers.render_messages_async = self._render_messages
+        with_our_readers.process_for_engine_async = self._process
         self._online = OnlineRenderer(
             self._model,
-            renderer,
+            with_our_readers,
             request_logger=None,
             chat_template=self._template,
             chat_template_content_format="auto",
@@ -91,38 +103,62 @@ class Renderer:
             inputs = _unless_error(await self._online.render_completion(request, skip_mm_cache=True))
             return [self._rendered(request, body, engine_input) for engine_input in inputs]
 
-    def tokenize(self, prompt: Any, image_data: Any = None, audio_data: Any = None) -> dict[str, Any]:
+    def tokenize(
+        self, prompt: Any, image_data: Any = None, audio_data: Any = None, video_data: Any = None
+    ) -> dict[str, Any]:
         """The prompt arguments of `generate`. A text is one user's turn, unless the model has no chat template."""
-        media, tokenizer = (
-            read_media(Request(image_data=image_data, audio_data=audio_data)),
-            self._renderer.get_tokenizer(),
-        )
-        self._prompts.refuse_unusable(media)
-        given = {f"{kind}_data": items for kind, items in media.items()}
-        if isinstance(prompt, str) and not prompt.strip() and not media:
+        given = {
+            "image": [image.source for image in open_images(image_data)],
+            "video": [video.given for video in open_videos(video_data)],
+            "audio": [clip.given for clip in open_audios(audio_data)],
+        }
+        self._prompts.refuse_unusable(kind for kind in given if given[kind])
+        tokenizer = self._renderer.get_tokenizer()
+        if isinstance(prompt, str) and not prompt.strip() and not any(given.values()):
             raise InputError("is empty", "prompt")
         if isinstance(prompt, str) and not resolve_chat_template(
             tokenizer, self._template, None, model_config=self._model
         ):
-            return {"prompt_ids": tokenizer.encode(prompt)} | given
+            return {"prompt_ids": tokenizer.encode(prompt)} | _as_arguments(self._read(given))
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        messages = with_media(turns, media.get("image", ()), len(media.get("audio", ())))
-        check_messages(messages, self._may_fetch, "prompt")
+        check_messages(messages := with_media(turns, given, self._prompts.markers), self._may_fetch, "prompt")
         options = {"add_generation_prompt": True, "tokenize": True}
         with refusing("prompt"):
+            messages, media = self._take_media(messages)
             _, made = self._renderer.render_messages(messages, ChatParams(self._template, chat_template_kwargs=options))
-        found = made.get("multi_modal_data") or {}
-        # vLLM wraps what it has decoded itself.
-        unwrapped = {f"{kind}_data": [getattr(item, "media", item) for item in items] for kind, items in found.items()}
-        if "audio" in media and len(found["audio"]) != len(media["audio"]):
-            raise InputError("cannot be given beside messages that hold clips of their own", "audio_data")
-        if "audio" in found:
-            unwrapped["audio_data"] = media.get("audio") or read_audios(unwrapped["audio_data"])
-        return {"prompt_ids": list(made["prompt_token_ids"]), **unwrapped}
+        return {"prompt_ids": list(made["prompt_token_ids"])} | _as_arguments(media)
 
     def check_model(self, body: Mapping[str, Any]) -> None:
         if body.get("model") not in (None, *self._names):
             raise NotFoundError(f"{body['model']!r} is not served here: the model is {self.model_name!r}", "model")
+
+    def _take_media(self, messages: Any, params: ChatParams | None = None) -> tuple[list[dict[str, Any]], Media]:
+        connector = MediaConnector(
+            allowed_local_media_path=self._model.allowed_local_media_path,
+            allowed_media_domains=self._model.allowed_media_domains,
+        )
+        messages, files = take_media(messages, functools.partial(connector.load_from_url, fetch_timeout=FETCH_SECONDS))
+        return messages, self._read(files, params)
+
+    def _read(self, media: Mapping[str, list[Any]], params: ChatParams | None = None) -> Media:
+        options = params and params.mm_processor_kwargs
+        request = Request.of({f"{kind}_data": each for kind, each in media.items()}, mm_processor_kwargs=options)
+        return self._prompts.read_media(request, params and params.media_io_kwargs)
+
+    async def _render_messages(self, messages: Any, params: ChatParams) -> tuple[Any, dict[str, Any]]:
+        messages, media = await asyncio.to_thread(self._take_media, messages, params)
+        conversation, prompt = await self._renderer.render_messages_async(messages, params)
+        if media.items:
+            prompt.pop("multi_modal_uuids", None)
+            prompt |= {"multi_modal_data": prompt["multi_modal_data"] | media.items, OUR_MEDIA: media}
+        return conversation, prompt
+
+    async def _process(self, prompt: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
+        if (media := prompt.pop(OUR_MEDIA, None)) is None:
+            return await self._renderer.process_for_engine_async(prompt, *args, **kwargs)
+        prompt["mm_processor_kwargs"] = media.options
+        engine_input = await self._renderer.process_for_engine_async(prompt, *args, **kwargs)
+        return timed_as_by_a_trainer(engine_input, self._model, media.items.get("video", ()))
 
     @property
     def _may_fetch(self) -> bool:
@@ -197,3 +233,8 @@ def _unless_error(result: Any) -> Any:
     if isinstance(result, ErrorResponse):
         raise InputError(result.error.message, result.error.param)
     return result
+
+
+def _as_arguments(media: Media) -> dict[str, Any]:
+    options = {"mm_processor_kwargs": media.options} if media.options else {}
+    return {f"{kind}_data": items for kind, items in media.items.items()} | options

@@ -16,13 +16,12 @@ from omni_rollout.api.token_output import TokenOutput
 from omni_rollout.base.devices import default_device
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.token_ids import drop_masked, normalize_token_ids
-from omni_rollout.base.validation import as_dict
 from omni_rollout.tokens.distribution import sampled_log_probs
-from omni_rollout.tokens.media import read_media
+from omni_rollout.tokens.media import describe, read_media
 from omni_rollout.tokens.placeholders import find_runs
 from omni_rollout.tokens.routing import recording_routes, routing_fault
 from omni_rollout.tokens.settings import read_settings
-from omni_rollout.tokens.video import describe
+from omni_rollout.weights.lora_file import LoraFile
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-2, torch.bfloat16: 5e-1}
 """The default bound on one token's gap. A half-precision logit near 20 is itself rounded by up to 0.008 or 0.06."""
@@ -41,6 +40,7 @@ class TokenReplayCheck:
         dtype: torch.dtype | str = torch.float32,
         device: torch.device | str | None = None,
         trust_remote_code: bool = False,
+        lora: str | Path | None = None,
     ) -> None:
         trust = {"trust_remote_code": trust_remote_code}
         try:
@@ -53,6 +53,8 @@ class TokenReplayCheck:
                 policy = policy.to(device or default_device())
         except (OSError, ValueError) as error:
             raise InputError(f"transformers cannot load {model}: {error}", "model") from error
+        if lora is not None:
+            LoraFile.open(lora).add_to({"": policy})
         self.policy = policy
 
     @torch.no_grad()
@@ -105,14 +107,14 @@ class TokenReplayCheck:
 
     def _read(self, request: Request) -> tuple[list[int], dict[str, Tensor]]:
         """The prompt with its placeholders expanded by transformers' processor, and that processor's tensors."""
-        given, media = request.prompt_ids, read_media(request)
+        given, read = request.prompt_ids, read_media(request)
+        media, options = read.items, read.options
         if isinstance(given, Mapping) and "token_ids" in given:
             if given.get("features") and not media:
                 kind = min(given["features"].get("mm_hashes") or ["image"])
                 raise InputError("is needed to replay a rendered request, whose tensors are vLLM's", f"{kind}_data")
             given = given["token_ids"]
         prompt = drop_masked(normalize_token_ids(given), request.prompt_mask)
-        options = as_dict(request.mm_processor_kwargs, "mm_processor_kwargs")
         tensors: dict[str, Any] = {}
         fillers = {}
         for kind, items in media.items():

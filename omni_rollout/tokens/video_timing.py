@@ -9,7 +9,7 @@ from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems
 
 from omni_rollout.base.errors import InputError
 from omni_rollout.tokens.faults import refusing
-from omni_rollout.tokens.video import describe
+from omni_rollout.tokens.media import describe
 
 SECONDS = "second_per_grid_ts"
 

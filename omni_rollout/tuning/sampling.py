@@ -77,7 +77,7 @@ class Study:
             "fast_validation": True,
         }
         with BlockingServer(config, self.model) as server:
-            if self.model.get("lora_rank"):
+            if self.model.get("lora_rank") and "lora" not in self.description:
                 self._send_blank_adapter(server)
             yield server
 

@@ -1,7 +1,9 @@
-"""Weights from safetensors files, and adapters in the spellings that people download them in."""
+"""Weights from files, and adapters in the spellings that people download them in."""
 
 import json
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,59 +13,93 @@ from torch import Tensor
 from omni_rollout.base.errors import InputError
 from omni_rollout.pipelines.model_index import UNUSED_PARTS, is_checkpoint
 from omni_rollout.pipelines.weight_files import weight_files
+from omni_rollout.weights import verl_checkpoint
 from omni_rollout.weights.lora_config import LORA_NAME
 from omni_rollout.weights.manifest import HeldWeights
 from omni_rollout.weights.names import WRAPPERS
 
 FOREIGN_LORA = re.compile(r"lora[._](down|up)\.|_lora\d?\.(down|up)\.|\.alpha$|^diffusion_model\..*lora")
+OTHER_METHODS = {"DoRA": "dora_scale|lora_magnitude", "LoKr": r"\.lokr_w", "LoHa": r"\.hada_w"}
+FROZEN_PARTS = {"the text encoder": r"^(text_encoder|lora_te)", "LTX-2's connectors": "connector|text_embedding_proj"}
 
 
-def read_files(path: Path) -> tuple[dict[str, Tensor], Any]:
-    """The tensors, mapped and not read, and an adapter's config if there is one."""
+@dataclass
+class Stored:
+    tensors: dict[str, Tensor]
+    """Mapped, and not read."""
+    config: dict[str, Any] | None = None
+    """An adapter's, from beside its file."""
+    header: dict[str, str] = field(default_factory=dict)
+    file: Path | None = None
+    """Set where all of it is one safetensors file."""
+    base: dict[str, Tensor] = field(default_factory=dict)
+    """Some of the frozen tensors that an adapter was trained on."""
+
+
+def read_files(path: Path) -> Stored:
+    if path.is_dir() and (actor := verl_checkpoint.actor_folder(path)):
+        tensors, config, base = verl_checkpoint.read_lora(actor)
+        return Stored(tensors, config, base=base)
     transformers = [part for part in sorted(path.glob("transformer*/")) if part.name not in UNUSED_PARTS]
-    parts = transformers if is_checkpoint(path) else [path]
-    tensors: dict[str, Tensor] = {}
-    config = None
+    stored = Stored({})
     try:
-        for part in parts:
+        for part in transformers if is_checkpoint(path) else [path]:
             prefix = "" if part == path else f"{part.name}."
             for file in weight_files(part) if part.is_dir() else [part]:
+                stored.file = None if stored.tensors else file
                 with safetensors.safe_open(file, "pt") as opened:
                     for name in opened.keys():  # noqa: SIM118
-                        if prefix + name in tensors:
+                        if prefix + name in stored.tensors:
                             raise InputError(f"{name} is in two files of {part}: name one file", "weights")
-                        tensors[prefix + name] = opened.get_tensor(name)
-                    config = config or _diffusers_lora_config(opened.metadata() or {})
+                        stored.tensors[prefix + name] = opened.get_tensor(name)
+                    stored.header |= opened.metadata() or {}
         beside = (path if path.is_dir() else path.parent) / "adapter_config.json"
-        if beside.is_file() and any(".lora_A." in name for name in tensors):
-            config = json.loads(beside.read_text(encoding="utf-8"))
+        # It is PEFT's, and says nothing of a file in another tool's spelling.
+        is_pefts = any(".lora_A." in x for x in stored.tensors) and not any(map(FOREIGN_LORA.search, stored.tensors))
+        if beside.is_file() and is_pefts:
+            stored.config = json.loads(beside.read_bytes())
     except (OSError, ValueError, safetensors.SafetensorError) as error:
         raise InputError(f"cannot read safetensors from {path}: {error}", "weights") from None
-    return tensors, config
+    return stored
 
 
-def _diffusers_lora_config(metadata: dict[str, str]) -> dict[str, Any] | None:
-    """diffusers saves an adapter's config inside its file."""
-    stored = json.loads(metadata.get("lora_adapter_metadata", "{}"))
-    return {key.removeprefix("transformer."): value for key, value in stored.items()} or None
+def first_lora_name(tensors: Mapping[str, Tensor]) -> str | None:
+    for method, pattern in OTHER_METHODS.items():
+        if name := next(filter(re.compile(pattern).search, tensors), None):
+            cure = "merge it into the transformer (diffusers' fuse_lora, or the tool that trained it), and give that"
+            raise InputError(f"is a {method} ({name}), and not a plain LoRA; {cure}", "weights")
+    # A model may have an `alpha` of its own, as a vocoder's activations do.
+    names = (name for name in tensors if not name.endswith(".alpha"))
+    return next((name for name in names if LORA_NAME.fullmatch(name) or FOREIGN_LORA.search(name)), None)
 
 
-def convert_lora(tensors: dict[str, Tensor], held: HeldWeights) -> tuple[dict[str, Tensor], dict[str, float]]:
-    """An adapter that has no config, under PEFT's names and with its scales, as `load_lora_weights` takes it."""
-    if dora := next((name for name in tensors if "dora_scale" in name or "lora_magnitude" in name), None):
-        raise InputError(f"is a DoRA ({dora}); load it into a module, merge it, and push that", "weights")
-    plain = {WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
-    converted = plain if _is_native(plain, held) else _with_diffusers(tensors, held.architecture)
-    if strays := [name for name in converted if name.startswith("text_encoder")]:
-        raise InputError(
-            f"also adapts the text encoder ({strays[0]}), which stays frozen here; remove those", "weights"
-        )
+def convert_lora(stored: Stored, held: HeldWeights) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """An adapter that has no config of PEFT's, under PEFT's names and with the config that diffusers gives it."""
+    plain = {WRAPPERS.sub("", name): tensor for name, tensor in stored.tensors.items()}
+    _refuse_frozen_parts(plain)
+    is_diffusers = held.components and all(x.startswith("transformer.") or ".default." in x for x in stored.tensors)
+    if is_diffusers or not _is_native(plain, held):
+        converted, header = _with_diffusers(stored, held.architecture)
+        converted = plain if _is_native(plain, held) else converted
+    else:
+        converted, header = plain, json.loads(stored.header.get("lora_adapter_metadata", "null"))
     alphas = {name.removesuffix(".alpha"): float(x) for name, x in converted.items() if name.endswith(".alpha")}
     adapter = {name: tensor for name, tensor in converted.items() if not name.endswith(".alpha")}
+    if header:
+        # To diffusers, a layer that is targeted and not in the file adds nothing.
+        return adapter, {key.removeprefix("transformer."): x for key, x in header.items()} | {"target_modules": None}
     if strays := [name for name in adapter if not LORA_NAME.fullmatch(name)]:
         raise InputError(f"{strays[0]} is no part of a LoRA that diffusers loads into {held.architecture}", "weights")
     downs = [match for match in map(LORA_NAME.fullmatch, adapter) if match and match["side"] == "A"]
-    return adapter, {m[0]: alphas[m["layer"]] / len(adapter[m[0]]) if m["layer"] in alphas else 1.0 for m in downs}
+    scales = {m[0]: alphas[m["layer"]] / len(adapter[m[0]]) if m["layer"] in alphas else 1.0 for m in downs}
+    return adapter, {"scales": scales}
+
+
+def _refuse_frozen_parts(tensors: Mapping[str, Tensor]) -> None:
+    for part, pattern in FROZEN_PARTS.items():
+        if name := next(filter(re.compile(pattern).search, tensors), None):
+            cure = "remove those tensors, or give a checkpoint that has it fused in (load_lora_weights, fuse_lora)"
+            raise InputError(f"also adapts {part} ({name}), and only the transformer takes one; {cure}", "weights")
 
 
 def _is_native(tensors: dict[str, Tensor], held: HeldWeights) -> bool:
@@ -74,16 +110,20 @@ def _is_native(tensors: dict[str, Tensor], held: HeldWeights) -> bool:
     return not held.components or all(map(is_known, tensors))
 
 
-def _with_diffusers(tensors: dict[str, Tensor], architecture: str) -> dict[str, Any]:
+def _with_diffusers(stored: Stored, architecture: str) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """The tensors, and the config that it makes of the file's header."""
     import diffusers
 
+    loaders = diffusers.loaders
     own = getattr(diffusers, architecture, diffusers.QwenImagePipeline)
+    own = loaders.MiniMaxH3LoraLoaderMixin if architecture.startswith("MiniMaxH3") else own
+    source = dict(stored.tensors) if stored.file is None else str(stored.file)
     try:
-        if issubclass(own, diffusers.loaders.FluxLoraLoaderMixin):
-            converted, alphas = own.lora_state_dict(dict(tensors), return_alphas=True)
+        if issubclass(own, loaders.FluxLoraLoaderMixin):
+            converted, alphas, header = own.lora_state_dict(source, return_alphas=True, return_lora_metadata=True)
             converted |= alphas or {}
         else:
-            converted = own.lora_state_dict(dict(tensors))
+            converted, header = own.lora_state_dict(source, return_lora_metadata=True)
         # Qwen-Image's converter reads kohya's spelling of any of diffusers' layers, which some models' own do not.
         if any(".lora_down." in name or name.startswith("diffusion_model.") for name in converted):
             bare = {name.removeprefix("transformer."): tensor for name, tensor in converted.items()}
@@ -94,4 +134,4 @@ def _with_diffusers(tensors: dict[str, Tensor], architecture: str) -> dict[str, 
         ) from error
     if not converted:
         raise InputError(f"diffusers finds no layer of {architecture} in this adapter", "weights")
-    return diffusers.utils.convert_unet_state_dict_to_peft(converted)
+    return diffusers.utils.convert_unet_state_dict_to_peft(converted), header

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from omni_rollout.base.errors import InputError
 from omni_rollout.weights.checksums import checked_checksums
-from omni_rollout.weights.files import FOREIGN_LORA, convert_lora, read_files
-from omni_rollout.weights.lora_config import LORA_NAME, LoraSettings, plain_lora_config
+from omni_rollout.weights.files import FOREIGN_LORA, Stored, convert_lora, first_lora_name, read_files
+from omni_rollout.weights.lora_config import LoraSettings, plain_lora_config
 from omni_rollout.weights.manifest import Entry, HeldWeights
 from omni_rollout.weights.names import WRAPPERS
 from omni_rollout.weights.sharded import gathering
@@ -76,15 +76,16 @@ def _is_new(name: str, checksum: int, found: _Found, held: HeldWeights) -> bool:
 def _read(weights: Any, config: dict[str, Any] | None, held: HeldWeights) -> _Found:
     if isinstance(weights, nn.Module):
         found = _read_module(weights)
+        stored = Stored(found.tensors)
     elif isinstance(weights, str | os.PathLike):
         path = Path(weights).expanduser().absolute()
-        tensors, stored_config = read_files(path)
-        found = _Found(
-            tensors, config or plain_lora_config(stored_config), (path if path.is_dir() else path.parent).name
-        )
-        found.claims_no_component = any("lora" in name for name in tensors)
+        stored, origin = read_files(path), (path if path.is_dir() else path.parent).name
+        _check_base(stored.base, held)
+        found = _Found(stored.tensors, config or plain_lora_config(stored.config), origin)
+        found.claims_no_component = any("lora" in name for name in stored.tensors)
     elif isinstance(weights, Mapping):
         found = _Found(dict(weights), config)
+        stored = Stored(found.tensors)
     else:
         raise InputError(f"must be a state dict, a module or a path, not {type(weights).__name__}", "weights")
     if not found.tensors and (config or {}).get("scales") is None:
@@ -92,18 +93,23 @@ def _read(weights: Any, config: dict[str, Any] | None, held: HeldWeights) -> _Fo
     for name, tensor in found.tensors.items():
         if not isinstance(name, str) or not isinstance(tensor, Tensor) or tensor.is_meta:
             raise InputError(f"{name!r} must name a tensor that has values, not {tensor!r:.80}", "weights")
-    if found.peft_config is None and (lora := _first_lora_name(found.tensors)):
+    if found.peft_config is None and (lora := first_lora_name(found.tensors)):
         if found.origin is None and not any(map(FOREIGN_LORA.search, found.tensors)):
             raise InputError(f"is needed for the scale of an adapter, which {lora} belongs to", "peft_config")
-        found.tensors, scales = convert_lora(found.tensors, held)
-        found.peft_config, found.claims_no_component = {"scales": scales}, True
+        found.tensors, converted = convert_lora(stored, held)
+        found.peft_config, found.claims_no_component = plain_lora_config(converted), True
     return found
 
 
-def _first_lora_name(tensors: Mapping[str, Tensor]) -> str | None:
-    # A model may have an `alpha` of its own, as a vocoder's activations do.
-    names = (name for name in tensors if not name.endswith(".alpha"))
-    return next((name for name in names if LORA_NAME.fullmatch(name) or FOREIGN_LORA.search(name)), None)
+def _check_base(base: Mapping[str, Tensor], held: HeldWeights) -> None:
+    for sent, tensor in base.items():
+        name = "transformer." * bool(held.components) + WRAPPERS.sub("", sent)
+        # The trainer may have held it in half precision.
+        dtype = getattr(torch, held.dtype)
+        is_comparable = held.checksums.get(name) is not None and tensor.dtype in (torch.float32, dtype)
+        if is_comparable and checked_checksums([(name, tensor)], dtype)[name] != held.checksums[name]:
+            cause = "another model, or an initialisation such as PiSSA that changes the base"
+            raise InputError(f"was trained on other weights than the engine has ({name}): {cause}", "weights")
 
 
 def _read_module(module: nn.Module) -> _Found:

@@ -14,15 +14,16 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from diffusers import QwenImageTransformer2DModel
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
-from omni_rollout import InputError, RolloutError, load_rollouts
+from omni_rollout import InputError, ReplayCheck, RolloutError, load_rollouts
 from omni_rollout.cli.main import app
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tiny.shapes import COLOURS, TOY_MODEL
 from tests.e2e.pool.probes import has_ended
-from tests.e2e.support import wait_until
+from tests.e2e.support import add_lora, wait_until
 from tests.sounds import encoded, sound
 
 COMMAND = [sys.executable, "-m", "omni_rollout"]
@@ -119,9 +120,29 @@ def test_a_killed_run_continues_and_a_bad_prompt_fails_alone(demo, tmp_path):
     assert "holds another run" in str(in_process(*command[3:], "noise_level=0.5").exception)
 
 
+def test_a_run_with_an_adapter_records_it_and_ctrl_c_ends_it_quietly(tmp_path):
+    add_lora(trained := QwenImageTransformer2DModel.from_pretrained(TOY_MODEL / "transformer"))
+    trained.save_lora_adapter(adapter := tmp_path / "adapter")
+    (file := tmp_path / "prompts.txt").write_text("a red circle\n" * 500)
+    command = [*COMMAND, "sample", "--model", TOY_MODEL, "--config", "demo", "--prompts", file, "--lora", adapter]
+    with subprocess.Popen([*command, "--out", out := tmp_path / "out"], stderr=subprocess.PIPE, text=True) as process:
+        wait_until(lambda: process.poll() is not None or any(out.glob("groups/*")))
+        process.send_signal(signal.SIGINT)
+        printed = process.communicate()[1]
+    assert ("never awaited" in printed, "Traceback" in printed, process.returncode) == (False, False, 130), printed
+    group = load_rollouts(out)[0]
+    assert ReplayCheck(TOY_MODEL, transformer=trained)(group.samples[0], **group.request).ok
+    assert load_rollouts(out).run["lora"]["path"] == str(adapter)
+    assert in_process("verify", out).exit_code == 0
+    moved = adapter.rename(tmp_path / "moved")
+    assert "is no longer at" in str(in_process("verify", out).exception)
+    assert in_process("verify", out, "--lora", moved).exit_code == 0
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        (["--model", TOY_MODEL, "--lora", TOY_MODEL], "holds no LoRA"),
         (["--model", "/no/such/model"], "there is no folder"),
         (["--model", TOY_MODEL, "--height", 70], "height: 70 is not a multiple of 16"),
         (["--model", TOY_MODEL, "noise_levl=1"], "did you mean 'noise_level'"),

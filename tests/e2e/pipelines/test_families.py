@@ -1,12 +1,19 @@
+import random
+
 import pytest
 import torch
+from peft import LoraConfig
 
-from omni_rollout import WeightSyncError, compute_log_probs
+from omni_rollout import ReplayCheck, WeightSyncError, compute_log_probs
 from omni_rollout.base.errors import InputError
-from omni_rollout.conformance import PROMPT, FamilyConformance
+from omni_rollout.conformance import EXACT, PROMPT, FamilyConformance
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.tiny.build import build_tiny_model
+from tests.e2e.pipelines import by_hand
 from tests.e2e.support import add_lora, disturb, generate_together
+
+INTEGERS = [-1, 0, 1, 2, 3, 33, 10**9, 2**63, 2**64, 10**400]
+NUMBERS = [-1.0, 0.0, 5e-324, 1e-9, 0.01, 0.3, 1.0, 1.99, 7.0, 100.0, 1e9, 1e308, float("inf"), float("nan")]
 
 
 class BuiltIn(FamilyConformance):
@@ -14,6 +21,52 @@ class BuiltIn(FamilyConformance):
     @classmethod
     def checkpoint(cls, tmp_path_factory):
         return build_tiny_model(cls.family, tmp_path_factory.mktemp(cls.family))
+
+    @property
+    def trained_as(self):
+        name = self.family.replace("-", "_")
+        return next((model for model in ("wan", "qwen_image") if name.startswith(model)), name)
+
+    @pytest.mark.parametrize("server", [EXACT], ids=["bfloat16"], indirect=True)
+    def test_in_exact_mode_diffusers_module_alone_gives_the_log_probs(self, checkpoint, server):
+        modules = ReplayCheck(checkpoint, dtype="bfloat16").transformers
+        for part, module in modules.items():
+            module.add_adapter(LoraConfig(r=2, target_modules=["to_q", "to_v"], init_lora_weights=False))
+            server.update_weights(module, component=part)
+        request = self.request(server, output_type="latent", sde_type="dance_sde", noise_level=0.7)
+        samples = server.generate_group(**request, n=3).samples()
+        server.remove_lora()
+
+        def field(name):
+            values = [sample.extra_fields.get(name) for sample in samples]
+            return None if values[0] is None else torch.stack(values).to(module.device)
+
+        timesteps, velocity_of = field("all_timesteps"), getattr(by_hand, self.trained_as)
+        for step in (0, 1):
+            x, after = field("all_latents")[:, step], field("all_latents")[:, step + 1].double()
+            velocity = velocity_of(modules, x, timesteps[:, step], field).double()
+            sigma, next_sigma = (timesteps[0, step : step + 2].double() / 1000).tolist()
+            mean = x - (sigma - next_sigma) * (velocity + 0.7**2 / (2 * sigma) * (x + (1 - sigma) * velocity))
+            log_probs = torch.distributions.Normal(mean, 0.7 * (sigma - next_sigma) ** 0.5).log_prob(after)
+            stored = torch.stack([sample.log_probs[step] for sample in samples])
+            torch.testing.assert_close(log_probs.flatten(1).mean(1).float().cpu(), stored, atol=3e-6, rtol=0)
+
+    def test_any_number_is_refused_or_gives_a_sample_that_replays(self, server, check):
+        usual = server.generate(**self.request(server, output_type="latent")).settings
+        pools = {key: {int: INTEGERS, float: NUMBERS}.get(type(value)) for key, value in usual.items()}
+        pools |= {"flow_shift": NUMBERS, "tail_steps": INTEGERS, "sde_window_size": INTEGERS, "group_seed": INTEGERS}
+        draw, replayed = random.Random(self.family), 0
+        for key in sorted(filter(pools.get, pools)) * 2:
+            changes = {key: draw.choice(pools[key]), "sde_type": draw.choice(["sde", "cps", "dance_sde"])}
+            request = self.request(server, **{"output_type": "latent", "num_inference_steps": 3} | changes)
+            try:
+                output = server.generate(**request)
+            except InputError as error:
+                assert error.field, changes
+            else:
+                assert check(output, **request).cause is None, changes
+                replayed += 1
+        assert replayed > 5
 
     def test_shapes_are_the_contracts(self, server):
         output = server.generate(**self.request(server, output_type="both"))
@@ -126,7 +179,7 @@ class TestLtx2(BuiltIn):
     shapes = {
         **dict.fromkeys(("all_latents", "all_next_latents"), (4, 2 * 6 + 9, 32)),
         **dict.fromkeys(("prompt_embeds", "audio_prompt_embeds", "negative_audio_prompt_embeds"), (64, 32)),
-        **{"video_seq_len": (), "audio": (2, (4 * 9 - 3) * 240)},
+        **{"video_seq_len": (), "audio": (2, (4 * 9 - 3) * 480)},
     }
 
     def test_a_window_with_gaps_replays_and_survives_a_group(self, checkpoint, server, check):

@@ -2,6 +2,7 @@
 
 import base64
 import copy
+import io
 import json
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import ray
 import torch
 import transformers
+from PIL import Image
 from safetensors.torch import load_file
 
 from omni_rollout import InputError, WeightSyncError
@@ -17,7 +19,7 @@ from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tokens.replay import TokenReplayCheck
 from tests.e2e.support import disturb
 from tests.e2e.tokens.support import CONFIG, ENGINE, GREEDY, IMAGE, LONG, PIXELS, SAMPLED, TokenRemote, image_part
-from tests.sounds import encoded, sound
+from tests.sounds import encoded, movie, sound
 
 # None is a whole number of 160-sample frames. The second is a token shorter than if it were rounded up to one.
 CLIP, EDGE, SHORT, LONGEST = sound(20_001), sound(17_330, 1), sound(5_003, 2), sound(150_077, 3)
@@ -127,6 +129,7 @@ CASES = {
     "several attention windows": [LONGEST],
     "two clips": [EDGE, CLIP],
     "the same clip beside a shorter": [SHORT, EDGE],
+    "a long clip among short ones": [SHORT, LONGEST, EDGE],
     "image": [IMAGE],
     "video": [VIDEO],
     "all three": [VIDEO, SHORT, IMAGE, CLIP],
@@ -177,6 +180,37 @@ def test_a_video_keeps_its_rate(server, model, processor):
     assert prompt.gap(model, server.write(prompt.expanded)) < 2e-5
 
 
+def test_a_trainers_float_frames_are_not_rounded(server, model, processor):
+    frames = torch.from_numpy(PIXELS[:4]).permute(0, 3, 1, 2).float()
+    prompt = Prompt(processor, frames, **SMALL_FRAMES)
+    assert prompt.gap(model, server.write(prompt.expanded)) < 2e-5
+
+
+def url_part(kind, file):
+    return {"type": f"{kind}_url", f"{kind}_url": {"url": f"data:{kind}/any;base64,{base64.b64encode(file).decode()}"}}
+
+
+def test_a_video_file_is_timed_as_it_was_sampled_whichever_way_it_comes(server, model, processor, checkpoint):
+    frames = np.random.default_rng(0).integers(256, size=(60, 64, 96, 3), dtype=np.uint8)
+    file, trainers = movie(frames, 30), Prompt(processor, frames[::15], fps=2.0)
+    chat = [{"role": "user", "content": [url_part("video", file), {"type": "text", "text": "What is this?"}]}]
+    as_argument = {"prompt_ids": trainers.unexpanded["prompt_ids"], "video_data": file}
+    tokenized = server.tokenize(chat), server.tokenize("<video>What is this?", video_data=[file])
+    for request in (as_argument, *tokenized, {"prompt_ids": server.render({"messages": chat})}):
+        assert trainers.gap(model, output := server.write(request)) < 2e-5
+    assert TokenReplayCheck(checkpoint, policy=model)(output, **as_argument).cause is None
+
+
+def test_a_deep_grey_png_in_a_chat_is_the_picture_that_it_shows(server, model, processor):
+    Image.fromarray(PIXELS[0, ..., 0] * np.uint16(257)).save(file := io.BytesIO(), "PNG")
+    chat = [
+        {"role": "user", "content": [url_part("image", file.getvalue()), {"type": "text", "text": "What is this?"}]}
+    ]
+    trainers = Prompt(processor, Image.fromarray(PIXELS[0, ..., 0]).convert("RGB"))
+    for request in (server.tokenize(chat), {"prompt_ids": server.render({"messages": chat})}):
+        assert trainers.gap(model, server.write(request)) < 2e-5
+
+
 def test_files_and_chat_messages_give_what_the_waveform_gives(server, checkpoint):
     stereo = np.stack([sound(50_000), sound(50_000, 1)], axis=1)
     file = encoded(stereo, 44_100, "WAV", "FLOAT")
@@ -206,6 +240,12 @@ def test_what_cannot_be_heard_is_refused_by_name(server, processor, mixed):
         ("placeholder", one | {"audio_data": [CLIP, CLIP]}),
         ("does not fit its item", mixed.expanded | {"audio_data": [LONGEST]}),
         ("sampling rate", one | {"mm_processor_kwargs": {"sampling_rate": 8000}}),
+        (
+            "audio_data: the media take 15000 tokens",
+            two | {"audio_data": [encoded(np.zeros(600_000), 1000, "flac")] * 2},
+        ),
+        ("image_data: the media take", mixed.unexpanded | {"image_data": [Image.new("1", (6000, 6000))] * 8}),
+        ("mm_processor_kwargs.hop_length", one | {"mm_processor_kwargs": {"hop_length": 80}}),
         ("use_audio_in_video", video | {"mm_processor_kwargs": {"use_audio_in_video": True}}),
         ("mm_processor_kwargs.fps", video | {"mm_processor_kwargs": {"fps": 4.0}}),
     ]:

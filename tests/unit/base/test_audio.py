@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omni_rollout import InputError
-from omni_rollout.base.audio import read_audios
-from tests.sounds import encoded, sound
+from omni_rollout.base.audio import UnreadClip, read_audios
+from tests.sounds import encoded, ffmpeg, sound
 
 CLIP = sound(8000)
 
@@ -49,6 +49,35 @@ def test_files(kind, subtype, loudness):
 
 
 @pytest.mark.parametrize(
+    "writing",
+    ["-q:a 2 -f mp3", "-f flac", "-f wav", "-c:a libopus -f webm", "-c:a aac -f ipod FILE", "-ac 8 -f flac", "-f adts"],
+)
+def test_a_file_is_what_ffmpeg_decodes_even_from_a_pipe(writing):
+    file = ffmpeg(encoded(sound(96_000), 16_000, "wav"), writing)
+    rate, channels = 48_000 if "opus" in writing else 16_000, 8 if "-ac 8" in writing else 1
+    theirs = np.frombuffer(ffmpeg(file, "-f f32le"), np.float32).reshape(-1, channels)
+    [(ours, _)], [(expected, _)] = read_audios(file), read_audios((theirs, rate))
+    # Releases of FFmpeg differ on whether they cut the padding of AAC's last frame.
+    assert 96_000 <= len(expected) <= len(ours) < len(expected) + 1024
+    np.testing.assert_allclose(ours[: len(expected)], expected, atol=1e-4)
+
+
+def test_many_long_clips_are_refused_before_any_is_decoded(monkeypatch):
+    monkeypatch.delattr(UnreadClip, "_decode")
+    with pytest.raises(InputError, match="audio_data: lasts 9584 s in all"):
+        read_audios([encoded(np.zeros(599_000), 1000, "flac")] * 16)
+    with pytest.raises(InputError, match="audio_data: has 1000 items"):
+        read_audios([CLIP] * 1000)
+
+
+def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.wav").write_bytes(encoded(CLIP, 16_000, "wav"))
+    with pytest.raises(InputError, match="cannot be read as audio"):
+        read_audios(b"ffconcat version 1.0\nfile a.wav\n")
+
+
+@pytest.mark.parametrize(
     ("clip", "message"),
     [
         (CLIP[:0], "is empty"),
@@ -64,7 +93,7 @@ def test_files(kind, subtype, loudness):
         (np.zeros((1, 2, 8000)), "one or two axes"),
         (np.zeros(8000, np.uint8), "not uint8"),
         (b"", "cannot be read"),
-        (b"no sound at all" * 9, "cannot be read as WAV, FLAC, MP3"),
+        (b"no sound at all" * 9, "cannot be read as audio"),
         ("clip.wav", "not str"),
         (["a", "b"], "is not a waveform"),
     ],

@@ -64,6 +64,24 @@ def test_white_is_white_in_every_mode(mode):
     assert read_images(white)[0].getpixel((0, 0)) == (255, 255, 255)
 
 
+@pytest.mark.parametrize("most", [1023, 65535])
+def test_a_deep_grey_ramp_stays_a_ramp(most):
+    ramp = np.linspace(0, 1, 16).reshape(4, 4)
+    files = [f"P5 4 4 {most} ".encode() + np.rint(ramp * most).astype(">u2").tobytes()]
+    files.append(encoded(Image.fromarray(np.rint(ramp * 65535).astype(np.uint16))))
+    for image in read_images(files):
+        assert np.array_equal(np.asarray(image)[..., 0], np.rint(ramp * 255))
+
+
+def test_images_are_refused_from_their_headers_and_by_their_mode():
+    header = encoded(Image.new("1", (7000, 7000)))[:200]
+    with pytest.raises(InputError, match="image_data: has 441000000 pixels in all"):
+        read_images([header] * 9)
+    for mode in "IF":
+        with pytest.raises(InputError, match=f"mode {mode}, in which white has no fixed value"):
+            read_images(encoded(Image.new(mode, (4, 4)), "TIFF"))
+
+
 def test_exif_rotation_is_applied():
     exif = Image.Exif()
     exif[0x0112] = 6

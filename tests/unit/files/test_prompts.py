@@ -1,6 +1,7 @@
 import base64
 import csv
 import datetime
+import functools
 import io
 import json
 import subprocess
@@ -55,7 +56,10 @@ def parquet(records):
 
 @pytest.mark.parametrize("name", CLEAN)
 def test_encodings_line_ends_and_blank_lines_change_nothing(read, name):
-    for mark, encoding in [("", "utf-8"), *(("\ufeff", each) for each in ("utf-8", "utf-16-le", "utf-16-be"))]:
+    for mark, encoding in [
+        ("", "utf-8"),
+        *(("\ufeff", each) for each in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")),
+    ]:
         for line_end in ("\n", "\r\n", "\r", "\n\n", "\n  \n"):
             assert texts(read(name, (mark + CLEAN[name].replace("\n", line_end)).encode(encoding))) == PROMPTS
 
@@ -153,6 +157,7 @@ def test_images_are_found_from_the_file(tmp_path, monkeypatch):
         ("p.csv", "id,prompt\n1,\n2,b", "line 2.*--skip-empty", {"skip_empty": True}, ["b"]),
         ("p.tsv", 'prompt\tid\n"Hi" on a mug\t1', "line 2.*--no-quotes", {"quotes": False}, ['"Hi" on a mug']),
         ("p.txt", "a\ncafé".encode("cp1252"), "line 2.*--encoding", {"encoding": "cp1252"}, ["a", "café"]),
+        ("p.txt", "a\nb".encode("utf-32-le"), "line 1.*--encoding", {"encoding": "utf-32-le"}, ["a", "b"]),
         ("p.txt", "a\nb".encode("utf-16-le"), "line 1.*--encoding", {"encoding": "utf-16-le"}, ["a", "b"]),
         ("p.csv", "a fox\ntext\na boat", "--no-header", {"header": False}, ["a fox", "text", "a boat"]),
         ("p.txt", "id,prompt\n1,a", "--format csv or --format text", {"format": "csv"}, ["a"]),
@@ -325,3 +330,15 @@ def test_an_accent_in_a_files_name_may_be_in_either_form(tmp_path, on_disk, in_t
     (tmp_path / "p.csv").write_text(f"prompt,audio\nWho?,{in_the_row}\n", encoding="utf-8")
     [row] = read_prompts(tmp_path / "p.csv")
     assert [path.read_bytes() for path in row.audios] == [b"RIFF"]
+
+
+def test_videos_in_verls_layout_and_in_a_table(read, tmp_path):
+    (tmp_path / "v.mp4").touch()
+    read = functools.partial(read, image_folder=tmp_path)
+    chat = [{"role": "user", "content": "<video>What happens?"}]
+    for entry in ("v.mp4", {"type": "video", "video": "file://v.mp4", "fps": 2}):
+        [row] = read("p.jsonl", json.dumps({"messages": chat, "videos": [entry]}))
+        assert (row.prompt, row.videos, row.extra) == ("What happens?", (tmp_path / "v.mp4",), {})
+    with pytest.raises(InputError, match="its own 'nframes'"):
+        read("p.jsonl", json.dumps({"messages": chat, "videos": [{"video": "v.mp4", "nframes": 8}]}))
+    assert [len(row.videos) for row in read("p.csv", "prompt,video\none,v.mp4\ntwo,a slow pan\n")] == [1, 0]

@@ -10,8 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from omni_rollout.api.config import ServerConfig
 from omni_rollout.api.request import Request
 from omni_rollout.base.errors import InputError
+from omni_rollout.diffusion.job import DiffusionJobMaker
 from omni_rollout.diffusion.pixels import finish_pixels
 from omni_rollout.pipelines import ltx2
 from omni_rollout.pipelines.minimax_h3 import family as minimax_h3
@@ -173,3 +175,40 @@ def test_a_chunk_that_is_not_finite_or_missing_is_noticed():
     assert (pixels[0, :, 0, 0, 0].tolist(), are_finite.tolist()) == ([128, 128, 128, 255, 255], [True, False])
     with pytest.raises(ValueError, match="5 frames of 6"):
         finish_pixels(iter(chunks), 6, "uint8")
+
+
+def test_a_download_of_minimax_h3_without_diffusers_parts_names_them(tmp_path):
+    for folder in ("FL2VA", "transformer"):
+        (tmp_path / folder).mkdir()
+    for path in (tmp_path, tmp_path / "FL2VA"):
+        with pytest.raises(
+            InputError, match=r"lacks modular_model_index\.json, text_encoder, processor, vae, audio_vae"
+        ):
+            open_family(path, "MiniMaxH3Pipeline")
+
+
+def test_each_frozen_part_runs_in_its_makers_precision(families):
+    in_float32 = {}
+    for name, family in families.items():
+        (family := open_family(family.checkpoint.folder)).load(torch.bfloat16, torch.device("cpu"), lambda _: None)
+        frozen = {part: module for part, module in family.parts.items() if module is not None}
+        in_float32[name] = {part for part, x in frozen.items() if {p.dtype for p in x.parameters()} == {torch.float32}}
+    expected = {"ltx2": {"vocoder"}, "minimax-h3": {"vae", "audio_vae"}}
+    assert in_float32 == {name: {"vae"} if name.startswith("wan") else expected.get(name, set()) for name in families}
+
+
+def test_numbers_that_cannot_work_name_their_key(families):
+    for name, settings, key in [
+        ("ltx2", {"height": 704, "width": 1280, "num_frames": 361}, "flow_shift"),
+        ("ltx2", {"frame_rate": 5e-324}, "frame_rate"),
+        ("ltx2", {"frame_rate": 0.01}, "frame_rate"),
+        ("ltx2", {"num_frames": 10**400}, "num_frames"),
+        ("ltx2", {"num_frames": 10**5}, "num_frames"),
+        ("ltx2", {"guidance_scale": 1e30}, "guidance_scale"),
+        ("minimax-h3", {"noise_level": 1e6}, "noise_level"),
+        ("minimax-h3", {"noise_level": 1e-9, "logprobs": True}, "noise_level"),
+        ("minimax-h3", {"max_sequence_length": 10**9}, "prompt_ids"),
+    ]:
+        jobs = DiffusionJobMaker(families[name], ServerConfig.read({}, {"path": "any"}), 1)
+        with pytest.raises(InputError, match=f"^{key}: "):
+            jobs.single(Request([5] * (20_000 if key == "prompt_ids" else 3), settings))

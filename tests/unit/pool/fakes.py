@@ -99,7 +99,7 @@ class FakeServer:
         sample.log_probs = torch.zeros(1) if settings.get("logprobs") else None
         return sample
 
-    async def tokenize(self, prompt, negative_prompt, image_data, audio_data):
+    async def tokenize(self, prompt, negative_prompt, image_data, audio_data, video_data):
         return {"prompt_ids": list(prompt.encode())}
 
     async def describe_weights(self):

@@ -20,7 +20,6 @@ from omni_rollout.tokens.placeholders import expand_mask, find_runs
 from omni_rollout.tokens.progress import Completion, TokenPartialState
 from omni_rollout.tokens.settings import read_settings
 from omni_rollout.tokens.text import completion_text, ends_in_stop
-from omni_rollout.tokens.video import read_videos
 
 TOKENIZER = byte_tokenizer(["ab ba"])
 
@@ -129,46 +128,29 @@ def test_the_sampled_distribution_by_hand():
     assert chances(repetition_penalty=0.5) == pytest.approx([3 / 10, 9 / 16])
 
 
-def test_videos_in_every_form():
-    frames = np.random.default_rng(0).integers(0, 256, (2, 8, 10, 3), dtype=np.uint8)
-    as_verl_sends = torch.from_numpy(frames).permute(0, 3, 1, 2).float()
-    for form in (frames, [frames], list(frames), [list(frames)], frames[None], as_verl_sends, as_verl_sends / 255):
-        (video,) = read_videos(form)
-        assert np.array_equal(video, frames)
-    for form in ((frames, {"fps": 2}), [(as_verl_sends, {"fps": 2})]):
-        ((video, metadata),) = read_videos(form)
-        assert np.array_equal(video, frames) and metadata == {"fps": 2}
-    for bad in ([frames[0], frames[1, :4]], [[]], "clip.mp4"):
-        with pytest.raises(InputError, match="video_data"):
-            read_videos(bad)
+def layout(content, usable=("image", "video", "audio"), **media):
+    messages = [{"role": "system", "content": "s"}, {"role": "user", "content": content}]
+    parts = with_media(messages, media, usable)[1]["content"]
+    assert messages[1]["content"] == content
+    return parts if isinstance(parts, str) else [part.get("text") or next(iter(part.values())) for part in parts]
 
 
-def test_images_go_where_the_chat_marks_them():
-    def layout(content, images):
-        messages = [{"role": "system", "content": "s"}, {"role": "user", "content": content}]
-        parts = with_media(messages, images)[1]["content"]
-        assert messages[1]["content"] == content
-        return [part.get("text") or part["image_pil"] for part in parts]
-
-    assert layout("a<image>b<image>", [1, 2]) == ["a", 1, "b", 2]
-    assert layout("a", [1, 2]) == [1, 2, "a"]
-    assert layout([{"type": "text", "text": "a"}, {"type": "image", "text": None}], [1]) == ["a", 1]
-    with pytest.raises(InputError, match="places for 1"):
-        layout("<image>", [1, 2])
+def test_media_go_where_the_chat_marks_them():
+    assert layout("a<image>b<image>", image=[1, 2]) == ["a", 1, "b", 2]
+    assert layout("a", image=[1, 2], audio=[3], video=[4]) == [1, 2, 4, 3, "a"]
+    assert layout("a<audio><video><image>", image=[1], audio=[2], video=[3]) == ["a", 2, 3, 1]
+    assert layout([{"type": "text", "text": "a"}, {"type": "image", "text": None}], image=[1]) == ["a", 1]
+    assert layout([{"type": "audio", "audio": "a.wav"}], audio=[1]) == [1]
+    with pytest.raises(InputError, match="audio_data: has 2 clips, and the prompt has places for 1"):
+        layout("<audio>", audio=[1, 2])
 
 
-def test_clips_go_where_the_chat_marks_them():
-    def kinds(content, images, clips):
-        return [
-            part["type"] for part in with_media([{"role": "user", "content": content}], images, clips)[0]["content"]
-        ]
-
-    assert kinds("a<audio><image>", [1], 1) == ["text", "input_audio", "image_pil"]
-    assert kinds("a", [1], 2) == ["image_pil", "input_audio", "input_audio", "text"]
-    assert kinds("the <audio> tag", [1], 0) == ["image_pil", "text"]
-    assert kinds([{"type": "audio", "audio": "a.wav"}], [], 1) == ["input_audio"]
-    with pytest.raises(InputError, match="audio_data: has 2 clips"):
-        kinds("<audio>", [], 2)
+def test_a_mark_with_nothing_behind_it_is_an_error_where_the_model_could_use_it():
+    with pytest.raises(InputError, match="video_data: has 0 videos"):
+        layout("<video>What happens?")
+    assert layout("the <audio> tag", ["image"], image=[1]) == [1, "the <audio> tag"]
+    assert layout("the <video> tag", []) == "the <video> tag"
+    assert layout([{"type": "text", "text": "the <video> tag"}]) == ["the <video> tag"]
 
 
 def test_a_chat_cannot_make_the_renderer_fetch():

@@ -5,6 +5,7 @@ import sys
 import time
 import weakref
 from datetime import timedelta
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -53,6 +54,13 @@ def train(rank, store):
                 push_on_each_rank(policy, trainers)
             torch.testing.assert_close(policy.model(X) if rank == 0 else expected, trainers(X))
     assert 0 < most[0] <= 2
+
+    # As verl's checkpoint manager saves it.
+    actor = Path(store).with_name("global_step_3") / "actor"
+    actor.mkdir(parents=True, exist_ok=True)
+    torch.save(sharded(copy.deepcopy(adapted)).state_dict(), actor / f"model_world_size_2_rank_{rank}.pt")
+    (actor / "lora_train_meta.json").write_text('{"r": 3, "lora_alpha": 8, "task_type": "CAUSAL_LM"}')
+    torch.save((full.state_dict(), adapted(X).detach()), actor / f"expected-{rank}")
 
     whole_after_a_pass = sharded(copy.deepcopy(full), reshard_after_forward=False)
     whole_after_a_pass(X)

@@ -155,6 +155,15 @@ def test_saved_modules_last_as_long_as_their_adapter():
     assert (policy.model(X).equal(before), policy.loaded.untrusted) == (True, set())
 
 
-def test_a_model_on_two_ranks_is_pushed_as_it_is(tmp_path):
+def test_a_model_on_two_ranks_is_pushed_as_it_is_and_from_its_saved_shards(tmp_path):
     command = [sys.executable, "-m", "tests.unit.weights.sharded_trainer", str(tmp_path / "store")]
     subprocess.run(command, check=True, timeout=300, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("3")
+    base, expected = torch.load(tmp_path / "global_step_3/actor/expected-0")
+    for folder in (tmp_path, tmp_path / "global_step_3", tmp_path / "global_step_3/actor"):
+        (model := Model()).load_state_dict(base)
+        push(policy := PlainPolicy(model), folder)
+        torch.testing.assert_close(policy.model(torch.ones(2, 4)), expected)
+    with pytest.raises(InputError, match="trained on other weights"):
+        push(PlainPolicy(Model()), tmp_path)
