@@ -21,7 +21,7 @@ lint: install
 	$(BIN)/mypy
 
 lock: $(UV)
-	$(UV) pip compile --quiet --no-header --no-annotate --python-version 3.11 --extra dev pyproject.toml -o requirements.lock
+	$(UV) pip compile --quiet --no-header --no-annotate --python-version 3.11 --extra engine --extra dev pyproject.toml -o requirements.lock
 
 $(UV):
 	$(PYTHON) -m venv .tools
@@ -29,7 +29,7 @@ $(UV):
 
 .venv/installed: pyproject.toml requirements.lock | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv
-	$(UV) pip install --quiet --python .venv --compile-bytecode --constraint requirements.lock --editable '.[dev]'
+	$(UV) pip install --quiet --python .venv --compile-bytecode --constraint requirements.lock --editable '.[engine,dev]'
 	touch $@
 
 # The report is tested in a real browser.

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
+from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d, unpatchify
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from omni_rollout.base.upstream import patch
 
 
 def decode_in_order(vae: Any, latents: Tensor) -> Iterator[Tensor]:
@@ -23,8 +25,8 @@ def decode_in_order(vae: Any, latents: Tensor) -> Iterator[Tensor]:
 
 def skip_zero_padding(vae: nn.Module) -> None:
     for layer in vae.modules():
-        if isinstance(layer, nn.Conv3d) and hasattr(layer, "_padding"):
-            layer.forward = types.MethodType(_convolve, layer)  # type: ignore[method-assign]
+        if isinstance(layer, WanCausalConv3d):
+            patch(layer, "forward", types.MethodType(_convolve, layer))
 
 
 def _convolve(layer: Any, frames: Tensor, earlier_frames: Tensor | None = None) -> Tensor:

@@ -76,6 +76,8 @@ class Family(abc.ABC):
     defaults: ClassVar[Mapping[str, Any]] = {}
     transformer_parts: ClassVar[tuple[str, ...]] = ("transformer",)
     frozen_parts: ClassVar[tuple[str, ...]] = ("text_encoder", "vae")
+    media: ClassVar[tuple[str, ...]] = ("image",)
+    """What it makes."""
     image_counts = range(1)
     size_multiple = 16
     longest_side = 8192
@@ -254,6 +256,8 @@ class Family(abc.ABC):
         if self.padded_length(settings) and settings.max_sequence_length > MAX_PADDED_LENGTH:
             message = f"must be at most {MAX_PADDED_LENGTH}, since every prompt is padded to it"
             raise InputError(message, "max_sequence_length")
+        if absent := [name for name in settings.requested_outputs or () if name.partition("_")[0] not in self.media]:
+            raise InputError(f"{self.checkpoint.architecture} makes no {absent[0]}", "requested_outputs")
         if settings.flow_shift is not None and not self.has_flow_shift:
             raise InputError(f"{self.checkpoint.architecture} has no such setting", "flow_shift")
         return self.check_frames(settings)

@@ -49,7 +49,7 @@ class Ltx2(Family):
         **{"max_sequence_length": 1024, "sde_type": "cps", "noise_level": 0.8},
     }
     frozen_parts = ("text_encoder", "connectors", "vae", "audio_vae", "vocoder")
-    has_flow_shift = True
+    media, has_flow_shift = ("video", "audio"), True
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)

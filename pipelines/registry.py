@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from omni_rollout.base import upstream
 from omni_rollout.base.errors import InputError
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.sampling.settings import SamplingSettings, resolve_settings
@@ -62,4 +63,6 @@ def family_class(architecture: str) -> type["Family"]:
 def open_family(model: str | Path, architecture: str | None = None) -> "Family":
     checkpoint = Checkpoint(model)
     checkpoint.architecture = architecture or checkpoint.architecture
+    if upstream.installed("vllm"):
+        upstream.require(checkpoint.architecture, "model")
     return family_class(checkpoint.architecture)(checkpoint)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from omni_rollout.base.upstream import patch
+
 LENGTHS_TRIED = 32
 """In half precision log(count) is rounded, so a few more rows are kept where that gives a count that rounds well."""
 
@@ -20,7 +22,7 @@ class RepeatedRows:
     def install(self, owners: Iterable[Any]) -> None:
         """Each owner's `attn` is one of the engine's attention layers, whose keys begin with the text's."""
         for owner in owners:
-            owner.attn = _WeightedAttention(owner.attn, self)
+            patch(owner, "attn", _WeightedAttention(owner.attn, self))
 
     def shorten(self, text: Tensor, distinct: int) -> Tensor:
         """Of a batch whose rows are equal from `distinct` on."""

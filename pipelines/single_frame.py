@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from omni_rollout.base.upstream import patch
+
 
 class FrameConv(nn.Conv2d):
     """The last time slice of a causal 3-D convolution, on (batch, channels, 1, height, width)."""
@@ -32,4 +34,4 @@ def flatten_convolutions(vae: Any) -> None:
     for parent in list(vae.modules()):
         for name, child in parent.named_children():
             if isinstance(child, nn.Conv3d):
-                setattr(parent, name, FrameConv(child))
+                patch(parent, name, FrameConv(child))

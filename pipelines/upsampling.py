@@ -7,6 +7,8 @@ import torch
 from diffusers.models.upsampling import Upsample2D
 from torch import nn
 
+from omni_rollout.base.upstream import patch
+
 TAPS = [[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]]
 """Along one axis: which of the three taps fall on an input, for each of the four outputs that it reaches."""
 
@@ -14,7 +16,8 @@ TAPS = [[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]]
 def fuse_upsampling(vae: nn.Module) -> None:
     for module in list(vae.modules()):
         if isinstance(module, Upsample2D) and module.interpolate and _is_plain(getattr(module, "conv", None)):
-            module.conv, module.interpolate = _transposed(module.conv), False
+            patch(module, "conv", _transposed(module.conv))
+            patch(module, "interpolate", False)
         elif isinstance(module, nn.Sequential) and len(module) == 2 and _doubles(module[0]) and _is_plain(module[1]):
             module[0], module[1] = nn.Identity(), _transposed(module[1])
 

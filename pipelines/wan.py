@@ -41,7 +41,7 @@ class Wan(Family):
         "share_start": True,
     }
     transformer_parts = ("transformer", "transformer_2")
-    has_flow_shift = True
+    media, has_flow_shift = ("video",), True
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)

@@ -8,11 +8,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from omni_rollout.api.artifacts import PREVIEW, Artifact, artifacts_of
 from omni_rollout.sampling.partial import PartialState
 
 SAMPLE_FIELDS = (
     *("all_latents", "all_next_latents", "all_timesteps", "step_policy_versions"),
-    *("latents_clean", "train_timesteps", "audio"),
+    *("latents_clean", "train_timesteps", "audio", PREVIEW),
 )
 """The loop's own tensors, which stay with each sample of a group."""
 
@@ -36,6 +37,22 @@ class DiffusionOutput:
     def policy_version(self) -> int:
         """The version of the weights that took the last step."""
         return self.extra_fields["policy_version"]
+
+    @property
+    def artifacts(self) -> dict[str, Artifact]:
+        """Its media, under names such as `image_preview`, `video_latent` and `audio`. None if it was aborted."""
+        is_whole = self.stop_reason == "completed"
+        return artifacts_of(self.diffusion_output, self.extra_fields, self.settings) if is_whole else {}
+
+    @property
+    def primary_artifact(self) -> str | None:
+        """The name of the artifact that `diffusion_output` holds."""
+        return next(iter(self.artifacts), None)
+
+    @property
+    def preview_artifact(self) -> str | None:
+        """The name of the artifact that holds the pixels, if it was decoded."""
+        return next((name for name in self.artifacts if name.endswith("_preview")), None)
 
 
 def transitions_of(fields: Mapping[str, Any]) -> tuple[Tensor, Tensor]:

@@ -40,6 +40,7 @@ def serve(
     """Serve rollouts over HTTP, for trainers that do not use Ray."""
     quiet_libraries(verbose)
 
+    from omni_rollout.base import upstream
     from omni_rollout.base.errors import InputError
     from omni_rollout.files.recipes import load_recipe
     from omni_rollout.routes.service import Service
@@ -54,6 +55,7 @@ def serve(
             print(f"Serving on {service.url}", flush=True)
 
         if render_only:
+            upstream.require("A policy that writes tokens", "--render-only")
             from omni_rollout.tokens.render_app import build_render_app
 
             service.run(build_render_app(recipe["rollout"], recipe["model"]), announce)

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers import utils as layer_utils
 
+from omni_rollout.base.upstream import patch
+
 # Layers look these up when they are built, and then run their PyTorch branch.
 NEVER_CALLED = ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "gelu_new", "gelu_fast", "gelu_quick")
 
@@ -24,7 +26,7 @@ def register_ops() -> torch.library.Library:
     )
     library.impl("compute_slot_mapping_kernel_impl", fill_slots, "CPU")
     # On a processor with AMX, linear layers would pack their weights for a native kernel. There is no hook for this.
-    layer_utils.check_cpu_sgl_kernel = lambda *_: False
+    patch(layer_utils, "check_cpu_sgl_kernel", lambda *_: False)
     return library
 
 

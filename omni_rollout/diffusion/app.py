@@ -4,9 +4,9 @@ import uuid
 from typing import Any
 
 from fastapi import FastAPI
-from vllm.entrypoints.launchers.app import build_app
 from vllm_omni.entrypoints.openai.api_server import omni_init_app_state, router
 
+from omni_rollout.base.upstream import module_of
 from omni_rollout.routes.images import add_image_route
 
 # Upstream's other routes would generate, sleep or load adapters behind the server's back.
@@ -14,7 +14,7 @@ KEPT_ROUTES = {"/health", "/v1/models"}
 
 
 async def build_image_app(omni: Any, arguments: Any, server: Any) -> FastAPI:
-    app = build_app(arguments, ("generate",))
+    app = module_of("build_app").build_app(arguments, ("generate",))
     await omni_init_app_state(omni, app.state, arguments)
     app.router.routes[:] = [route for route in router.routes if route.path in KEPT_ROUTES]
 

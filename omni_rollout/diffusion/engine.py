@@ -20,6 +20,7 @@ from omni_rollout.api.engine import Engine, Ticket, Unread, values_of
 from omni_rollout.api.outputs import DiffusionOutput
 from omni_rollout.api.request import Request
 from omni_rollout.base.errors import EngineError, InputError
+from omni_rollout.base.upstream import SharedPatch
 from omni_rollout.diffusion.app import build_image_app
 from omni_rollout.diffusion.cohorts import Cohorts
 from omni_rollout.diffusion.couriers import MOST_COURIERS, Couriers, Delivery, Results
@@ -28,7 +29,7 @@ from omni_rollout.diffusion.fitting import GIB, HOMES, check_fit, lay_out
 from omni_rollout.diffusion.job import DiffusionJob, DiffusionJobMaker
 from omni_rollout.diffusion.launch import device_memory, engine_arguments, pass_tokens
 from omni_rollout.diffusion.leftovers import clear_leftovers, queue_segments
-from omni_rollout.diffusion.patches import plain_streams, poll_less_often
+from omni_rollout.diffusion.patches import plain_streams, polling_less_often
 from omni_rollout.diffusion.plugin import register
 from omni_rollout.diffusion.process_groups import PrivateProcessGroups
 from omni_rollout.diffusion.refusals import check_family
@@ -41,6 +42,7 @@ logger = logging.getLogger(__name__)
 
 PASSES_UNDER_WAY = 4
 """How many full passes' worth of samples may be under way. The rest wait at the gate, holding only their prompts."""
+_POLLING = SharedPatch(polling_less_often)
 
 
 class DiffusionEngine(Engine):
@@ -68,13 +70,14 @@ class DiffusionEngine(Engine):
         self.omni: Any = None
         self._segments: set[Path] = set()
         self._groups = PrivateProcessGroups()
+        self._patches = contextlib.ExitStack()
 
     async def start(self) -> None:
         for message in idle_options(self.config.engine_overrides):
             logger.warning("%s", message)
         self.arguments.custom_pipeline_args["options"]["encoders"] = await asyncio.to_thread(self._place_encoders)
         register()
-        poll_less_often()
+        self._patches.enter_context(_POLLING.held())
         options = self.arguments.get_explicit_kwargs_dict() | {"model": str(self.family.checkpoint.folder)}
         options["max_num_seqs"] = max(self.arguments.max_num_seqs or 1, MOST_COURIERS)
         alone = self.config.parallelism.ranks == 1
@@ -171,6 +174,7 @@ class DiffusionEngine(Engine):
                 self.omni.shutdown()
             self.omni = None
             clear_leftovers(self._segments)
+        self._patches.close()
 
     def _place_encoders(self) -> str:
         """A launch that cannot fit ends here, before any weights are read."""

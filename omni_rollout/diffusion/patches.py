@@ -1,4 +1,4 @@
-"""The changes to vllm-omni for which it has no hook."""
+"""The changes to vllm-omni for which it has no hook. tests/unit/diffusion/test_patches.py shows the fault of each."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm_omni.diffusion.attention.layer import Attention
 from vllm_omni.engine import orchestrator
-from vllm_omni.entrypoints import async_omni_base
+
+from omni_rollout.base.upstream import module_of, patch, patched
 
 POLL_SECONDS = 0.02
 
@@ -23,7 +24,7 @@ def keep_caches_in_instances(transformer: nn.Module) -> None:
         for name, method in vars(type(module)).items():
             if hasattr(method, "cache_parameters"):
                 cache = functools.lru_cache(**method.cache_parameters())
-                setattr(module, name, cache(types.MethodType(method.__wrapped__, module)))
+                patch(module, name, cache(types.MethodType(method.__wrapped__, module)))
 
 
 def keep_sums_across_ranks(transformer: nn.Module) -> None:
@@ -31,7 +32,7 @@ def keep_sums_across_ranks(transformer: nn.Module) -> None:
     module: Any
     for module in transformer.modules():
         if type(module).__name__ == "TensorParallelRMSNorm":
-            module._all_reduce = _reduce_in_place
+            patch(module, "_all_reduce", _reduce_in_place)
 
 
 def _reduce_in_place(values: Tensor) -> None:
@@ -44,7 +45,7 @@ def attend_with_masks_in_one_graph(transformer: nn.Module) -> None:
     for module in transformer.modules():
         sdpa = module.sdpa_fallback if isinstance(module, Attention) else None
         if sdpa is not None and not isinstance(module.attention, type(sdpa)):
-            module.attention = _SdpaForMasks(module.attention, sdpa)
+            patch(module, "attention", _SdpaForMasks(module.attention, sdpa))
 
 
 class _SdpaForMasks:
@@ -59,15 +60,21 @@ class _SdpaForMasks:
         return (self.sdpa if masked else self.usual).forward(query, key, value, metadata)
 
 
-def poll_less_often() -> None:
+@contextlib.contextmanager
+def polling_less_often() -> Iterator[None]:
     """Two loops look for outputs every millisecond, and each look takes the interpreter's lock from a lone worker."""
 
     async def sleep(delay: float) -> None:
         await asyncio.sleep(delay and max(delay, POLL_SECONDS))
 
-    # The orchestrator's interval is a literal, so its view of `asyncio` is all that can be changed.
-    orchestrator.asyncio = types.SimpleNamespace(**vars(asyncio) | {"sleep": sleep})
-    async_omni_base._FINAL_OUTPUT_IDLE_SLEEP_S = POLL_SECONDS
+    with contextlib.ExitStack() as patches:
+        # The orchestrator's interval is a literal, so its view of `asyncio` is all that can be changed.
+        patches.enter_context(
+            patched(orchestrator, "asyncio", types.SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
+        )
+        if (outputs := module_of("output_loop")) is not None:
+            patches.enter_context(patched(outputs, "_FINAL_OUTPUT_IDLE_SLEEP_S", POLL_SECONDS))
+        yield
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from omni_rollout.api.artifacts import PREVIEW
 from omni_rollout.api.config import Options
 from omni_rollout.api.engine import Ticket
 from omni_rollout.api.outputs import DiffusionOutput
@@ -30,13 +31,15 @@ def collect(run: Run, family: Family) -> dict[str, Any]:
         return {"progress": _own_copies(vars(progress))}
     fields = family.conditioning_fields(run.encoded[0], run.encoded[1] if job.negative else None)
     clean = family.clean_latent(progress.latent, run.encoded[0], settings)
-    if settings.output_type != "image" or not settings.has_window:
+    if settings.wants_latent:
         fields["latents_clean"] = clean
+    if settings.output_type == "latent" and run.pixels is not None:
+        fields[PREVIEW] = run.pixels
     fields = _own_copies(fields | run.extras | family.extra_fields(job.prompt, settings))
     for name, latents in _trajectory(run).items() if progress.window_latents else ():
         fields[name] = torch.stack(latents).to("cpu", non_blocking=True)
     return {
-        "output": _own_copy(clean if run.pixels is None else run.pixels),
+        "output": _own_copy(clean if run.pixels is None or PREVIEW in fields else run.pixels),
         "log_probs": torch.stack(progress.log_probs).to("cpu", non_blocking=True) if progress.log_probs else None,
         "versions": progress.versions,
         "fields": fields,

@@ -38,8 +38,7 @@ class Run:
 
     @property
     def awaits_pixels(self) -> bool:
-        wants_pixels = self.job.settings.output_type != "latent"
-        return wants_pixels and self.error is None and self.sample.finished and self.pixels is None
+        return self.job.settings.wants_pixels and self.error is None and self.sample.finished and self.pixels is None
 
     @property
     def branches(self) -> int:

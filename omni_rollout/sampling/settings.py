@@ -12,6 +12,7 @@ from omni_rollout.base.validation import parse
 MOST_NOISE = 1e12
 
 Algorithm = Literal["flow_grpo", "dance_grpo", "mix_grpo", "diffusion_nft", "dpo"]
+ArtifactName = Literal["image_preview", "image_latent", "video_preview", "video_latent", "audio", "audio_latent"]
 SdeType = Literal["sde", "cps", "dance_sde"]
 Positive = Annotated[int, Field(gt=0, lt=2**63)]
 Natural = Annotated[int, Field(ge=0, lt=2**63)]
@@ -37,6 +38,7 @@ class LoopSettings(BaseModel):
     num_inference_steps: Annotated[int, Field(ge=2, le=1000)] = 50
     flow_shift: Shift | None = None
     output_type: OutputType = "image"
+    requested_outputs: tuple[ArtifactName, ...] | None = None
     true_cfg_scale: Guidance = 1.0
     guidance_scale: Guidance = 1.0
     max_sequence_length: Positive = 512
@@ -67,6 +69,15 @@ class LoopSettings(BaseModel):
     def own_window(self, steps: range, size: int) -> Sequence[int] | None:
         """For a family whose trainer has a rule of its own: `size` of these steps, in rising order."""
         return None
+
+    @property
+    def wants_pixels(self) -> bool:
+        return self.output_type != "latent" or any(not x.endswith("_latent") for x in self.requested_outputs or ())
+
+    @property
+    def wants_latent(self) -> bool:
+        is_named = any(name.endswith("_latent") for name in self.requested_outputs or ())
+        return self.output_type != "image" or not self.has_window or is_named
 
     @property
     def has_window(self) -> bool:
@@ -112,6 +123,7 @@ class SamplingSettings(LoopSettings):
     video_flow_shift: Any = 12.0
     sde_contiguous: Any = True
     whole_timesteps: Any = False
+    reference_image_short_edge: Any = None
     condition_pixels: Any = 1024 * 1024
 
     @property

@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.api.engine import Engine, Job, Ticket
+from omni_rollout.base import upstream
 from omni_rollout.base.errors import EngineError, InputError, RolloutError, UnavailableError, WeightSyncError
 from omni_rollout.server.figures import Figures
 from omni_rollout.server.gate import Call, Gate
@@ -36,7 +37,10 @@ class PendingUpdate(Protocol):
 
 def make_engine(config: ServerConfig) -> Engine:
     """Each kind takes most of a minute to import, so only the one in use is."""
+    if fault := upstream.fault():
+        raise InputError(fault)
     if config.output_mode == "ar":
+        upstream.require("A policy that writes tokens", "engine_kwargs.vllm_omni.output_mode")
         from omni_rollout.tokens.engine import TokenEngine
 
         return TokenEngine(config)

@@ -9,6 +9,7 @@ import ray
 from verl.workers.rollout import llm_server
 
 from omni_rollout.api.config import is_validation
+from omni_rollout.base.upstream import patch
 from omni_rollout.sampling.noise import key_of
 from omni_rollout.verl.group_order import train_group_by_group
 from omni_rollout.verl.placement import GroupPlacement, StepShape
@@ -94,4 +95,5 @@ def keep_groups_together() -> None:
             client.__class__ = type(type(client).__name__, (NamesGroups, type(client)), {})
         return client
 
-    manager._init_global_load_balancer, manager.get_client = _init_global_load_balancer, get_client
+    patch(manager, "_init_global_load_balancer", _init_global_load_balancer)
+    patch(manager, "get_client", get_client)

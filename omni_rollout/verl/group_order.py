@@ -6,6 +6,8 @@ The shorter prompts are then padded, and exact mode's log-probs are no longer th
 import functools
 from typing import Any
 
+from omni_rollout.base.upstream import patch
+
 
 @functools.cache
 def train_group_by_group() -> None:
@@ -21,4 +23,4 @@ def train_group_by_group() -> None:
         batch.keys, batch.tags = [key for key, _ in rows], [tag for _, tag in rows]
         return batch, metrics
 
-    ReplayBuffer.sample = sample_by_group
+    patch(ReplayBuffer, "sample", sample_by_group)

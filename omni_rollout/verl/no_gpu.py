@@ -15,6 +15,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from verl.plugin.platform import platform_manager
 from verl.plugin.platform.platform_cuda import PlatformCUDA
 
+from omni_rollout.base.upstream import patch
+
 
 def _nothing(*_: Any, **__: Any) -> None:
     """For calls that only a GPU needs."""
@@ -81,21 +83,19 @@ class NoGpuPlatform(PlatformCUDA):
         return contextlib.nullcontext()
 
 
-def _with_argument(function: Any, name: str, value: Any) -> Any:
-    @functools.wraps(function)
+def _fix_argument(owner: Any, method: str, name: str, value: Any) -> None:
+    @functools.wraps(function := getattr(owner, method))
     def changed(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **(kwargs | {name: value} if name in kwargs else kwargs))
 
-    return changed
+    patch(owner, method, changed)
 
 
 # Importing verl has chosen a platform already, and `set_platform` would warn of that in every process.
-platform_manager._current_platform = NoGpuPlatform()
+patch(platform_manager, "_current_platform", NoGpuPlatform())
 # verl's training engines are registered by device.
 os.environ.setdefault("VERL_ENGINE_DEVICE", "cuda")
 # verl asks for `cpu:gloo,cpu:gloo`, which torch refuses.
-torch.distributed.init_process_group = _with_argument(torch.distributed.init_process_group, "backend", "gloo")
+_fix_argument(torch.distributed, "init_process_group", "backend", "gloo")
 # FSDP1 broadcasts its first weights only between GPUs. Every rank has loaded them anyway.
-FullyShardedDataParallel.__init__ = _with_argument(  # type: ignore[method-assign]
-    FullyShardedDataParallel.__init__, "sync_module_states", False
-)
+_fix_argument(FullyShardedDataParallel, "__init__", "sync_module_states", False)

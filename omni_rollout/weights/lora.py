@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from omni_rollout.base.upstream import patch
+
 _LAYERS: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
@@ -77,7 +79,7 @@ def set_terms(layer: Any, terms: list[Term]) -> None:
             layer.__class__ = _with_lora(type(layer))  # type: ignore[arg-type]
         else:
             # Wrapped inside the layer's own collectives, so that a sharded adapter needs none.
-            layer.quant_method = _WithLora(layer.quant_method)
+            patch(layer, "quant_method", _WithLora(layer.quant_method))
         # In a tensor, since a number would be a constant of the graph that all blocks share.
         layer.lora_handle, _LAYERS[id(layer)] = torch.tensor([id(layer)], device="cpu"), layer
         # Another way to compute the layer with its adapter, which is taken while its `is_on()`.

@@ -1,7 +1,8 @@
 """vllm-omni's MiniMax-H3 transformer, called and loaded as diffusers' is, for a batch of rows of one layout."""
 
+import contextlib
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,30 +11,35 @@ from torch.nn import functional as F
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 from vllm_omni.diffusion.models.minimax_h3 import minimax_h3_transformer as upstream
 
+from omni_rollout.base.upstream import patch, patched
+
 QKV = ("q", "k", "v")
 
 
 class EngineTransformer(upstream.MiniMaxH3DiTModel):
-    adaln_cache: Any
-
     def __init__(self, od_config: Any, diffusers_config: dict[str, Any]) -> None:
-        # Upstream has bfloat16 as a constant, and the widths of the published model as defaults.
-        upstream._BF16_DTYPE = upstream._norm.__kwdefaults__["dtype"] = od_config.dtype
+        # Upstream has the widths of the published model as defaults.
         width, count = diffusers_config["hidden_size"], diffusers_config["rope_freq_dim"]
         config = diffusers_config | {"adaln_out_features": 18 * width, "final_adaln_out_features": 2 * width}
-        super().__init__(types.SimpleNamespace(tf_model_config=config, parallel_config=od_config.parallel_config))
+        with _in_dtype(od_config.dtype):
+            super().__init__(types.SimpleNamespace(tf_model_config=config, parallel_config=od_config.parallel_config))
+        self._own_dtype = od_config.dtype
         exponents = torch.arange(count, dtype=torch.float32) / count
         self.rope.inv_freq.copy_(1 / diffusers_config["rope_theta"] ** exponents)
         # This cache reads each pass's timesteps on the host, and does not know of a LoRA.
-        self.adaln_cache = None
+        patch(self, "adaln_cache", None)
         for module in list(self.modules()):
             if isinstance(module, upstream.MiniMaxH3AdalnProj):
-                module._adaln_cache = None
+                patch(module, "_adaln_cache", None)
             elif isinstance(module, upstream.MiniMaxH3MLP):
-                module.act_fn = _GateLast()
+                patch(module, "act_fn", _GateLast())
             elif isinstance(module, upstream.MiniMaxH3Attention):
-                module.attention = _ByRow(module.attention)
-                module._run_packed_attention = types.MethodType(_attend, module)
+                patch(module, "attention", _ByRow(module.attention))
+                patch(module, "_run_packed_attention", types.MethodType(_attend, module))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with _in_dtype(self._own_dtype):
+            return super().__call__(*args, **kwargs)
 
     @staticmethod
     def place_of(name: str) -> tuple[str, int | None]:
@@ -86,6 +92,13 @@ class EngineTransformer(upstream.MiniMaxH3DiTModel):
             skip_mask_out_condition=True,
         )
         return velocities[0].view(video.shape), velocities[1].view(audio.shape)
+
+
+@contextlib.contextmanager
+def _in_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """Upstream has bfloat16 as a constant of its module."""
+    with patched(upstream, "_BF16_DTYPE", dtype), patched(upstream._norm, "__kwdefaults__", {"dtype": dtype}):
+        yield
 
 
 class _GateLast(nn.Module):

@@ -34,7 +34,7 @@ class MiniMaxH3(Family):
     engine_transformer = "omni_rollout.pipelines.minimax_h3.engine.EngineTransformer"
     settings_class = sizes.MiniMaxH3Settings
     frozen_parts = ("text_encoder", "vae", "audio_vae")
-    image_counts = range(3)
+    media, image_counts = ("video", "audio"), range(3)
     size_multiple = sizes.PIXEL_STRIDE * sizes.PATCH
     masks_padding, has_flow_shift = False, True
 

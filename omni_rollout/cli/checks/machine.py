@@ -7,9 +7,12 @@ import shutil
 from collections.abc import Iterator
 
 from packaging.requirements import Requirement
+from packaging.version import Version
 
+from omni_rollout.base import upstream
+from omni_rollout.base.upstream import installed
 from omni_rollout.cli.checks import Finding
-from omni_rollout.verl.versions import TRIED, installed, misfits
+from omni_rollout.verl.versions import TRIED, misfits
 
 PACKAGE = "omni-rollout"
 SHOWN = ("vllm", "vllm-omni", "torch", "diffusers", "transformers", "peft", "ray")
@@ -17,21 +20,30 @@ LEAST_SHARED_MEMORY = 2**30
 
 
 def check_versions() -> Iterator[Finding]:
-    found, faults = {}, []
+    faults = []
     for requirement in map(Requirement, importlib.metadata.requires(PACKAGE) or ()):
         if requirement.marker is not None:
             continue
-        version = found[requirement.name] = installed(requirement.name)
+        version = installed(requirement.name)
         if version is None:
             faults.append(f"{requirement.name} is not installed; run uv pip install '{requirement}'")
         elif not requirement.specifier.contains(version, prereleases=True):
             faults.append(f"{requirement.name} is at {version}; run uv pip install '{requirement}'")
-    faults += misfits()
+    faults += [*filter(None, [upstream.fault()]), *misfits()]
     yield from (Finding("FAIL", "versions", fault) for fault in faults)
     if (trainer := installed("verl-omni")) not in (None, TRIED):
         yield Finding("warn", "versions", f"verl-omni is at {trainer}, and {TRIED} was tried; rehearse a run first")
     if not faults:
-        yield Finding("ok", "versions", ", ".join(f"{name} {found[name]}" for name in SHOWN))
+        listed = ", ".join(f"{name} {installed(name)}" for name in SHOWN)
+        if str(upstream.release()) in upstream.TESTED:
+            yield Finding("ok", "versions", f"tested: {listed}")
+        else:
+            tested = ", ".join(upstream.TESTED)
+            yield Finding("warn", "versions", f"untested: {listed}. vllm-omni {tested} are tested; run selftest first")
+    if upstream.release("ray") < Version(upstream.OLDEST_TESTED_RAY):
+        yield Finding("warn", "versions", f"ray is at {installed('ray')}, and {upstream.OLDEST_TESTED_RAY} is tested")
+    if unserved := [feature for feature in upstream.NEEDED if not upstream.serves(feature)]:
+        yield Finding("ok", "versions", "; ".join(f"{x} would need vllm-omni {upstream.NEEDED[x]}" for x in unserved))
 
 
 def check_device() -> Iterator[Finding]:

@@ -5,7 +5,6 @@ FSDP casts every floating input to bfloat16, timesteps too.
 
 import torch
 from diffusers import Flux2KleinPipeline
-from diffusers.modular_pipelines.minimax_h3.before_denoise import MiniMaxH3PrepareLayoutStep
 
 SCALE = 3.0
 
@@ -97,7 +96,9 @@ def ltx2(modules, x, t, field):
 
 
 def minimax_h3(modules, x, t, field):
-    """Our latent holds the sound scaled onto the video's schedule: see docs/video.md."""
+    """Our latent holds the sound scaled onto the video's schedule: see docs/reference/video.md."""
+    from diffusers.modular_pipelines.minimax_h3.before_denoise import MiniMaxH3PrepareLayoutStep
+
     sigma, ratio, velocities = t[0] / 1000, 12 / 3, []
     scale = ratio - (ratio - 1) * sigma
     for row, text in zip(x, field("prompt_embeds"), strict=True):

@@ -1,4 +1,6 @@
+import pickle
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -6,6 +8,7 @@ from peft import LoraConfig
 
 from omni_rollout import ReplayCheck, WeightSyncError, compute_log_probs
 from omni_rollout.base.errors import InputError
+from omni_rollout.base.upstream import serves
 from omni_rollout.conformance import EXACT, PROMPT, FamilyConformance
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.tiny.build import build_tiny_model
@@ -20,6 +23,8 @@ class BuiltIn(FamilyConformance):
     @pytest.fixture(scope="class")
     @classmethod
     def checkpoint(cls, tmp_path_factory):
+        if cls.family == "minimax-h3" and not serves("MiniMaxH3Pipeline"):
+            pytest.skip("this vllm-omni is too old for it")
         return build_tiny_model(cls.family, tmp_path_factory.mktemp(cls.family))
 
     @property
@@ -73,6 +78,14 @@ class BuiltIn(FamilyConformance):
         shapes = {name: tuple(output.extra_fields[name].shape) for name in self.shapes}
         assert shapes == self.shapes
         assert output.diffusion_output.shape == getattr(self, "pixels", (3, 64, 96))
+        kind, sound = "video" if hasattr(self, "pixels") else "image", ["audio", "audio_latent"] * ("audio" in shapes)
+        names = [f"{kind}_latent", f"{kind}_preview", *sound]
+        named = server.generate(**self.request(server, output_type="latent", requested_outputs=names))
+        assert (named.primary_artifact, named.preview_artifact, named.artifacts.keys()) == (*names[:2], {*names})
+        assert named.artifacts[names[1]].data.equal((255 * output.diffusion_output).round().byte())
+        assert named.diffusion_output.equal(output.extra_fields["latents_clean"])
+        with pytest.raises(InputError, match=r"requested_outputs: .* makes no"):
+            server.generate(**self.request(server, requested_outputs=["image_preview", "video_preview"]))
         assert output.extra_fields["latents_clean"].shape == getattr(self, "clean", self.shapes["all_latents"][1:])
 
 
@@ -181,6 +194,11 @@ class TestLtx2(BuiltIn):
         **dict.fromkeys(("prompt_embeds", "audio_prompt_embeds", "negative_audio_prompt_embeds"), (64, 32)),
         **{"video_seq_len": (), "audio": (2, (4 * 9 - 3) * 480)},
     }
+
+    def test_the_second_releases_partial_state_resumes(self, server):
+        stored = pickle.loads((Path(__file__).parents[2] / "fixtures/f467493/partial_ltx2.pickle").read_bytes())
+        resumed = server.generate(**stored["request"], resume_from=stored["aborted"].partial)
+        torch.testing.assert_close(resumed.diffusion_output, stored["whole"], atol=1e-3, rtol=0)
 
     def test_a_window_with_gaps_replays_and_survives_a_group(self, checkpoint, server, check):
         request = self.request(server, num_inference_steps=12, sde_window_size=4, sde_contiguous=False)

@@ -4,6 +4,7 @@ import base64
 import copy
 import io
 import json
+from pathlib import Path
 
 import numpy as np
 import peft
@@ -14,7 +15,7 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file
 
-from omni_rollout import InputError, WeightSyncError
+from omni_rollout import InputError, WeightSyncError, load_rollouts
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tokens.replay import TokenReplayCheck
 from tests.e2e.support import disturb
@@ -279,6 +280,14 @@ def test_cancel_and_resume_keep_the_tokens_and_their_experts(server, model, mixe
     media = mixed.expanded["image_data"], None, [CLIP]
     rest = server.generate_for_partial(mixed.expanded["prompt_ids"] + whole.token_ids[:5], SAMPLED, "on", *media)
     assert rest[0] == whole.token_ids[5:17]
+
+
+def test_the_second_releases_partial_state_with_sound_resumes(server):
+    stored = Path(__file__).parents[2] / "fixtures" / "f467493"
+    group, partial = load_rollouts(stored / "folder")[1], json.loads((stored / "token_partial.json").read_text())
+    resumed = server.generate(**group.request, resume_from=partial)
+    assert resumed.token_ids == group.samples[0].token_ids
+    assert resumed.log_probs == pytest.approx(group.samples[0].log_probs, abs=1e-4)
 
 
 def test_tokens_from_before_an_update_keep_the_experts_that_wrote_them(server, model, mixed, restoring):

@@ -257,3 +257,13 @@ def test_a_run_continues_under_a_recipe_that_has_gained_a_key_without_effect(tmp
         FolderWriter(tmp_path, run(dtype="float32")).__enter__()
     with FolderWriter(tmp_path, run(calculate_log_probs=True, rollout_attn_backend="TORCH_SDPA")):
         assert load_rollouts(tmp_path).run == run()
+
+
+def test_the_second_releases_folder_with_sound_opens_whole():
+    video, answer = load_rollouts(FIXTURE.with_name("f467493") / "folder")
+    fields = video.samples[0].extra_fields
+    assert (video.samples[0].diffusion_output.shape, fields["audio"].shape) == ((9, 3, 32, 32), (2, 7920))
+    assert fields["all_next_latents"].shape == fields["all_latents"].shape
+    [(waveform, rate)] = answer.request["audio_data"]
+    assert (len(waveform), rate, answer.row.audios[0][:4], answer.row.videos) == (4000, 16_000, b"fLaC", ())
+    assert len(answer.samples[0].routed_experts) == answer.samples[0].extra_fields["num_prompt_tokens"] + 63

@@ -1,0 +1,114 @@
+"""All that differs between the releases of vllm-omni, and the one way in which upstream's code is changed."""
+
+import contextlib
+import functools
+import importlib.metadata
+import pkgutil
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from packaging.version import Version
+
+from omni_rollout.base.errors import EngineError, InputError
+
+TESTED = ("0.27", "0.28", "0.30")
+"""Oldest first. `make test-upstream` runs each."""
+OLDEST_TESTED_RAY = "2.61"
+NEEDED = {"A policy that writes tokens": "0.30", "MiniMaxH3Pipeline": "0.30", "MiniMaxH3ModularPipeline": "0.30"}
+"""The oldest release that serves each."""
+PLACES = {
+    "build_app": {"0.27": "vllm.entrypoints.openai.api_server", "0.30": "vllm.entrypoints.launchers.app"},
+    "output_loop": {
+        "0.27": "vllm_omni.entrypoints.async_omni",
+        "0.30": "vllm_omni.entrypoints.async_omni_base",
+        "0.32": None,
+    },
+}
+"""The module of each, from a release on."""
+
+
+def installed(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+@functools.cache
+def release(package: str = "vllm") -> Version:
+    """Such as 0.30. vllm-omni follows vLLM's numbers, and a build of it from git may have none of its own."""
+    version = Version(installed(package) or "0")
+    return Version(f"{version.major}.{version.minor}")
+
+
+def fault() -> str | None:
+    """Why the installed pair is known not to work."""
+    if not (installed("vllm") and installed("vllm-omni")):
+        return "vllm and vllm-omni are not both installed; install omni-rollout[engine]"
+    if release() < Version(TESTED[0]):
+        return f"vllm is at {installed('vllm')}, and {TESTED[0]} is the oldest that works"
+    # Between two releases, a build from git is numbered after either.
+    is_built = Version(installed("vllm-omni") or "0").is_devrelease
+    if release("vllm-omni") != release() and not is_built:
+        return f"vllm-omni {installed('vllm-omni')} does not go with vllm {release()}; install vllm-omni {release()}"
+    return None
+
+
+def serves(feature: str) -> bool:
+    return feature not in NEEDED or release() >= Version(NEEDED[feature])
+
+
+def require(feature: str, field: str) -> None:
+    if not serves(feature):
+        found = installed("vllm") or "none"
+        raise InputError(f"{feature} needs vllm and vllm-omni {NEEDED[feature]}, and this has {found}", field)
+
+
+def module_of(name: str) -> Any:
+    """None where this release has no such thing."""
+    since = [place for first, place in PLACES[name].items() if Version(first) <= release()]
+    return pkgutil.resolve_name(since[-1]) if since and since[-1] else None
+
+
+def patch(owner: Any, name: str, value: Any) -> Any:
+    """Replace an attribute, and return the old one. Setting one that has gone would do nothing, in silence."""
+    if not hasattr(owner, name):
+        whose = getattr(owner, "__name__", type(owner).__name__)
+        raise EngineError(
+            f"{whose} has no {name} to patch, with vllm-omni {installed('vllm-omni')}; run `omni-rollout doctor`"
+        )
+    usual = getattr(owner, name)
+    setattr(owner, name, value)
+    return usual
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """For what belongs to the whole process, such as a module's global."""
+    usual = patch(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, usual)
+
+
+class SharedPatch:
+    """In force while anyone holds it. Two engines in one process may end in either order."""
+
+    def __init__(self, make: Callable[[], contextlib.AbstractContextManager]) -> None:
+        self._make, self._holders, self._lock, self._undo = make, 0, threading.Lock(), contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        with self._lock:
+            if not self._holders:
+                self._undo.enter_context(self._make())
+            self._holders += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._holders -= 1
+                if not self._holders:
+                    self._undo.close()
