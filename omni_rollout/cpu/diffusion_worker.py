@@ -12,6 +12,7 @@ from omni_rollout.cpu.cores import use_cores
 from omni_rollout.cpu.heap import keep_freed_memory
 from omni_rollout.cpu.native_ops import register_ops
 from omni_rollout.cpu.offload import Offload
+from omni_rollout.diffusion.plugin import OURS
 
 
 class CpuDiffusionWorker(DiffusionWorker):
@@ -19,7 +20,7 @@ class CpuDiffusionWorker(DiffusionWorker):
 
     def init_device(self) -> None:
         ranks = self.od_config.num_gpus
-        options = (self.od_config.custom_pipeline_args or {}).get("options", {})
+        options = self.od_config.additional_config.get(OURS, {}).get("options", {})
         use_cores(options.get("threads"), ranks)
         keep_freed_memory()
         register_ops()

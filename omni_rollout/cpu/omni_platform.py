@@ -23,6 +23,7 @@ class CpuOmniPlatform(OmniPlatform, CpuPlatform):
     is_available = _always(True)
     get_torch_device = _always(torch.device("cpu"))
     get_diffusion_worker_cls = _always("omni_rollout.cpu.diffusion_worker.CpuDiffusionWorker")
+    get_default_stage_config_path = _always("vllm_omni/deploy")
     # Any number of ranks can share the cores.
     get_device_count = _always(max(8, usable_cores()))
     # Nothing runs ahead of the caller, and torch keeps neither a cache nor a peak for host memory.

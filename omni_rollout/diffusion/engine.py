@@ -30,7 +30,7 @@ from omni_rollout.diffusion.job import DiffusionJob, DiffusionJobMaker
 from omni_rollout.diffusion.launch import device_memory, engine_arguments, pass_tokens
 from omni_rollout.diffusion.leftovers import clear_leftovers, queue_segments
 from omni_rollout.diffusion.patches import plain_streams, polling_less_often
-from omni_rollout.diffusion.plugin import register
+from omni_rollout.diffusion.plugin import OURS, register
 from omni_rollout.diffusion.process_groups import PrivateProcessGroups
 from omni_rollout.diffusion.refusals import check_family
 from omni_rollout.diffusion.results import to_output
@@ -75,7 +75,7 @@ class DiffusionEngine(Engine):
     async def start(self) -> None:
         for message in idle_options(self.config.engine_overrides):
             logger.warning("%s", message)
-        self.arguments.custom_pipeline_args["options"]["encoders"] = await asyncio.to_thread(self._place_encoders)
+        self.arguments.additional_config[OURS]["options"]["encoders"] = await asyncio.to_thread(self._place_encoders)
         register()
         self._patches.enter_context(_POLLING.held())
         options = self.arguments.get_explicit_kwargs_dict() | {"model": str(self.family.checkpoint.folder)}

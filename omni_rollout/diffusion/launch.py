@@ -11,7 +11,7 @@ from omni_rollout.api.config import ServerConfig
 from omni_rollout.base.devices import platform_setting
 from omni_rollout.base.errors import InputError
 from omni_rollout.diffusion.engine_options import MISLEADING
-from omni_rollout.diffusion.plugin import PIPELINE
+from omni_rollout.diffusion.plugin import OURS, PIPELINE
 from omni_rollout.diffusion.refusals import FIXED, INEXACT, UNSERVED
 
 MAX_BATCH_TOKENS = 32_768
@@ -47,7 +47,6 @@ def engine_arguments(config: ServerConfig, folder: str, pipeline_arguments: dict
         "omni": True,
         "step_execution": True,
         "model_class_name": PIPELINE,
-        "custom_pipeline_args": pipeline_arguments,
         "worker_extension_cls": "omni_rollout.diffusion.extension.DiffusionExtension",
         "dtype": rollout.dtype,
         "enforce_eager": rollout.enforce_eager,
@@ -65,7 +64,8 @@ def engine_arguments(config: ServerConfig, folder: str, pipeline_arguments: dict
     }
     parser = TrackingArgumentParser()
     command = serve.cmd_init()[0].subparser_init(parser.add_subparsers(dest="subparser"))
-    arguments = parse_command_line(parser, ["serve", folder, *to_command_line(options | overrides, command)], command)
+    options |= overrides | {"additional_config": {OURS: pipeline_arguments}}
+    arguments = parse_command_line(parser, ["serve", folder, *to_command_line(options, command)], command)
     # `vllm serve` does the same with its positional argument.
     arguments.model = folder
     refuse_changes(INEXACT, vars(arguments))

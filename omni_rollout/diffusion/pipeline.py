@@ -27,6 +27,7 @@ from omni_rollout.diffusion.patches import (
     keep_caches_in_instances,
     keep_sums_across_ranks,
 )
+from omni_rollout.diffusion.plugin import OURS
 from omni_rollout.diffusion.ranks import Ranks
 from omni_rollout.diffusion.refusals import INEXACT, sequence_split_of
 from omni_rollout.diffusion.run import Run
@@ -46,7 +47,7 @@ class LogProbPipeline(nn.Module):
 
     def __init__(self, *, od_config: Any, prefix: str = "") -> None:
         super().__init__()
-        self.od_config, given = od_config, od_config.custom_pipeline_args
+        self.od_config, given = od_config, od_config.additional_config[OURS]
         # A deploy config or a stage override can set what the command line did not.
         refuse_changes(INEXACT | MISLEADING | SET_BY_THE_LAUNCH, vars(od_config) | vars(od_config.parallel_config))
         self.options = Options(**given["options"])

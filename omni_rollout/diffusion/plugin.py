@@ -1,6 +1,8 @@
 """The entry point that makes our pipeline known to each of vllm-omni's processes."""
 
 PIPELINE = "OmniRolloutPipeline"
+OURS = "omni_rollout"
+"""The key of `additional_config` under which the pipeline gets its arguments."""
 
 
 def register() -> None:

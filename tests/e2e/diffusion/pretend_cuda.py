@@ -89,7 +89,7 @@ def describe(worker):
         "worker": next(kind.__name__ for kind in type(worker).__mro__ if "init_device" in vars(kind)),
         "attention": attention.attn_backend.get_name(),
         "devices": sorted({parameter.device.type for parameter in pipeline.parameters()}),
-        "max_batch_tokens": worker.od_config.custom_pipeline_args["max_batch_tokens"],
+        "max_batch_tokens": worker.od_config.additional_config["omni_rollout"]["max_batch_tokens"],
         "compiled_blocks": sum("forward" in vars(module) for module in transformer.modules()),
         "parameters": [sum(p.numel() for p in model.parameters()) for model in (transformer, reference)],
         "no_place_for_a_lora": [name for name in linears if pipeline.policy.locate(name) is None],
