@@ -4,7 +4,13 @@ BIN := .venv/bin
 # Two lanes, which tests/conftest.py lays out.
 ARGS ?= -n 2 --dist loadgroup
 
-.PHONY: install demo test lint lock
+# For test-upstream. vLLM has no release candidates of vllm-omni's.
+VERSION ?= 0.30.0
+UPSTREAM := .upstream/$(VERSION)
+UPSTREAM_TESTS ?= tests/unit/diffusion/test_patches.py tests/e2e/pipelines/test_families.py \
+	tests/e2e/server/test_weight_sync.py tests/e2e/server/test_lifecycle.py
+
+.PHONY: install demo test test-upstream lint lock
 
 install: .venv/installed
 
@@ -13,6 +19,12 @@ demo: install
 
 test: install .venv/browser
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest $(ARGS)
+
+test-upstream: | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(UPSTREAM)
+	$(UV) pip install --quiet --no-config --python $(UPSTREAM) --editable . hypothesis pytest pytest-timeout pytest-xdist \
+		vllm==$(firstword $(subst rc, ,$(VERSION))) vllm-omni==$(VERSION)
+	OMP_WAIT_POLICY=PASSIVE $(UPSTREAM)/bin/pytest $(UPSTREAM_TESTS) $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -18,7 +18,7 @@ from omni_rollout.base.devices import default_device
 from omni_rollout.base.errors import InputError
 from omni_rollout.diffusion.log_probs import compute_log_probs
 from omni_rollout.diffusion.replay import ReplayCheck
-from omni_rollout.pipelines.checkpoint import Checkpoint
+from omni_rollout.pipelines.checkpoint import open_checkpoint
 from omni_rollout.pipelines.reference import reference_class
 from omni_rollout.pipelines.reference.base import Reference
 from omni_rollout.pipelines.registry import open_family
@@ -38,21 +38,26 @@ class FamilyConformance:
     guidance_key: str | None = "guidance_scale"
     """None for a model that takes no guidance."""
     image_count = 0
+    tolerance = 2e-4
+    """On a pixel or a latent, in float32."""
+    architecture: ClassVar[str | None] = None
+    """For a family that is not the checkpoint's own."""
 
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, checkpoint: Path, request: pytest.FixtureRequest) -> Iterator[BlockingServer]:
-        with BlockingServer(getattr(request, "param", {"dtype": "float32"}), {"path": checkpoint}) as server:
+        model = {"path": checkpoint, "architecture": cls.architecture}
+        with BlockingServer(getattr(request, "param", {"dtype": "float32"}), model) as server:
             yield server
 
     @pytest.fixture
     def check(self, checkpoint: Path) -> ReplayCheck:
-        return ReplayCheck(checkpoint)
+        return ReplayCheck(checkpoint, architecture=self.architecture)
 
     @pytest.fixture
     def reference(self, checkpoint: Path) -> Reference:
         """Override it where diffusers' pipeline lays its latents out in another way than the family does."""
-        opened = Checkpoint(checkpoint)
+        opened = open_checkpoint(checkpoint, self.architecture)
         return reference_class(opened.architecture)(opened, torch.float32, default_device())
 
     def images(self) -> list[Image.Image]:
@@ -70,7 +75,7 @@ class FamilyConformance:
 
     @pytest.mark.parametrize("server", [EXACT], ids=["bfloat16"], indirect=True)
     def test_in_exact_mode_a_trainer_gets_the_same_log_probs(self, checkpoint: Path, server: BlockingServer) -> None:
-        check = ReplayCheck(checkpoint, dtype="bfloat16")
+        check = ReplayCheck(checkpoint, dtype="bfloat16", architecture=self.architecture)
         for has_adapter in (False, True):
             for transformer in check.transformers.values() if has_adapter else ():
                 transformer.add_adapter(LoraConfig(r=2, lora_alpha=5, target_modules="all-linear"))
@@ -88,13 +93,13 @@ class FamilyConformance:
         output = server.generate(**self.request(server, noise_level=0, logprobs=False, condition_pixels=None))
         fields = output.extra_fields
         pixels, audio = reference.run(output.settings, PROMPT, NEGATIVE, self.images(), fields["all_latents"][0])
-        assert_close(output.diffusion_output, pixels[0].cpu(), atol=2e-4, rtol=0)
+        assert_close(output.diffusion_output, pixels[0].cpu(), atol=self.tolerance, rtol=0)
         assert torch.equal(fields["all_timesteps"], reference.timesteps[:-1])
         if audio is not None:
-            assert_close(fields["audio"], audio[0].cpu(), atol=2e-4 * audio.abs().max().item(), rtol=0)
+            assert_close(fields["audio"], audio[0].cpu(), atol=self.tolerance * audio.abs().max().item(), rtol=0)
 
     def test_diffusers_pipeline_gives_each_noisy_step_its_log_prob(
-        self, server: BlockingServer, reference: Reference
+        self, checkpoint: Path, server: BlockingServer, reference: Reference
     ) -> None:
         """From the prompt's text, with no code of the family's or of the loop's."""
         text, level = "A red fox, wow!", 0.7
@@ -107,15 +112,17 @@ class FamilyConformance:
         output = server.generate(**self.request(server, text, **noisy))
         before, after = transitions_of(output.extra_fields)
         sigmas, ends = reference.follow(output.settings, text, NEGATIVE, self.images(), torch.cat([before, after[-1:]]))
+        has_constant = open_family(checkpoint, self.architecture).settings_class.log_prob_has_constant
         for step, (sigma, next_sigma) in enumerate(itertools.pairwise(sigmas[: len(before) + 1])):
             x, distance = before[step].double(), sigma - next_sigma
             velocity = (x - ends[step]) / distance
             mean = x - distance * (velocity + level**2 / (2 * sigma) * (x + (1 - sigma) * velocity))
             density = torch.distributions.Normal(mean, level * distance**0.5)
-            assert density.log_prob(after[step]).mean().item() == pytest.approx(output.log_probs[step].item(), abs=1e-5)
+            expected = density.log_prob(after[step]) - (0 if has_constant else density.log_prob(mean))
+            assert expected.mean().item() == pytest.approx(output.log_probs[step].item(), abs=1e-5)
             # Errors mostly cancel in a log-prob. What is left of the step must be the very noise that was drawn.
             noise = keyed_noise(noise_key(output.settings["seed"], step, ()), x.shape)
-            assert_close((after[step] - mean).float(), density.scale.float() * noise, atol=1e-4, rtol=0)
+            assert_close((after[step] - mean).float(), density.scale.float() * noise, atol=self.tolerance / 2, rtol=0)
 
     @pytest.mark.parametrize("guided", [False, True])
     def test_log_probs_replay(self, server: BlockingServer, check: ReplayCheck, guided: bool) -> None:
@@ -142,11 +149,11 @@ class FamilyConformance:
         batched = [future.result() for future in futures]
         assert server.get_stats()["largest_batch"] > 2
         for request, output in zip(requests, batched, strict=True):
-            _assert_same(output, server.generate(**request))
+            self._assert_same(output, server.generate(**request))
 
     def test_a_full_sync_replays(self, checkpoint: Path, server: BlockingServer, check: ReplayCheck) -> None:
         weights: dict[str, torch.Tensor] = {}
-        for part, transformer in check.transformers.items():
+        for part, transformer in check.policies.items():
             _disturb(transformer.parameters())
             weights |= {f"{part}.{name}": tensor for name, tensor in transformer.state_dict().items()}
         request = self.request(server)
@@ -156,7 +163,7 @@ class FamilyConformance:
         finally:
             server.update_weights(checkpoint)
         assert check(output, **request).cause is None
-        assert not ReplayCheck(checkpoint)(output, **request).ok
+        assert not ReplayCheck(checkpoint, architecture=self.architecture)(output, **request).ok
 
     def test_a_lora_on_each_linear_layer_replays(self, server: BlockingServer, check: ReplayCheck) -> None:
         config = LoraConfig(r=2, lora_alpha=6, target_modules="all-linear")
@@ -186,29 +193,29 @@ class FamilyConformance:
         partial = running.result().partial
         resumed = server.generate(**request, resume_from=partial)
         assert partial.steps_done > 0
-        assert (
-            server.get_stats()["steps"] - before == open_family(checkpoint).read_settings(resumed.settings).step_count
-        )
-        _assert_same(resumed, server.generate(**request))
+        settings = open_family(checkpoint, self.architecture).read_settings(resumed.settings)
+        assert server.get_stats()["steps"] - before == settings.step_count
+        self._assert_same(resumed, server.generate(**request))
 
     def test_media_that_the_model_cannot_use_is_refused(self, server: BlockingServer) -> None:
         for field, media in (
-            ("image_data", [Image.new("RGB", (32, 32))] * 9),
-            ("video_data", [torch.zeros(2, 3, 8, 8)]),
-            ("audio_data", [torch.zeros(1600)]),
+            ("image_data", [Image.new("RGB", (32, 32))] * 10),
+            ("video_data", [torch.zeros(2, 3, 8, 8)] * 4),
+            ("audio_data", [torch.zeros(1600)] * 4),
         ):
             with pytest.raises(InputError, match=field):
                 server.generate(**self.request(server) | {field: media})
+
+    def _assert_same(self, output: Any, expected: Any) -> None:
+        assert_close(output.diffusion_output, expected.diffusion_output, atol=self.tolerance, rtol=0)
+        assert_close(
+            output.extra_fields["all_latents"], expected.extra_fields["all_latents"], atol=self.tolerance, rtol=0
+        )
+        assert_close(output.extra_fields.get("audio"), expected.extra_fields.get("audio"), atol=self.tolerance, rtol=0)
+        assert_close(output.log_probs, expected.log_probs, atol=1e-5, rtol=0)
 
 
 def _disturb(parameters: Any) -> None:
     generator = torch.Generator().manual_seed(0)
     for parameter in parameters:
         parameter.data += 0.05 * torch.randn(parameter.shape, generator=generator).to(parameter)
-
-
-def _assert_same(output: Any, expected: Any) -> None:
-    assert_close(output.diffusion_output, expected.diffusion_output, atol=2e-4, rtol=0)
-    assert_close(output.extra_fields["all_latents"], expected.extra_fields["all_latents"], atol=2e-4, rtol=0)
-    assert_close(output.extra_fields.get("audio"), expected.extra_fields.get("audio"), atol=2e-4, rtol=0)
-    assert_close(output.log_probs, expected.log_probs, atol=1e-5, rtol=0)

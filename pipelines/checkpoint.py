@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from omni_rollout.base.errors import InputError
-from omni_rollout.pipelines.model_index import MODULAR_INDEX, parts_of, read_index
+from omni_rollout.pipelines.model_index import BAGEL_WEIGHTS, MODULAR_INDEX, parts_of, read_index
 from omni_rollout.pipelines.weight_files import variant_of, weight_files
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+REF2VA = "MiniMaxH3Ref2VA"
 MINIMAX_H3 = (MODULAR_INDEX, "transformer", "text_encoder", "processor", "vae", "audio_vae")
 LIBRARIES = {"diffusers": "diffusers", "transformers": "transformers", "ltx2": "diffusers.pipelines.ltx2"}
 
@@ -35,15 +36,26 @@ def locate(model: str | Path, field: str = "model") -> Path:
 class Checkpoint:
     def __init__(self, model: str | Path) -> None:
         self.folder = locate(model)
-        # verl-omni's recipe names this folder of MiniMax-H3's own format, which lies inside the diffusers checkpoint.
-        if self.folder.name in ("FL2VA", "Ref2VA") or (self.folder / "FL2VA").is_dir():
-            self.folder = self.folder if (self.folder / "FL2VA").is_dir() else self.folder.parent
-            if lacking := [name for name in MINIMAX_H3 if not (self.folder / name).exists()]:
-                message = f"MiniMax-H3 is read in diffusers' format, and {self.folder} lacks {', '.join(lacking)}"
-                raise InputError(f"{message}; download those too, beside FL2VA", "model")
-        self.index = read_index(self._read, lambda name: (self.folder / name).is_file())
+        self._folders: dict[str, str] = {}
+        self.index = self.read_index()
         self.architecture: str = self.index.get("_class_name", "")
         self._is_weightless = False
+
+    def read_index(self) -> dict[str, Any]:
+        # verl-omni's recipes name a folder of MiniMax-H3's own format, which lies inside the diffusers checkpoint.
+        if self.folder.name in ("FL2VA", "Ref2VA") or (self.folder / "FL2VA").is_dir():
+            self.folder = self.folder if (self.folder / "FL2VA").is_dir() else self.folder.parent
+            if lacking := [name for name in MINIMAX_H3 if not any(self.folder.glob(f"{name}*"))]:
+                message = f"MiniMax-H3 is read in diffusers' format, and {self.folder} lacks {', '.join(lacking)}"
+                raise InputError(f"{message}; download those too, beside FL2VA", "model")
+        return read_index(self._read, lambda name: (self.folder / name).is_file())
+
+    def use_as(self, part: str, folder: str) -> None:
+        """From now on, `part` is read from this other folder."""
+        self._folders[part] = folder
+
+    def files(self, part: str) -> list[Path]:
+        return weight_files(self.folder / self._folders.get(part, part))
 
     @property
     def parts(self) -> list[str]:
@@ -53,7 +65,9 @@ class Checkpoint:
         return (self.index.get(part) or [None])[0] is not None
 
     def config(self, part: str) -> dict[str, Any]:
-        return self._read(f"{part}/{'scheduler_config' if part.endswith('scheduler') else 'config'}.json")
+        return self._read(
+            f"{self._folders.get(part, part)}/{'scheduler_config' if part.endswith('scheduler') else 'config'}.json"
+        )
 
     def class_of(self, part: str) -> Any:
         library, name, *_ = self.index[part]
@@ -75,12 +89,15 @@ class Checkpoint:
     def load(self, part: str, **options: Any) -> Any:
         if self._is_weightless and hasattr(self.class_of(part), "state_dict"):
             return self.empty(part, options.get("dtype"))
+        if "dtype" in options and self.index[part][0] != "transformers":
+            # The only name that every release of diffusers knows.
+            options["torch_dtype"] = options.pop("dtype")
         variant = {"variant": name} if (name := self.variant(part)) else {}
-        return self.class_of(part).from_pretrained(self.folder / part, **variant, **options)
+        return self.class_of(part).from_pretrained(self.folder / self._folders.get(part, part), **variant, **options)
 
     def variant(self, part: str) -> str | None:
         """Such as `fp16`, where the part has no weights without one."""
-        return next((variant_of(file.name) for file in weight_files(self.folder / part)), None)
+        return next((variant_of(file.name) for file in self.files(part)), None)
 
     def empty(self, part: str, dtype: "torch.dtype | None" = None) -> Any:
         """A model with its names and shapes and no weights. With `dtype`, as `load` would have cast it."""
@@ -101,7 +118,11 @@ class Checkpoint:
         """Mapped, not read, so a checkpoint need not fit in memory."""
         from diffusers.models.model_loading_utils import load_state_dict
 
-        for file in weight_files(self.folder / part):
+        if self.has(part) and self.index[part][0] == "transformers":
+            # Its files may have an older release's names.
+            yield from self.load(part, dtype="auto").state_dict().items()
+            return
+        for file in self.files(part):
             try:
                 tensors = load_state_dict(str(file))
             except (OSError, ValueError) as error:
@@ -114,3 +135,17 @@ class Checkpoint:
         except (OSError, ValueError) as error:
             message = f"{self.folder} is not a whole diffusers checkpoint: cannot read {name} ({error})"
             raise InputError(message, "model") from None
+
+
+def open_checkpoint(model: str | Path, architecture: str | None = None) -> Checkpoint:
+    """`architecture` wins over the checkpoint's own."""
+    folder = locate(model)
+    if (folder / BAGEL_WEIGHTS).exists():
+        from omni_rollout.pipelines.bagel.checkpoint import BagelCheckpoint
+
+        return BagelCheckpoint(folder)
+    checkpoint = Checkpoint(folder)
+    checkpoint.architecture = REF2VA if folder.name == "Ref2VA" else architecture or checkpoint.architecture
+    if checkpoint.architecture == REF2VA:
+        checkpoint.use_as("transformer", "transformer_ref")
+    return checkpoint

@@ -21,6 +21,7 @@ from omni_rollout.base.devices import to_device
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.token_ids import check_vocabulary
 from omni_rollout.pipelines.checkpoint import Checkpoint
+from omni_rollout.pipelines.guidance import Guidance
 from omni_rollout.pipelines.sequence_split import SequenceSplit
 from omni_rollout.sampling.limits import checked_schedule
 from omni_rollout.sampling.noise import key_of
@@ -44,14 +45,21 @@ class Prompt:
     """Token ids under MAIN, and under each key of `extra_prompt_ids`."""
     images: Sequence[Image] = ()
     truncated: bool = False
+    videos: Sequence[np.ndarray] = ()
+    sounds: Sequence[np.ndarray] = ()
+    """THWC frames, and samples by channels, at the family's `recording_rates`."""
 
     @cached_property
     def image_digests(self) -> list[tuple[tuple[int, int], bytes]]:
         return [(image.size, hashlib.blake2b(image.tobytes()).digest()) for image in self.images]
 
     @cached_property
+    def recording_digests(self) -> list[tuple[tuple[int, ...], bytes]]:
+        return [(x.shape, hashlib.blake2b(x.tobytes()).digest()) for x in (*self.videos, *self.sounds)]
+
+    @cached_property
     def key(self) -> int:
-        return key_of(sorted(self.ids.items()), self.image_digests)
+        return key_of(sorted(self.ids.items()), self.image_digests, *self.recording_digests)
 
 
 @dataclass(frozen=True)
@@ -76,6 +84,12 @@ class Family(abc.ABC):
     defaults: ClassVar[Mapping[str, Any]] = {}
     transformer_parts: ClassVar[tuple[str, ...]] = ("transformer",)
     frozen_parts: ClassVar[tuple[str, ...]] = ("text_encoder", "vae")
+    trained_encoders: ClassVar[tuple[str, ...]] = ()
+    """Those of `frozen_parts` that take updates after all, and `respond`."""
+    shards = True
+    """Whether its transformer has tensor parallelism."""
+    needs_images = False
+    """Set where a request may have no image only if it has other media."""
     media: ClassVar[tuple[str, ...]] = ("image",)
     """What it makes."""
     image_counts = range(1)
@@ -121,6 +135,11 @@ class Family(abc.ABC):
     def transformers(self) -> dict[str, Any]:
         """The loaded ones, by their names in the checkpoint."""
         return {part: self.parts[part] for part in self.transformer_parts if part in self.parts}
+
+    @property
+    def policies(self) -> dict[str, Any]:
+        """All that takes updates."""
+        return self.transformers | {part: self.parts[part] for part in self.trained_encoders}
 
     @property
     def encoders(self) -> dict[str, Any]:
@@ -209,6 +228,34 @@ class Family(abc.ABC):
     def guide(self, conditional: Tensor, unconditional: Tensor, scale: float) -> Tensor:
         return guide(conditional, unconditional, scale)
 
+    def guidance(self, settings: SamplingSettings, timestep: float, has_negative: bool) -> Guidance:
+        """The branches of the step at this timestep. By default, CFG."""
+        return Guidance.cfg(self.guidance_scale(settings), has_negative)
+
+    def mix(
+        self, velocities: Sequence[Tensor], latents: Sequence[Tensor], guidance: Guidance, settings: SamplingSettings
+    ) -> Tensor:
+        """One velocity for each of `latents`, from a batch of them for each branch. By default, `guide` for each."""
+        if len(velocities) == 1:
+            return velocities[0]
+        return torch.vmap(self.guide, (0, 0, None))(*velocities, guidance.scale)
+
+    def default_negative(self) -> Prompt | None:
+        """For a request that is guided and has no negative prompt. With None, it is sampled without guidance."""
+        return None
+
+    def recording_rates(self) -> tuple[float, int] | None:
+        """The frames and the samples in a second at which it reads `video_data` and `audio_data`, if it does."""
+        return None
+
+    def respond(self, prompts: Sequence[Prompt], settings: Sequence[SamplingSettings]) -> list[dict[str, Any]]:
+        """With `trained_encoders`: more extra fields for each finished sample. All have the same family's keys."""
+        return [{} for _ in prompts]
+
+    def response_fault(self, prompt: Prompt, settings: SamplingSettings, fields: Mapping[str, Any]) -> str | None:
+        """For the replay check: why `respond` would not give these fields."""
+        return None
+
     def transformer_at(self, timestep: float) -> str:
         return "transformer"
 
@@ -256,6 +303,8 @@ class Family(abc.ABC):
         if self.padded_length(settings) and settings.max_sequence_length > MAX_PADDED_LENGTH:
             message = f"must be at most {MAX_PADDED_LENGTH}, since every prompt is padded to it"
             raise InputError(message, "max_sequence_length")
+        if settings.algorithm == "dual_grpo" and not self.trained_encoders:
+            raise InputError("dual_grpo needs a launch of Qwen-Image with model.algorithm=dual_grpo", "algorithm")
         if absent := [name for name in settings.requested_outputs or () if name.partition("_")[0] not in self.media]:
             raise InputError(f"{self.checkpoint.architecture} makes no {absent[0]}", "requested_outputs")
         if settings.flow_shift is not None and not self.has_flow_shift:
@@ -361,6 +410,8 @@ class Batch:
     """In the engine: each row's."""
     lengths: Sequence[int] = ()
     """Of each row's `prompt_embeds`, without the padding."""
+    change: str | None = None
+    """That of the rows' branch of guidance."""
 
     @classmethod
     def stack(cls, rows: Sequence[Conditioning], prompt: Prompt, fields: Mapping[str, Any] | None = None) -> "Batch":

@@ -98,7 +98,7 @@ class Ltx2(Family):
         return (settings.num_frames - 1) // self.frame_stride + 1, *self.grid(settings)
 
     def tokens(self, settings: SamplingSettings) -> int:
-        return self._video_tokens(settings) + self._audio_tokens(settings)
+        return self.video_tokens(settings) + self._audio_tokens(settings)
 
     def sequence_length(self, conditioning: Conditioning, settings: SamplingSettings) -> int:
         # The text is attended to, and does not pass through the blocks.
@@ -108,7 +108,7 @@ class Ltx2(Family):
         return self.tokens(settings), self.config["in_channels"]
 
     def schedule(self, settings: SamplingSettings) -> Schedule:
-        return self.even_schedule(settings, self._video_tokens(settings))
+        return self.even_schedule(settings, self.video_tokens(settings))
 
     def encode(self, prompt: Prompt, settings: SamplingSettings) -> Conditioning:
         # The connectors mask the padding, and Gemma's positions are relative, so Gemma need not read any.
@@ -120,31 +120,36 @@ class Ltx2(Family):
         return with_mask(video[0], audio_prompt_embeds=audio[0])
 
     def extra_fields(self, prompt: Prompt, settings: SamplingSettings) -> dict[str, Any]:
-        return {"video_seq_len": torch.tensor(self._video_tokens(settings)), "audio_sample_rate": self.sample_rate}
+        return {"video_seq_len": torch.tensor(self.video_tokens(settings)), "audio_sample_rate": self.sample_rate}
 
     def predict(
         self, transformer: Any, latents: Tensor, timesteps: Tensor, batch: Batch, settings: SamplingSettings
     ) -> Tensor:
-        video, audio = latents.tensor_split([self._video_tokens(settings)], dim=1)
+        return self.velocities(transformer, latents, timesteps, batch, settings)
+
+    def velocities(
+        self, transformer: Any, latents: Tensor, timesteps: Tensor, batch: Batch, settings: Any, **changes: Any
+    ) -> Tensor:
+        """`changes` are more arguments of the transformer."""
+        video, audio = latents.tensor_split([self.video_tokens(settings)], dim=1)
         mask = batch["prompt_embeds_mask"] if batch.padded else None
-        velocities = transformer(
-            *(video.contiguous(), audio.contiguous(), batch["prompt_embeds"], batch["audio_prompt_embeds"]),
+        named = {
             **{"timestep": timesteps, "sigma": timesteps, "fps": settings.frame_rate, "return_dict": False},
-            **{
-                "encoder_attention_mask": mask,
-                "audio_encoder_attention_mask": mask,
-                "audio_num_frames": audio.shape[1],
-            },
+            **{"encoder_attention_mask": mask, "audio_encoder_attention_mask": mask},
             **dict(zip(("num_frames", "height", "width"), self.grid_in_time(settings), strict=True)),
-        )
+            "audio_num_frames": audio.shape[1],
+        }
+        texts = batch["prompt_embeds"], batch["audio_prompt_embeds"]
+        velocities = transformer(video.contiguous(), audio.contiguous(), *texts, **named | changes)
         # verl-omni's trainer mixes this model's guidance in float32.
         return torch.cat(velocities, dim=1).float()
 
     def sequence_split(self) -> SequenceSplit:
         def for_each_token(given: Mapping[str, Any], cut: Cut) -> dict[str, Any]:
-            return {
+            tables = {
                 name: tuple(cut(x, -2) for x in given[name]) for name in ("video_rotary_emb", "ca_video_rotary_emb")
             }
+            return tables | ({"temb": cut(given["temb"], 1)} if given["temb"].shape[1] > 1 else {})
 
         # The sound is short, and every rank has all of it.
         listening = ("video_to_audio_attn",)
@@ -153,14 +158,14 @@ class Ltx2(Family):
         )
 
     def decode(self, latents: Tensor, settings: SamplingSettings) -> Iterator[Tensor]:
-        vae, tokens = self.parts["vae"], latents[:, : self._video_tokens(settings)]
+        vae, tokens = self.parts["vae"], latents[:, : self.video_tokens(settings)]
         scaled = (tokens * vae.latents_std / vae.config.scaling_factor + vae.latents_mean).to(self.dtype)
         clean = scaled.new_zeros(len(scaled)) if vae.config.timestep_conditioning else None
         video = scaled.transpose(1, 2).unflatten(2, self.grid_in_time(settings))
         return decode_in_windows(lambda window: vae.decode(window, clean)[0], video, self._frames, WINDOW, CONTEXT)
 
     def decode_extras(self, latents: Tensor, settings: SamplingSettings) -> dict[str, Tensor]:
-        vae, tokens = self.parts["audio_vae"], latents[:, self._video_tokens(settings) :]
+        vae, tokens = self.parts["audio_vae"], latents[:, self.video_tokens(settings) :]
         scaled = (tokens * vae.latents_std + vae.latents_mean).to(self.dtype)
         spectrogram = vae.decode(scaled.unflatten(2, (vae.config.latent_channels, -1)).transpose(1, 2))[0]
         return {"audio": self.parts["vocoder"](spectrogram.to(self.dtype_of("vocoder"))).float()}
@@ -168,7 +173,7 @@ class Ltx2(Family):
     def _frames(self, latent_frames: int) -> int:
         return (latent_frames - 1) * self.frame_stride + 1
 
-    def _video_tokens(self, settings: SamplingSettings) -> int:
+    def video_tokens(self, settings: SamplingSettings) -> int:
         return self.grid_in_time(settings)[0] * super().tokens(settings)
 
     def _audio_tokens(self, settings: SamplingSettings) -> int:

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 INDEX, MODULAR_INDEX = "model_index.json", "modular_model_index.json"
+BAGEL_WEIGHTS = "ema.safetensors"
 UNUSED_PARTS = ("transformer_ref", "prompt_enhancer")
-"""Large ones that no family loads."""
+"""Large ones that are neither downloaded nor loaded unless a family asks for them."""
 
 
 def is_checkpoint(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in (INDEX, MODULAR_INDEX))
+    return any((folder / name).is_file() for name in (INDEX, MODULAR_INDEX, BAGEL_WEIGHTS))
 
 
 def read_index(read: Callable[[str], dict[str, Any]], exists: Callable[[str], bool]) -> dict[str, Any]:

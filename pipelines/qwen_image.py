@@ -41,6 +41,11 @@ class QwenImage(Family):
     def tokenizer(self) -> Any:
         return self.checkpoint.load("tokenizer")
 
+    @property
+    def reader(self) -> Any:
+        """The text encoder, without its head."""
+        return self.parts["text_encoder"]
+
     def load_frozen(self, part: str) -> nn.Module:
         module: Any = super().load_frozen(part)
         if part == "vae":
@@ -85,11 +90,11 @@ class QwenImage(Family):
     def encode_batch(self, prompts: Sequence[Prompt], settings: SamplingSettings) -> list[Conditioning]:
         # The encoder is causal, so padding on the right needs no mask.
         ids = [prompt.ids[MAIN] for prompt in prompts]
-        states = self.parts["text_encoder"](input_ids=self.id_rows(ids), use_cache=False).last_hidden_state
+        states = self.reader(input_ids=self.id_rows(ids), use_cache=False).last_hidden_state
         return [with_mask(row[self.template_length : len(own)].clone()) for row, own in zip(states, ids, strict=True)]
 
     def read(self, ids: Sequence[int], **vision: Tensor) -> Tensor:
-        states = self.parts["text_encoder"](input_ids=self.id_tensor(ids), use_cache=False, **vision)
+        states = self.reader(input_ids=self.id_tensor(ids), use_cache=False, **vision)
         return states.last_hidden_state[0, self.template_length :].clone()
 
     def grids(self, prompt: Prompt, settings: SamplingSettings) -> list[tuple[int, int, int]]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from omni_rollout.base import upstream
 from omni_rollout.base.errors import InputError
-from omni_rollout.pipelines.checkpoint import Checkpoint
+from omni_rollout.pipelines.checkpoint import open_checkpoint
 from omni_rollout.sampling.settings import SamplingSettings, resolve_settings
 
 if TYPE_CHECKING:
@@ -18,9 +18,13 @@ ENTRY_POINT_GROUP = "omni_rollout.families"
 BUILT_IN = {
     "Flux2KleinPipeline": "omni_rollout.pipelines.flux2_klein:Flux2Klein",
     "FluxPipeline": "omni_rollout.pipelines.flux:Flux",
-    "LTX2Pipeline": "omni_rollout.pipelines.ltx2:Ltx2",
+    "LTX2Pipeline": "omni_rollout.pipelines.ltx2_sampler:Ltx2Sampler",
+    "LTX2ImageToVideoPipeline": "omni_rollout.pipelines.ltx2_sampler:Ltx2Sampler",
     "MiniMaxH3ModularPipeline": "omni_rollout.pipelines.minimax_h3.family:MiniMaxH3",
     "MiniMaxH3Pipeline": "omni_rollout.pipelines.minimax_h3.family:MiniMaxH3",
+    "MiniMaxH3Ref2VA": "omni_rollout.pipelines.minimax_h3.references:MiniMaxH3FromReferences",
+    "OmniBagelForConditionalGeneration": "omni_rollout.pipelines.bagel.family:Bagel",
+    "QwenImageDualGrpo": "omni_rollout.pipelines.qwen_image_dual:QwenImageDual",
     "QwenImageEditPipeline": "omni_rollout.pipelines.qwen_image_edit:QwenImageEdit",
     "QwenImageEditPlusPipeline": "omni_rollout.pipelines.qwen_image_edit:QwenImageEditPlus",
     "QwenImagePipeline": "omni_rollout.pipelines.qwen_image:QwenImage",
@@ -29,7 +33,13 @@ BUILT_IN = {
     "WanPipeline": "omni_rollout.pipelines.wan_image:WanFromImage",
     "ZImagePipeline": "omni_rollout.pipelines.z_image:ZImage",
 }
-BUILT_IN_KEYS = {"task", "frame_indices", "audio_flow_shift", "minimax_h3_token_id_native"}
+BUILT_IN_KEYS = {
+    *("task", "frame_indices", "audio_flow_shift", "minimax_h3_token_id_native", "reference_video_short_edge"),
+    *("cfg_text_scale", "cfg_img_scale", "cfg_interval", "cfg_renorm_type", "cfg_renorm_min", "guidance_scale_2"),
+    *("temperature", "top_k", "top_p", "repetition_penalty", "max_new_tokens", "llm_logprobs"),
+    *("stg_scale", "modality_scale", "guidance_rescale", "spatio_temporal_guidance_blocks", "image_crf"),
+    *("audio_guidance_scale", "audio_stg_scale", "audio_modality_scale", "audio_guidance_rescale"),
+}
 """The settings that those add. To ask them would import diffusers."""
 
 
@@ -61,8 +71,7 @@ def family_class(architecture: str) -> type["Family"]:
 
 
 def open_family(model: str | Path, architecture: str | None = None) -> "Family":
-    checkpoint = Checkpoint(model)
-    checkpoint.architecture = architecture or checkpoint.architecture
+    checkpoint = open_checkpoint(model, architecture)
     if upstream.installed("vllm"):
         upstream.require(checkpoint.architecture, "model")
     return family_class(checkpoint.architecture)(checkpoint)

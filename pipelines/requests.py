@@ -4,25 +4,27 @@ from collections.abc import Mapping
 from typing import Any
 
 from omni_rollout.api.request import Request
+from omni_rollout.base.audio import open_audios
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.media import read_images
 from omni_rollout.base.token_ids import drop_masked, normalize_token_ids
+from omni_rollout.base.video import check_total_pixels, open_videos
 from omni_rollout.pipelines.family import MAIN, Family, Prompt
 from omni_rollout.sampling.settings import SamplingSettings
 
 
 def read_prompts(family: Family, request: Request, settings: SamplingSettings) -> tuple[Prompt, Prompt | None]:
     """The prompt, and the negative prompt if guidance is on."""
-    request.refuse("video_data", "audio_data", "mm_processor_kwargs", model=family.checkpoint.architecture)
-    images = read_images(request.image_data)
+    request.refuse("mm_processor_kwargs", model=family.checkpoint.architecture)
+    images, recordings = read_images(request.image_data), _recordings(family, request, settings)
     ids = _named_ids(request.prompt_ids, request.extra_prompt_ids, "", request.prompt_mask)
-    prompt = family.check_prompt(Prompt(ids, images), settings)
+    prompt = family.check_prompt(Prompt(ids, images, False, *recordings), settings)
     if family.guidance_scale(settings) <= 1:
         return prompt, None
     negative_ids = _named_ids(request.negative_prompt_ids, request.negative_extra_prompt_ids, "negative_")
     if not negative_ids:
-        return prompt, None
-    return prompt, family.check_prompt(Prompt(negative_ids, images), settings, "negative_")
+        return prompt, family.default_negative()
+    return prompt, family.check_prompt(Prompt(negative_ids, images, False, *recordings), settings, "negative_")
 
 
 def tokenize_prompts(
@@ -40,6 +42,20 @@ def tokenize_prompts(
             raise InputError("is empty", "prompt")
         arguments |= {prefix + name: ids for name, ids in family.tokenize(text, images).items()}
     return arguments
+
+
+def _recordings(family: Family, request: Request, settings: SamplingSettings) -> tuple[list[Any], list[Any]]:
+    """No more of a video is decoded than the sample is long."""
+    if (rates := family.recording_rates()) is None:
+        request.refuse("video_data", "audio_data", model=family.checkpoint.architecture)
+        return [], []
+    videos, clips = open_videos(request.video_data), open_audios(request.audio_data)
+    for video in videos:
+        video.seconds = min(video.seconds, settings.num_frames / rates[0])
+        if not video.is_file and (given := (video.metadata or {}).get("fps", rates[0])) != rates[0]:
+            raise InputError(f"has {given} frames a second: give {rates[0]}, or the video's file", video.field)
+    check_total_pixels(videos, rates[0])
+    return [video.read(rates[0]) for video in videos], [clip.read_channels(rates[1]) for clip in clips]
 
 
 def _named_ids(main: Any, extra: Any, prefix: str, mask: Any = None) -> dict[str, tuple[int, ...]]:

@@ -14,17 +14,22 @@ from omni_rollout.base.errors import InputError
 from omni_rollout.pipelines.causal_video import decode_in_order, skip_zero_padding
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Prompt, TextInput, with_mask
+from omni_rollout.pipelines.guidance import Guidance
 from omni_rollout.pipelines.repeated_rows import RepeatedRows
 from omni_rollout.pipelines.sequence_split import Cut, SequenceSplit
 from omni_rollout.pipelines.upsampling import fuse_upsampling
 from omni_rollout.sampling.plan import Schedule
-from omni_rollout.sampling.settings import SamplingSettings
+from omni_rollout.sampling.settings import GuidanceScale, SamplingSettings
 
 SHIFT = 5.0
+IMAGE_EMBEDS = "image_embeds"
+TEXT_BESIDE_IMAGE = 512
+"""Wan 2.1 takes all but the last so many rows of its context for the image's."""
 
 
 class WanSettings(SamplingSettings):
     whole_timesteps: bool = False
+    guidance_scale_2: GuidanceScale | None = None
 
 
 class Wan(Family):
@@ -62,6 +67,8 @@ class Wan(Family):
 
     def load_frozen(self, part: str) -> nn.Module:
         module = super().load_frozen(part)
+        if part != "vae":
+            return module
         fuse_upsampling(module)
         skip_zero_padding(module)
         # The VAE's convolutions run faster with channels last.
@@ -72,7 +79,7 @@ class Wan(Family):
         return module
 
     def dtype_of(self, part: str) -> torch.dtype:
-        return torch.float32 if part == "vae" else self.dtype
+        return torch.float32 if part in ("vae", "image_encoder") else self.dtype
 
     def tokenize(self, text: str, images: Sequence[Image] = ()) -> dict[str, Any]:
         from diffusers.pipelines.wan.pipeline_wan import prompt_clean
@@ -80,11 +87,17 @@ class Wan(Family):
         return {MAIN: self.tokenizer(prompt_clean(text), verbose=False).input_ids}
 
     def text_inputs(self, settings: SamplingSettings) -> dict[str, TextInput]:
-        return {MAIN: TextInput("text_encoder", settings.max_sequence_length)}
+        most = TEXT_BESIDE_IMAGE if self.config.get("image_dim") else settings.max_sequence_length
+        return {MAIN: TextInput("text_encoder", min(settings.max_sequence_length, most))}
 
     @classmethod
     def padded_length(cls, settings: SamplingSettings) -> int:
         return settings.max_sequence_length
+
+    def check_settings(self, settings: Any) -> SamplingSettings:
+        if settings.guidance_scale_2 is not None and not self.checkpoint.has("transformer_2"):
+            raise InputError("is for Wan 2.2's second transformer, which this checkpoint lacks", "guidance_scale_2")
+        return super().check_settings(settings)
 
     def check_frames(self, settings: SamplingSettings) -> SamplingSettings:
         # The VAE codes the first frame alone, and the others in fours.
@@ -117,7 +130,8 @@ class Wan(Family):
         ids = [prompt.ids[MAIN] for prompt in prompts]
         states = self.parts["text_encoder"](self.id_rows(ids), self.id_rows([[1] * len(own) for own in ids]))[0]
         rows = (row[: len(own)] for row, own in zip(states, ids, strict=True))
-        return [with_mask(F.pad(row, (0, 0, 0, settings.max_sequence_length - len(row)))) for row in rows]
+        length = TEXT_BESIDE_IMAGE if self.config.get("image_dim") else settings.max_sequence_length
+        return [with_mask(F.pad(row, (0, 0, 0, length - len(row)))) for row in rows]
 
     def speed_up(self, transformer: Any) -> None:
         self.padding.install(block.attn2 for block in transformer.blocks)
@@ -134,11 +148,19 @@ class Wan(Family):
         late = boundary is not None and timestep < boundary * 1000 and self.checkpoint.has("transformer_2")
         return "transformer_2" if late else "transformer"
 
+    def guidance(self, settings: Any, timestep: float, has_negative: bool) -> Guidance:
+        is_second = settings.guidance_scale_2 is not None and self.transformer_at(timestep) == "transformer_2"
+        return Guidance.cfg(settings.guidance_scale_2 if is_second else settings.guidance_scale, has_negative)
+
     def predict(
         self, transformer: Any, latents: Tensor, timesteps: Tensor, batch: Batch, settings: SamplingSettings
     ) -> Tensor:
         timesteps = timesteps.long() if settings.whole_timesteps else timesteps
         text = batch["prompt_embeds"]
+        if IMAGE_EMBEDS in batch.tensors:
+            # A first and a last frame come as two rows.
+            image = batch[IMAGE_EMBEDS].flatten(0, 1)
+            return transformer(latents, timesteps, text, encoder_hidden_states_image=image)[0]
         if self.in_engine:
             text = self.padding.shorten(text, max((len(x.ids[MAIN]) for x in batch.prompts), default=text.shape[1]))
         return transformer(hidden_states=latents, timestep=timesteps, encoder_hidden_states=text)[0]

@@ -1,6 +1,7 @@
-"""Wan 2.2 from an image. A14B reads it through more input channels, and TI2V takes it as the latent's first frame."""
+"""Wan from an image: through more input channels, and in 2.1 through CLIP too, or in TI2V as the first frame."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from omni_rollout.base.errors import InputError
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.pipelines.family import Batch, Conditioning, Prompt
 from omni_rollout.pipelines.keyframes import BOTH, FIRST, check_indices, usual_indices
-from omni_rollout.pipelines.wan import Wan, WanSettings
+from omni_rollout.pipelines.wan import IMAGE_EMBEDS, Wan, WanSettings
 
 CONDITION = "condition_image_latents"
 
@@ -26,16 +27,24 @@ class WanFromImage(Wan):
     """A frame that is given is no part of the latent, so it takes no noise and no share of the log-prob."""
 
     settings_class = WanImageSettings
+    frozen_parts = ("text_encoder", "image_encoder", "vae")
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
-        if self.config.get("image_dim"):
-            raise InputError("Wan 2.1's image to video, with its CLIP encoder, is not supported; 2.2's is", "model")
         self.replaces_frame = bool(checkpoint.index.get("expand_timesteps"))
-        if self.config["in_channels"] > self.config["out_channels"]:
+        if self.config.get("image_dim"):
+            self.image_counts = range(2, 3) if self.config.get("pos_embed_seq_len") else range(1, 2)
+        elif self.config["in_channels"] > self.config["out_channels"]:
             self.image_counts = range(1, 3)
         elif self.replaces_frame:
             self.image_counts = range(2)
+
+    @cached_property
+    def image_processor(self) -> Any:
+        return self.checkpoint.load("image_processor")
+
+    def is_encoder(self, part: str) -> bool:
+        return part.endswith("_encoder")
 
     def defaults_for(self, images: Sequence[Image]) -> Mapping[str, Any]:
         return {**self.defaults, "frame_indices": usual_indices(images)}
@@ -67,7 +76,8 @@ class WanFromImage(Wan):
 
     def encode_batch(self, prompts: Sequence[Prompt], settings: Any) -> list[Conditioning]:
         def condition(prompt: Prompt) -> Conditioning:
-            return {CONDITION: self.shared_condition(prompt, settings, lambda: self._encode_images(prompt, settings))}
+            latents = self.shared_condition(prompt, settings, lambda: self._encode_images(prompt, settings))
+            return {CONDITION: latents} | ({IMAGE_EMBEDS: self._clip(prompt)} if self.config.get("image_dim") else {})
 
         texts = zip(super().encode_batch(prompts, settings), prompts, strict=True)
         return [text | condition(prompt) if prompt.images else text for text, prompt in texts]
@@ -87,6 +97,10 @@ class WanFromImage(Wan):
 
     def clean_latent(self, latent: Tensor, conditioning: Conditioning, settings: Any) -> Tensor:
         return torch.cat([conditioning[CONDITION], latent], dim=1) if self._given_frames(settings) else latent
+
+    def _clip(self, prompt: Prompt) -> Tensor:
+        pixels = self.image_processor(images=list(prompt.images), return_tensors="pt").to(self.device)
+        return self.parts["image_encoder"](**pixels, output_hidden_states=True).hidden_states[-2].to(self.dtype)
 
     def _given_frames(self, settings: Any) -> int:
         return len(settings.frame_indices) if self.replaces_frame else 0

@@ -57,7 +57,7 @@ def artifacts_of(output: Tensor, fields: Mapping[str, Any], settings: Mapping[st
 
 def _streams(latent: Tensor, fields: Mapping[str, Any]) -> tuple[Tensor, ...]:
     if "video_seq_len" in fields:
-        return latent.tensor_split([int(fields["video_seq_len"])])
+        return latent.tensor_split([int(fields["video_seq_len"]) + len(fields.get("condition_image_latents", ()))])
     if "latent_meta" not in fields:
         return (latent,)
     # MiniMax-H3: a row of the video has three times the values of one of the sound.

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Any, Literal, get_args
 
@@ -17,8 +17,11 @@ Dtype = Annotated[
     Literal["float32", "bfloat16", "float16"],
     BeforeValidator(lambda name: SHORT_DTYPES.get(str(name), str(name).removeprefix("torch."))),
 ]
-UNSERVED_ALGORITHMS = ("dual_grpo",)
-"""These need another kind of rollout, so the sampling settings refuse them."""
+VARIANTS = {
+    "QwenImageDualGrpo": ("algorithm", "dual_grpo", ("QwenImagePipeline",)),
+    "MiniMaxH3Ref2VA": ("task", "ref2va", ("MiniMaxH3Pipeline", "MiniMaxH3ModularPipeline")),
+}
+"""Families that load other parts of a checkpoint: the setting that asks for each, and the models that have it."""
 ALGORITHMS_BY_MODEL_TYPE = {"diffusion_nft_model": "diffusion_nft", "diffusion_dpo_model": "dpo"}
 
 
@@ -33,6 +36,7 @@ class Options(Strict):
 
     pixel_dtype: Literal["float32", "uint8"] = "float32"
     sampling: dict[str, Any] = {}
+    validation_sampling: dict[str, Any] = {}
     branch_points: list[int] = []
     exact_batch: PositiveInt | None = None
     fast_steps: Literal["merged", "fp8"] | None = None
@@ -120,7 +124,7 @@ class ModelConfig(BaseModel, frozen=True):
     @property
     def sampled_as(self) -> str | None:
         """A name that has no sampling of its own changes only the trainer's loss."""
-        if self.algorithm is None or self.algorithm in (*get_args(Algorithm), *UNSERVED_ALGORITHMS):
+        if self.algorithm is None or self.algorithm in get_args(Algorithm):
             return self.algorithm
         return ALGORITHMS_BY_MODEL_TYPE.get(self.model_type or "", "flow_grpo")
 
@@ -146,7 +150,7 @@ class ServerConfig:
         options = as_dict(rollout.engine_kwargs.get("omni_rollout"), "engine_kwargs.omni_rollout")
         overrides = as_dict(rollout.engine_kwargs.get("vllm_omni"), "engine_kwargs.vllm_omni")
         overrides = {str(key).replace("-", "_"): value for key, value in overrides.items()}
-        return cls(
+        read = cls(
             rollout,
             parse(ModelConfig, {**model, "path": model.get("local_path") or model.get("path")}, "model_config."),
             parse(Options, options, "engine_kwargs.omni_rollout."),
@@ -154,6 +158,10 @@ class ServerConfig:
             overrides,
             given,
         )
+        variant = variant_for(read.sampling_defaults)
+        if variant is None or read.model.architecture not in (None, *VARIANTS[variant][2]):
+            return read
+        return replace(read, model=read.model.model_copy(update={"architecture": variant}))
 
     @cached_property
     def parallelism(self) -> Parallelism:
@@ -193,7 +201,14 @@ class ServerConfig:
             return {}
         training = self.sampling_defaults | {"logprobs": self.given.get("calculate_log_probs")}
         changes = (_public(as_dict(validation.get(key), f"val_kwargs.{key}")) for key in ("pipeline", "algo"))
-        return {"rollout": training, "val_kwargs": overlay(training, *changes, {"logprobs": False})}
+        return {
+            "rollout": training,
+            "val_kwargs": overlay(training, *changes, self.options.validation_sampling, {"logprobs": False}),
+        }
+
+
+def variant_for(settings: Mapping[str, Any]) -> str | None:
+    return next((name for name, (key, value, _) in VARIANTS.items() if settings.get(key) == value), None)
 
 
 def with_options(config: Any, **defaults: Any) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from omni_rollout.sampling.partial import PartialState
 SAMPLE_FIELDS = (
     *("all_latents", "all_next_latents", "all_timesteps", "step_policy_versions"),
     *("latents_clean", "train_timesteps", "audio", PREVIEW),
+    *("llm_response_ids", "llm_response_mask", "llm_log_probs", "llm_all_log_probs"),
 )
 """The loop's own tensors, which stay with each sample of a group."""
 

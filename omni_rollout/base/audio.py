@@ -1,7 +1,7 @@
 """Sound, from the forms that it arrives in as one channel of float32 at 16 kHz."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
 from typing import Any
 
@@ -44,25 +44,31 @@ class UnreadClip:
             raise _bad_length(self.seconds, field)
 
     def read(self) -> Clip:
-        mono, rate = (self._mono(self._samples), self._rate) if self._file is None else self._decode(self._file)
-        return (mono if rate == SAMPLE_RATE else soxr.resample(mono, float(rate), SAMPLE_RATE)), SAMPLE_RATE
+        """One channel at 16 kHz."""
+        return self._read(SAMPLE_RATE, lambda samples: samples.mean(axis=1, dtype=np.float32)), SAMPLE_RATE
 
-    def _decode(self, file: FileBytes) -> Clip:
-        pieces, length, rate, to_floats = [], 0, 0, av.AudioResampler("flt")
+    def read_channels(self, rate: int) -> np.ndarray:
+        """Samples by channels. More than two are mixed into one."""
+        return self._read(rate, lambda x: (x if x.shape[1] <= 2 else x.mean(1, keepdims=True)).astype(np.float32))
+
+    def _read(self, wanted_rate: int, mixed: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        pieces, rate = [], 0
+        for samples, rate in [(self._samples, self._rate)] if self._file is None else self._decode(self._file):  # noqa: B007
+            if not np.abs(samples).max() <= MAX_AMPLITUDE:
+                raise InputError(f"holds values that are not finite, or beyond {MAX_AMPLITUDE}", self.field)
+            pieces.append(mixed(samples))
+        _check_size(sum(map(len, pieces)), 1, rate, self.field)
+        whole = np.concatenate(pieces)
+        return whole if rate == wanted_rate else soxr.resample(whole, float(rate), wanted_rate)
+
+    def _decode(self, file: FileBytes) -> Iterator[Clip]:
+        seconds, to_floats = 0.0, av.AudioResampler("flt")
         with first_stream(file, "audio", self.field) as stream:
             for frame in (x for decoded in stream.container.decode(stream) for x in to_floats.resample(decoded)):
-                length, rate, channels = length + frame.samples, frame.sample_rate, frame.layout.nb_channels
-                _check_format(channels, rate, self.field)
-                if length / rate > self.seconds + CODEC_PADDING_SECONDS:
+                _check_format(frame.layout.nb_channels, frame.sample_rate, self.field)
+                if (seconds := seconds + frame.samples / frame.sample_rate) > self.seconds + CODEC_PADDING_SECONDS:
                     raise InputError(f"is damaged: it decodes to more than its {self.seconds:g} s", self.field)
-                pieces.append(self._mono(frame.to_ndarray().reshape(-1, channels)))
-        _check_size(length, 1, rate, self.field)
-        return np.concatenate(pieces), rate
-
-    def _mono(self, samples: np.ndarray) -> np.ndarray:
-        if not np.abs(samples).max() <= MAX_AMPLITUDE:
-            raise InputError(f"holds values that are not finite, or beyond {MAX_AMPLITUDE}", self.field)
-        return samples.mean(axis=1, dtype=np.float32)
+                yield frame.to_ndarray().reshape(frame.samples, -1), frame.sample_rate
 
 
 def open_audios(audio_data: Any) -> Sequence[UnreadClip]:

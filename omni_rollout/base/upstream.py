@@ -15,7 +15,10 @@ from omni_rollout.base.errors import EngineError, InputError
 TESTED = ("0.27", "0.28", "0.30")
 """Oldest first. `make test-upstream` runs each."""
 OLDEST_TESTED_RAY = "2.61"
-NEEDED = {"A policy that writes tokens": "0.30", "MiniMaxH3Pipeline": "0.30", "MiniMaxH3ModularPipeline": "0.30"}
+NEEDED = {
+    **dict.fromkeys(("A policy that writes tokens", "MiniMaxH3Pipeline", "MiniMaxH3ModularPipeline"), "0.30"),
+    **{"MiniMaxH3Ref2VA": "0.30", "LTX-2 from an image": "0.28"},
+}
 """The oldest release that serves each."""
 PLACES = {
     "build_app": {"0.27": "vllm.entrypoints.openai.api_server", "0.30": "vllm.entrypoints.launchers.app"},

@@ -14,7 +14,7 @@ from omni_rollout.base.media import to_uint8
 from omni_rollout.bench.adapter import add_adapter
 from omni_rollout.bench.meter import PeakMemory, bytes_in
 from omni_rollout.bench.work import NEGATIVE_PROMPT, Work
-from omni_rollout.pipelines.checkpoint import Checkpoint
+from omni_rollout.pipelines.checkpoint import open_checkpoint
 from omni_rollout.pipelines.reference import reference_class
 
 STOCK_SETTINGS = {
@@ -31,7 +31,7 @@ class DiffusersLoop(PeakMemory):
         torch.set_num_threads(work.threads)
         self.work = work
         self.device = default_device()
-        checkpoint = Checkpoint(work.model)
+        checkpoint = open_checkpoint(work.model)
         self.reference = reference_class(checkpoint.architecture)(checkpoint, getattr(torch, work.dtype), self.device)
         self.pipeline = self.reference.pipeline
         parts = self.pipeline.components.items()

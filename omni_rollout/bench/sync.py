@@ -16,7 +16,7 @@ from omni_rollout.base.devices import default_device, wait_for
 from omni_rollout.bench.contenders import launch_ours
 from omni_rollout.bench.meter import PeakMemory
 from omni_rollout.bench.work import Work
-from omni_rollout.pipelines.checkpoint import Checkpoint
+from omni_rollout.pipelines.checkpoint import open_checkpoint
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tiny.size import Size
 from omni_rollout.weights.checksums import checked_checksums
@@ -39,7 +39,7 @@ def measure(work: Work, repeats: int, model: str | None) -> dict[str, Any]:
 
 def _rows(work: Work, repeats: int) -> list[dict[str, Any]]:
     actor, device, dtype = launch_ours(work), default_device(), getattr(torch, work.dtype)
-    weights = {name: x.to(device, dtype, copy=True) for name, x in Checkpoint(work.model).tensors("transformer")}
+    weights = {name: x.to(device, dtype, copy=True) for name, x in open_checkpoint(work.model).tensors("transformer")}
     targets = {name: tensor.clone() for name, tensor in weights.items()}
 
     def copy() -> None:

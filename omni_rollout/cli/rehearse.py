@@ -59,11 +59,11 @@ def _check(whole: "DictConfig", stand_in: Path) -> list[Finding]:
     """As `doctor` does. The real checkpoint may be elsewhere, and the stand-in has its architecture."""
     from omni_rollout.cli.checks.job import check_config
     from omni_rollout.files.recipes import recipe_of
-    from omni_rollout.pipelines.checkpoint import Checkpoint
+    from omni_rollout.pipelines.checkpoint import open_checkpoint
     from omni_rollout.pipelines.model_index import is_checkpoint
 
     if is_checkpoint(stand_in):
-        return list(check_config(recipe_of(whole), whole, Checkpoint(stand_in).architecture))
+        return list(check_config(recipe_of(whole), whole, open_checkpoint(stand_in).architecture))
     return list(check_config(recipe_of(whole, str(stand_in)), whole))
 
 

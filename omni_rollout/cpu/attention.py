@@ -2,13 +2,12 @@
 
 from vllm_omni.diffusion.attention.backends.sdpa import SDPABackend, SDPAImpl
 
+from omni_rollout.base.upstream import patch
 
-class CpuSdpaImpl(SDPAImpl):
-    # Upstream's CUDA branch is plain PyTorch.
-    forward = SDPAImpl.forward_cuda
+# Upstream's method raises on a CPU, and its CUDA branch is plain PyTorch. A subclass would not do: some releases
+# build this class themselves for float32.
+patch(SDPAImpl, "forward", SDPAImpl.forward_cuda)
 
 
 class CpuSdpaBackend(SDPABackend):
-    @staticmethod
-    def get_impl_cls() -> type[SDPAImpl]:
-        return CpuSdpaImpl
+    """Naming it to vllm-omni imports this module."""

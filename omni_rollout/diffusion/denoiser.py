@@ -16,11 +16,12 @@ from omni_rollout.diffusion.fast_steps import FastSteps
 from omni_rollout.diffusion.forward import ForwardPasses
 from omni_rollout.diffusion.job import DiffusionJob
 from omni_rollout.diffusion.ranks import Ranks
+from omni_rollout.diffusion.responder import Responder
 from omni_rollout.diffusion.run import Run, grouped
 from omni_rollout.diffusion.schedule import choose_steps
-from omni_rollout.diffusion.trainer_pass import guide_rows
 from omni_rollout.diffusion.visiting import VisitingEncoders
 from omni_rollout.pipelines.family import Family
+from omni_rollout.pipelines.guidance import Guidance, GuidanceBranch
 from omni_rollout.sampling.sample import Sample, advance
 
 PASSES_IN_A_STEP = 2
@@ -47,6 +48,7 @@ class Denoiser:
         tokens = max_batch_tokens // ulysses_degree // DECODE_COST
         self.decoder = LatentDecoder(family, options.pixel_dtype, tokens, self.ranks, self.counts)
         self._encoder = PromptEncoder(family, options.prompt_cache_bytes, tokens, self.ranks, visiting, self.counts)
+        self._responder = Responder(family, max_batch_tokens, self.ranks)
         self._velocities: LRUCache = LRUCache(options.step_cache_bytes, lambda velocity: velocity.nbytes)
 
     def drop_caches(self) -> None:
@@ -69,7 +71,11 @@ class Denoiser:
         wants_exact = self.passes.exact is not None and settings.takes_noise
         wants_fast = job.may_be_fast and self.passes.fast is not None and self.passes.fast.arithmetic is not None
         model_settings = family.model_settings(job.prompt, settings)
-        return Run(job, sample, model_settings, keys, family.guidance_scale(settings), wants_exact, wants_fast)
+        has_negative = job.negative is not None
+        guidances = [
+            family.guidance(settings, x.timestep, has_negative) if x.may_guide else Guidance() for x in job.plan.steps
+        ]
+        return Run(job, sample, model_settings, keys, guidances, wants_exact, wants_fast)
 
     def step(self, runs: Sequence[Run], may_wait: bool = True) -> None:
         """Advance the oldest by a step or more. One that fails gets its `error`."""
@@ -92,6 +98,7 @@ class Denoiser:
             velocities |= dict.fromkeys((leader, *followers), guided[leader])
             self.counts["shared_steps"] += len(followers)
         self._advance_all(velocities)
+        self._responder.respond(runs)
         self.decoder.decode(runs, may_wait)
 
     def _catch_up(self, runs: Sequence[Run]) -> None:
@@ -106,18 +113,18 @@ class Denoiser:
             self.counts["shared_steps"] += len(paid)
             self._advance_all(paid)
 
-    def _guide_all(self, runs: Sequence[Run], answers: Mapping[tuple[Run, int], Tensor]) -> dict[Run, Tensor]:
+    def _guide_all(
+        self, runs: Sequence[Run], answers: Mapping[tuple[Run, GuidanceBranch], Tensor]
+    ) -> dict[Run, Tensor]:
         guided: dict[Run, Tensor] = {}
 
         def guide(alike: Sequence[Run]) -> None:
-            velocities, *negative = (
-                torch.stack([answers[run, branch] for run in alike]) for branch in range(alike[0].branches)
-            )
-            if negative:
-                velocities = guide_rows(self.family, velocities, negative[0], alike[0].guidance_scale)
+            guidance, latents = alike[0].guidance, [run.sample.progress.latent for run in alike]
+            branches = [torch.stack([answers[run, branch] for run in alike]) for branch in guidance.branches]
+            velocities = self.family.mix(branches, latents, guidance, alike[0].job.settings)
             guided.update(zip(alike, velocities.float(), strict=True))
 
-        self._together(guide, runs, lambda run: (run.sample.shape, run.branches, run.guidance_scale, run.is_exact))
+        self._together(guide, runs, lambda run: (run.sample.shape, run.model_settings, run.guidance, run.is_exact))
         return guided
 
     def _advance_all(self, velocities: Mapping[Run, Tensor]) -> None:

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import json
 import logging
+import tempfile
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
@@ -30,11 +32,12 @@ from omni_rollout.diffusion.job import DiffusionJob, DiffusionJobMaker
 from omni_rollout.diffusion.launch import device_memory, engine_arguments, pass_tokens
 from omni_rollout.diffusion.leftovers import clear_leftovers, queue_segments
 from omni_rollout.diffusion.patches import plain_streams, polling_less_often
-from omni_rollout.diffusion.plugin import OURS, register
+from omni_rollout.diffusion.plugin import OURS, PIPELINE, register
 from omni_rollout.diffusion.process_groups import PrivateProcessGroups
 from omni_rollout.diffusion.refusals import check_family
 from omni_rollout.diffusion.results import to_output
 from omni_rollout.diffusion.warm_up import WARM_UP, WarmUp
+from omni_rollout.pipelines.model_index import INDEX, MODULAR_INDEX
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.pipelines.requests import tokenize_prompts
 
@@ -52,8 +55,9 @@ class DiffusionEngine(Engine):
         check_family(self.family, config)
         tokens = self._pass_tokens = pass_tokens(config)
         for_the_pipeline = {
+            "folder": str(self.family.checkpoint.folder),
             "architecture": self.family.checkpoint.architecture,
-            "options": config.options.model_dump(exclude={"sampling"}),
+            "options": config.options.model_dump(exclude={"sampling", "validation_sampling"}),
             "max_batch_tokens": tokens,
             "weights_arrive_by_sync": config.weights_arrive_by_sync,
         }
@@ -78,7 +82,9 @@ class DiffusionEngine(Engine):
         self.arguments.additional_config[OURS]["options"]["encoders"] = await asyncio.to_thread(self._place_encoders)
         register()
         self._patches.enter_context(_POLLING.held())
-        options = self.arguments.get_explicit_kwargs_dict() | {"model": str(self.family.checkpoint.folder)}
+        options = self.arguments.get_explicit_kwargs_dict() | {"model": self._folder_for_upstream()}
+        if options["model"] != str(self.family.checkpoint.folder) and options.pop("deploy_config", None):
+            logger.warning("deploy_config has no effect on %s", self.family.checkpoint.architecture)
         options["max_num_seqs"] = max(self.arguments.max_num_seqs or 1, MOST_COURIERS)
         alone = self.config.parallelism.ranks == 1
         with plain_streams(), self._groups.in_use(current_omni_platform.dist_backend if alone else None):
@@ -98,13 +104,13 @@ class DiffusionEngine(Engine):
     def tokenize(
         self, prompt: Any, negative_prompt: Any = None, images: Any = None, audio: Any = None, video: Any = None
     ) -> dict[str, Any]:
-        Request(audio_data=audio, video_data=video).refuse(
-            "audio_data", "video_data", model=self.family.checkpoint.architecture
-        )
-        return tokenize_prompts(self.family, prompt, negative_prompt, images)
+        recordings = {name: x for name, x in (("audio_data", audio), ("video_data", video)) if x is not None}
+        if self.family.recording_rates() is None:
+            Request.of(recordings).refuse(*recordings, model=self.family.checkpoint.architecture)
+        return tokenize_prompts(self.family, prompt, negative_prompt, images) | recordings
 
     async def prepare(self, request: Request) -> DiffusionJob:
-        if request.image_data is None:
+        if request.image_data is request.video_data is request.audio_data is None:
             return self.jobs.single(request)
         return await asyncio.to_thread(self.jobs.single, request)
 
@@ -175,6 +181,16 @@ class DiffusionEngine(Engine):
             self.omni = None
             clear_leftovers(self._segments)
         self._patches.close()
+
+    def _folder_for_upstream(self) -> str:
+        """From BAGEL's own config it would start the stages of a pipeline of its own, so it is shown a stand-in."""
+        if (folder := self.family.checkpoint.folder / INDEX).exists() or (folder.parent / MODULAR_INDEX).exists():
+            return str(folder.parent)
+        stand_in = Path(self._patches.enter_context(tempfile.TemporaryDirectory(prefix="omni-rollout-model-")))
+        (stand_in / "transformer").mkdir()
+        (stand_in / "transformer" / "config.json").write_text("{}")
+        (stand_in / INDEX).write_text(json.dumps({"_class_name": PIPELINE}))
+        return str(stand_in)
 
     def _place_encoders(self) -> str:
         """A launch that cannot fit ends here, before any weights are read."""

@@ -47,7 +47,7 @@ class TrainersModel:
     def _bind(self) -> None:
         for name in self._policy.layout:
             part, inner = self._policy.split(name)
-            if (tensor := self._policy.tensor(name)) is not None:
+            if part in self.modules and (tensor := self._policy.tensor(name)) is not None:
                 _assign(
                     self.modules[part], inner, tensor.to(self.family.dtype) if tensor.is_floating_point() else tensor
                 )
@@ -56,7 +56,8 @@ class TrainersModel:
             terms[layer].append(term)
         for layer, own in terms.items():
             part, inner = self._policy.split(layer)
-            self._hooks.append(self.modules[part].get_submodule(inner).register_forward_hook(_as_peft_does(own)))
+            if part in self.modules:
+                self._hooks.append(self.modules[part].get_submodule(inner).register_forward_hook(_as_peft_does(own)))
         self._is_bound = True
 
 

@@ -15,12 +15,13 @@ from omni_rollout.diffusion.passes import pack_passes
 from omni_rollout.diffusion.run import Run
 from omni_rollout.diffusion.trainer_pass import filled, predict_as_trainer
 from omni_rollout.pipelines.family import Batch, Family
+from omni_rollout.pipelines.guidance import GuidanceBranch
 
 
 @dataclass(eq=False)
 class _Row:
     run: Run
-    branch: int
+    branch: GuidanceBranch
     kind: Hashable
     length: int
 
@@ -38,14 +39,15 @@ class ForwardPasses:
         self.limit, self.exact, self.fast = BatchLimit(tokens), exact, fast
         self._family, self._ranks, self._counts = family, ranks, counts
 
-    def answer(self, runs: Sequence[Run]) -> dict[tuple[Run, int], Tensor]:
+    def answer(self, runs: Sequence[Run]) -> dict[tuple[Run, GuidanceBranch], Tensor]:
         """The velocity of each run's each branch. A run that fails gets its `error`."""
-        family, answers = self._family, dict[tuple[Run, int], Tensor]()
+        family, answers = self._family, dict[tuple[Run, GuidanceBranch], Tensor]()
         usual: list[_Row] = []
         exact: dict[Hashable, list[_Row]] = defaultdict(list)
         for run in runs:
-            kind = family.transformer_at(run.sample.step.timestep), run.model_settings, run.is_fast
-            for branch, length in enumerate(run.lengths[: run.branches]):
+            part = family.transformer_at(run.sample.step.timestep)
+            for branch in run.guidance.branches:
+                kind, length = (part, run.model_settings, run.is_fast, branch.change), run.lengths[branch.is_negative]
                 row = _Row(run, branch, kind if family.masks_padding else (kind, length), length)
                 (exact[kind, length, branch] if run.is_exact else usual).append(row)
 
@@ -73,8 +75,12 @@ class ForwardPasses:
         computed = filled(rows, exact.rows) if exact else rows
         latents = family.model_input(torch.stack([row.run.sample.progress.latent for row in computed]))
         timesteps = to_device([row.run.sample.step.timestep for row in computed], family.device, torch.float32)
-        batch = Batch.stack([row.run.encoded[row.branch] for row in computed], first.job.prompt)
-        batch = replace(batch, prompts=[row.run.job.prompts[row.branch] for row in computed])
+        batch = Batch.stack([row.run.encoded[row.branch.is_negative] for row in computed], first.job.prompt)
+        batch = replace(
+            batch,
+            prompts=[row.run.job.prompts[row.branch.is_negative] for row in computed],
+            change=rows[0].branch.change,
+        )
         inputs = latents, timesteps, batch, first.job.settings
         if exact:
             # It stays in the model's dtype, in which the trainer mixes guidance.

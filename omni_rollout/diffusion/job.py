@@ -100,7 +100,10 @@ class DiffusionJobMaker:
 
     def _settings(self, request: Request) -> tuple[Request, SamplingSettings]:
         request = replace(request, image_data=read_images(request.image_data))
-        given = overlay(self.defaults, as_dict(request.sampling_params, "sampling_params"))
+        sent = as_dict(request.sampling_params, "sampling_params")
+        given = overlay(
+            self.defaults, sent, self.options.validation_sampling if is_validation(sent, self._val_kwargs) else {}
+        )
         return request, self.family.read_settings(given, request.image_data)
 
     def _prompts(self, request: Request, settings: SamplingSettings) -> tuple[Prompt, Prompt | None]:

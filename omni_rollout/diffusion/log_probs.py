@@ -3,20 +3,23 @@
 import copy
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from omni_rollout.api.config import variant_for
 from omni_rollout.api.outputs import SAMPLE_FIELDS, DiffusionOutput, transitions_of
 from omni_rollout.base.errors import InputError
-from omni_rollout.diffusion.trainer_pass import filled, guide_rows, predict_as_trainer
+from omni_rollout.diffusion.trainer_pass import filled, predict_as_trainer
 from omni_rollout.pipelines.family import Batch, Conditioning, Family, Prompt
+from omni_rollout.pipelines.guidance import GuidanceBranch
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.sampling.plan import Schedule
 from omni_rollout.sampling.settings import SamplingSettings, resolve_settings
-from omni_rollout.sampling.transition import Transition, noisy_step
+from omni_rollout.sampling.transition import Transition, step_of
 
 _open_family = functools.lru_cache(8)(open_family)
 
@@ -30,8 +33,8 @@ def compute_log_probs(
     the checkpoint `model`. For Wan 2.2, pass `{"transformer": ..., "transformer_2": ...}`.
     """
     modules = transformer if isinstance(transformer, Mapping) else {"transformer": transformer}
-    family, fields = copy.copy(_open_family(str(model))), [output.extra_fields for output in outputs]
-    _check_batch(fields, step)
+    _check_batch(fields := [output.extra_fields for output in outputs], step)
+    family = copy.copy(_open_family(str(model), variant_for(outputs[0].settings)))
     family.dtype, family.device = fields[0]["prompt_embeds"].dtype, _device_of(next(iter(modules.values())))
     settings = [resolve_settings(output.settings, {}, family.settings_class) for output in outputs]
     if len({_pass_key(family, *pair) for pair in zip(settings, fields, strict=True)}) > 1:
@@ -84,7 +87,7 @@ def _transition(family: Family, settings: SamplingSettings, timestep: float) -> 
     schedule: Schedule = family.cached_schedule(settings)
     if timestep not in schedule.timesteps:
         raise InputError(f"has no timestep {timestep!r} in its schedule, so it did not make these outputs", "model")
-    return noisy_step(settings.sde_type, settings.noise_level, schedule.sigmas, schedule.timesteps.index(timestep))
+    return step_of(settings, schedule.sigmas, schedule.timesteps.index(timestep))
 
 
 def _guided(
@@ -95,14 +98,20 @@ def _guided(
     fields: Sequence[Mapping[str, Any]],
     settings: SamplingSettings,
 ) -> Tensor:
-    def branch(prefix: str) -> Tensor:
-        rows = [_conditioning(own, prefix, family.device) for own in fields]
-        batch = Batch.stack(rows, Prompt({}), fields[0])
+    def velocities(branch: GuidanceBranch) -> Tensor:
+        rows = [_conditioning(own, "negative_" * branch.is_negative, family.device) for own in fields]
+        batch = replace(Batch.stack(rows, Prompt({}), fields[0]), change=branch.change)
         return predict_as_trainer(family, transformer, latents, timesteps, batch, settings)
 
-    if fields[0].get("negative_prompt_embeds") is None:
-        return branch("")
-    return guide_rows(family, branch(""), branch("negative_"), family.guidance_scale(settings))
+    has_negative = fields[0].get("negative_prompt_embeds") is not None
+    guidances = [family.guidance(settings, timestep, has_negative) for timestep in timesteps.tolist()]
+    # Each branch that any row needs has a pass of the whole micro-batch's shape, in an order that all ranks share.
+    answers = {branch: velocities(branch) for branch in dict.fromkeys(x for each in guidances for x in each.branches)}
+    mixed = {
+        each: family.mix([answers[branch] for branch in each.branches], list(latents), each, settings)
+        for each in dict.fromkeys(guidances)
+    }
+    return torch.stack([mixed[guidance][row] for row, guidance in enumerate(guidances)])
 
 
 def _conditioning(fields: Mapping[str, Any], prefix: str, device: torch.device) -> Conditioning:

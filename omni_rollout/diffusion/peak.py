@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 
 def peak_bytes(work: Callable[[], Any]) -> int:
-    """Of the tensors that `work` makes. A kernel's own workspace is not seen."""
+    """Of the tensors that `work` makes. Of kernels' workspaces, only a convolution's is counted."""
     with _FusedAttention(), _Ledger() as ledger:
         work()
     return ledger.most
@@ -30,7 +30,10 @@ class _Ledger(TorchDispatchMode):
             if key not in given and key not in self._live:
                 self._live[key] = storage.nbytes()
                 weakref.finalize(storage, self._live.pop, key)
-        self.most = max(self.most, sum(self._live.values()))
+        # A convolution may copy its input, its weight and its output into a layout of its own.
+        is_convolution = "conv" in operation.__name__ and "convert" not in operation.__name__
+        copies = sum(x.nbytes for x in tree_leaves((args, result)) if isinstance(x, Tensor)) if is_convolution else 0
+        self.most = max(self.most, sum(self._live.values()) + copies)
         return result
 
 

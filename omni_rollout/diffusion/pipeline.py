@@ -51,7 +51,7 @@ class LogProbPipeline(nn.Module):
         # A deploy config or a stage override can set what the command line did not.
         refuse_changes(INEXACT | MISLEADING | SET_BY_THE_LAUNCH, vars(od_config) | vars(od_config.parallel_config))
         self.options = Options(**given["options"])
-        self.family = family = open_family(od_config.model, given["architecture"])
+        self.family = family = open_family(given["folder"], given["architecture"])
         self._ranks = ranks = Ranks(current_omni_platform.get_torch_device(), get_world_group())
         family.in_engine, visits = True, self.options.encoders in ("host", "layers")
         family.encoders_home = torch.device("meta") if ranks.own else torch.device("cpu") if visits else None

@@ -16,7 +16,6 @@ UNSERVED = {
     "sequence_parallel_size": (1, "use ulysses_degree"),
     "expert_parallel_size": (1, "no family has experts; set it to 1"),
     "enable_rollout_routing_replay": (False, "no family has experts; set it to false"),
-    "llm_calculate_log_probs": (False, "no family writes tokens; set it to false"),
     "full_determinism": (False, "batches form as requests arrive, and rounding follows them; set it to false"),
     "external_lib": (None, "verl-omni's pipelines are not run; add a model family instead"),
     "mtp.enable": (False, "it is for policies that write tokens; set it to false"),
@@ -47,5 +46,10 @@ def check_family(family: Family, config: ServerConfig) -> None:
     for part in filter(family.checkpoint.has, family.transformer_parts):
         if family.checkpoint.config(part).get("quantization_config"):
             raise InputError("is quantized, so no update could load into it; use the full-precision one", "model")
+    if config.given.get("llm_calculate_log_probs") and not family.trained_encoders:
+        raise InputError("cannot be True: only dual_grpo writes tokens; set it to false", "llm_calculate_log_probs")
+    if config.parallelism.tensor_ranks > 1 and not family.shards:
+        message = f"must be 1, since {family.checkpoint.architecture} has no tensor parallelism; use more replicas"
+        raise InputError(message, "tensor_model_parallel_size")
     if config.parallelism.ulysses_degree > 1:
         sequence_split_of(family)

@@ -4,6 +4,7 @@ import logging
 import math
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,18 +12,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from omni_rollout.api.config import variant_for
 from omni_rollout.api.outputs import DiffusionOutput, Replay, transitions_of
 from omni_rollout.api.request import Request
 from omni_rollout.base.devices import default_device
 from omni_rollout.base.errors import InputError
 from omni_rollout.diffusion.trainer_pass import cast_whole, predict_as_trainer
 from omni_rollout.pipelines.family import Batch, Conditioning, Prompt
+from omni_rollout.pipelines.guidance import GuidanceBranch
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.pipelines.requests import read_prompts
 from omni_rollout.sampling.noise import keyed_noise
 from omni_rollout.sampling.plan import noise_key
 from omni_rollout.sampling.settings import SamplingSettings, resolve_settings
-from omni_rollout.sampling.transition import Transition, noisy_step
+from omni_rollout.sampling.transition import Transition, step_of
 from omni_rollout.weights.fingerprint import Fingerprint
 from omni_rollout.weights.lora_file import LoraFile
 
@@ -55,6 +58,7 @@ class ReplayCheck:
         dtype: torch.dtype | str = torch.float32,
         device: torch.device | str | None = None,
         architecture: str | None = None,
+        text_encoder: nn.Module | None = None,
         lora: str | Path | None = None,
     ) -> None:
         self._family = family = open_family(model, architecture)
@@ -69,8 +73,12 @@ class ReplayCheck:
             return cast_whole(family.checkpoint.load(part, dtype=precision).to(place), precision)
 
         family.load(precision, place, make_transformer)
+        if text_encoder is not None:
+            if "text_encoder" not in family.trained_encoders:
+                raise InputError(f"is frozen in {family.checkpoint.architecture}", "text_encoder")
+            family.parts["text_encoder"] = text_encoder
         if lora is not None:
-            LoraFile.open(lora).add_to(family.transformers, family.checkpoint.architecture)
+            LoraFile.open(lora).add_to(family.policies, family.checkpoint.architecture)
         self._last_encoded: tuple[Any, list[Conditioning]] | None = None
 
     @property
@@ -82,17 +90,27 @@ class ReplayCheck:
         """By their names in the checkpoint. Wan 2.2 has two."""
         return self._family.transformers
 
+    @property
+    def policies(self) -> dict[str, Any]:
+        """The transformers, and under dual GRPO the text encoder."""
+        return self._family.policies
+
     @torch.no_grad()
     def __call__(self, output: DiffusionOutput, *, tolerance: float | None = None, **request: Any) -> Replay:
         """`request` is the keyword arguments that `generate` was given."""
         family, fields = self._family, output.extra_fields
         if output.log_probs is None or "all_latents" not in fields:
             raise InputError("has no log-probs or no trajectory: sample with logprobs and trajectory on", "output")
+        if (variant := variant_for(output.settings)) not in (None, family.checkpoint.architecture):
+            raise InputError(f"needs a ReplayCheck with architecture={variant!r}", "output")
         settings = resolve_settings(output.settings, {}, family.settings_class)
         prompt, negative = read_prompts(family, Request.of(request), settings)
         encoded = self._encode([prompt] if negative is None else [prompt, negative], settings)
         schedule, timesteps = family.cached_schedule(settings), fields["all_timesteps"].tolist()
-        tolerances = [_default_tolerance(family.dtype, at) if tolerance is None else tolerance for at in timesteps]
+        sigmas = dict(zip(schedule.timesteps, schedule.sigmas, strict=False))
+        tolerances = [
+            _default_tolerance(family.dtype, sigmas.get(at, 1)) if tolerance is None else tolerance for at in timesteps
+        ]
         if strays := [timestep for timestep in timesteps if timestep not in schedule.timesteps]:
             stray = f"schedule: timestep {strays[0]!r} is not in the scheduler's table for these settings"
             return Replay(timesteps, [float("inf")] * len(timesteps), tolerances, stray)
@@ -105,7 +123,7 @@ class ReplayCheck:
         (before, after), steps = (side.to(family.device) for side in transitions_of(fields)), []
         for index, timestep in enumerate(timesteps):
             step = schedule.timesteps.index(timestep)
-            transition = noisy_step(settings.sde_type, settings.noise_level, schedule.sigmas, step)
+            transition = step_of(settings, schedule.sigmas, step)
             noise = keyed_noise(noise_key(settings.seed, step, fields.get("branch") or ()), before.shape[1:])
             predict = partial(self._velocity, timestep, prompt, encoded, settings, fields.get("exact_batch"))
             steps.append(self._replay_step(predict, transition, before[index], after[index], noise.to(family.device)))
@@ -116,7 +134,7 @@ class ReplayCheck:
         bounds = [step.velocity_tolerance if tolerance is None else math.inf for step in steps if is_noise_known]
 
         same_weights, cause = self._compare_weights(fields.get("weights_fingerprint"))
-        cause = cause or embedding_fault
+        cause = cause or embedding_fault or family.response_fault(prompt, settings, fields)
         if cause is None and not all(map(operator.le, gaps + errors, tolerances + bounds)):
             suspects = "the settings or the arithmetic" if same_weights else "the weights or the settings"
             cause = f"prediction: the schedule and the embeddings agree, so {suspects} differ"
@@ -146,7 +164,7 @@ class ReplayCheck:
             return None, None
         rollouts = Fingerprint.parse(stored)
         try:
-            trainers = Fingerprint.of_modules(self.transformers, getattr(torch, rollouts.dtype))
+            trainers = Fingerprint.of_modules(self.policies, getattr(torch, rollouts.dtype))
         except InputError as error:
             logger.warning("The weights were not compared, since this module cannot be pushed as it is: %s", error)
             return None, None
@@ -157,7 +175,9 @@ class ReplayCheck:
 
     def _encode(self, prompts: list[Prompt], settings: SamplingSettings) -> list[Conditioning]:
         key = [prompt.key for prompt in prompts], self._family.encoder_settings(settings)
-        if self._last_encoded is None or self._last_encoded[0] != key:
+        # An encoder that is trained, as BAGEL's embeddings may be, can have changed since.
+        is_frozen = bool(self._family.encoders)
+        if self._last_encoded is None or self._last_encoded[0] != key or not is_frozen:
             self._last_encoded = key, [self._family.encode(prompt, settings) for prompt in prompts]
         return self._last_encoded[1]
 
@@ -175,14 +195,14 @@ class ReplayCheck:
         transformer = family.parts[family.transformer_at(timestep)]
         inputs = family.model_input(torch.stack([latent] * rows)), latent.new_full((rows,), timestep)
 
-        def branch(conditioning: Conditioning) -> Tensor:
-            batch = Batch.stack([conditioning] * rows, prompt)
+        def velocity(branch: GuidanceBranch) -> Tensor:
+            batch = replace(Batch.stack([encoded[branch.is_negative]] * rows, prompt), change=branch.change)
             if exact_batch:
-                return predict_as_trainer(family, transformer, *inputs, batch, settings)[0]
-            return family.predict(transformer, *inputs, batch, settings)[0].float()
+                return predict_as_trainer(family, transformer, *inputs, batch, settings)[:1]
+            return family.predict(transformer, *inputs, batch, settings).float()
 
-        velocity, *negative = map(branch, encoded)
-        return (family.guide(velocity, negative[0], family.guidance_scale(settings)) if negative else velocity).float()
+        guidance = family.guidance(settings, timestep, len(encoded) == 2)
+        return family.mix([*map(velocity, guidance.branches)], [latent], guidance, settings)[0].float()
 
     def _embedding_fault(self, encoded: list[Conditioning], fields: dict[str, Any]) -> str | None:
         if (fields.get("negative_prompt_embeds") is not None) != (len(encoded) == 2):
@@ -203,10 +223,9 @@ def _as_stored(encoded: Conditioning, fields: dict[str, Any], prefix: str) -> Co
     return {name: own if stored[name] is None else stored[name].to(own) for name, own in encoded.items()}
 
 
-def _default_tolerance(dtype: torch.dtype, timestep: float) -> float:
+def _default_tolerance(dtype: torch.dtype, sigma: float) -> float:
     """Half precision's rounding of a velocity moves a log-prob further as sigma falls."""
-    sigma = max(timestep, 1) / 1000
-    return TOLERANCES[dtype] if dtype == torch.float32 else TOLERANCES[dtype] / sigma
+    return TOLERANCES[dtype] if dtype == torch.float32 else TOLERANCES[dtype] / max(sigma, 1e-3)
 
 
 def check_replay(
@@ -219,4 +238,5 @@ def check_replay(
 ) -> Replay:
     """Replay one output in the dtype that made it. This loads the checkpoint: for many, keep a `ReplayCheck`."""
     dtype = output.extra_fields.get("prompt_embeds", torch.empty(0)).dtype
-    return ReplayCheck(model, transformer=transformer, dtype=dtype)(output, tolerance=tolerance, **request)
+    check = ReplayCheck(model, transformer=transformer, dtype=dtype, architecture=variant_for(output.settings))
+    return check(output, tolerance=tolerance, **request)

@@ -35,7 +35,7 @@ def collect(run: Run, family: Family) -> dict[str, Any]:
         fields["latents_clean"] = clean
     if settings.output_type == "latent" and run.pixels is not None:
         fields[PREVIEW] = run.pixels
-    fields = _own_copies(fields | run.extras | family.extra_fields(job.prompt, settings))
+    fields = _own_copies(fields | run.extras | (run.response or {}) | family.extra_fields(job.prompt, settings))
     for name, latents in _trajectory(run).items() if progress.window_latents else ():
         fields[name] = torch.stack(latents).to("cpu", non_blocking=True)
     return {
@@ -61,7 +61,7 @@ def checked(result: dict[str, Any], fingerprint: str) -> dict[str, Any]:
     if (are_pixels_finite := result.pop("are_pixels_finite", None)) is not None and not are_pixels_finite:
         return {"error": "the decoded pixels hold NaN or infinite values: check the VAE's weights and the dtype"}
     for name, value in result.get("fields", {}).items():
-        if name not in ("all_latents", "all_next_latents") and not _is_finite(value):
+        if name not in ("all_latents", "all_next_latents", "llm_all_log_probs") and not _is_finite(value):
             return {"error": f"{name} holds NaN or infinite values: check the frozen models' weights and the dtype"}
     return result | {"fingerprint": fingerprint}
 

@@ -3,11 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
 from omni_rollout.diffusion.job import DiffusionJob
 from omni_rollout.pipelines.family import Conditioning
+from omni_rollout.pipelines.guidance import Guidance
 from omni_rollout.sampling.sample import Sample
 
 
@@ -18,15 +20,17 @@ class Run:
     model_settings: Hashable
     prompt_keys: tuple[tuple[int, Hashable], ...]
     """What each encoding is cached under: the prompt's, then the negative prompt's."""
-    guidance_scale: float
+    guidances: list[Guidance]
+    """Of each step of its plan."""
     wants_exact: bool
     wants_fast: bool
     encoded: list[Conditioning] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
-    """The tokens of each branch's row in a forward pass."""
+    """The tokens of a row of a forward pass, with each encoding."""
     pixels: Tensor | None = None
     are_pixels_finite: Tensor | None = None
     extras: dict[str, Tensor] = field(default_factory=dict)
+    response: dict[str, Any] | None = None
     error: str | None = None
 
     def fail(self, error: str) -> None:
@@ -41,9 +45,13 @@ class Run:
         return self.job.settings.wants_pixels and self.error is None and self.sample.finished and self.pixels is None
 
     @property
-    def branches(self) -> int:
-        """The rows of its next step: two with guidance."""
-        return len(self.prompt_keys) if self.sample.step.may_guide else 1
+    def guidance(self) -> Guidance:
+        """Its next step has a row for each branch of this."""
+        return self.guidances[self.sample.position]
+
+    @property
+    def step_tokens(self) -> int:
+        return sum(self.lengths[branch.is_negative] for branch in self.guidance.branches)
 
     @property
     def is_exact(self) -> bool:
@@ -58,8 +66,8 @@ class Run:
     @property
     def step_key(self) -> Hashable:
         """Runs with equal keys are about to make the same forward pass."""
-        inputs = self.model_settings, self.prompt_keys, self.guidance_scale, self.job.policy_version, self.wants_fast
-        return inputs, self.sample.history, self.sample.step.timestep, self.branches, self.is_exact, self.is_fast
+        inputs = self.model_settings, self.prompt_keys, self.job.policy_version, self.wants_fast
+        return inputs, self.sample.history, self.sample.step.timestep, self.guidance, self.is_exact, self.is_fast
 
     @property
     def shares_step(self) -> bool:

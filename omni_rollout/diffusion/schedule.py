@@ -11,7 +11,7 @@ def choose_steps(runs: Sequence[Run], tokens: int, exact_rows: int | None) -> di
     waiting = _waiting_for_company(runs, exact_rows) if exact_rows else set()
     chosen: dict[Hashable, list[Run]] = {}
     for run in (run for run in runs if run not in waiting):
-        cost = sum(run.lengths[: run.branches])
+        cost = run.step_tokens
         tokens = 0 if chosen and cost > tokens else tokens
         # A shared step is free, and an exact one has the company that it waited for.
         if tokens or run.is_exact or not chosen or (run.shares_step and run.step_key in chosen):

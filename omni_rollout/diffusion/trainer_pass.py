@@ -29,11 +29,6 @@ def predict_as_trainer(
     return family.predict(with_cast_inputs, latents, timesteps, replace(batch, padded=True), settings)
 
 
-def guide_rows(family: Family, conditional: Tensor, unconditional: Tensor, scale: float) -> Tensor:
-    """A family's `guide` is written for one sample."""
-    return torch.vmap(family.guide, (0, 0, None))(conditional, unconditional, scale)
-
-
 def filled(rows: Sequence[Any], size: int) -> list[Any]:
     """A kernel's rounding depends on the shape of a pass, and not on what the other rows hold."""
     return [*rows, *[rows[0]] * (size - len(rows))]

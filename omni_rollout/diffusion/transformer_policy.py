@@ -31,8 +31,8 @@ TENSORS_IN_A_LOAD = 32
 class TransformerPolicy(Policy):
     def __init__(self, family: Family, awaited: Sequence[str] = (), is_sharded: bool = False) -> None:
         """`awaited` lists the transformers that start with no weights."""
-        self.transformers: dict[str, nn.Module] = family.transformers
-        self._checkpoint = family.checkpoint
+        self.transformers: dict[str, nn.Module] = family.policies
+        self._checkpoint, self._has_one_transformer = family.checkpoint, len(family.transformers) == 1
         # The loader of someone else's family may rearrange a tensor.
         self.reads_back = not is_sharded and type(family).__module__.startswith("omni_rollout.")
         self.architecture, self.components = family.checkpoint.architecture, list(self.transformers)
@@ -53,7 +53,7 @@ class TransformerPolicy(Policy):
         name = super().canonical(name)
         if self.split(name)[0] in self.transformers:
             return name
-        if len(self.transformers) > 1:
+        if len(self.transformers) > 1 and not (self._has_one_transformer and f"transformer.{name}" in self.layout):
             choices = " or ".join(f"component={part!r}" for part in self.transformers)
             raise WeightSyncError(f"the model has more than one transformer that {name} could be for: pass {choices}")
         return f"transformer.{name}"
@@ -83,7 +83,7 @@ class TransformerPolicy(Policy):
             by_part[part][inner] = tensor
         for part, named in by_part.items():
             # Upstream passes over names that it does not know, so each must be seen to have a place and to be loaded.
-            loaded = self.transformers[part].load_weights(named.items())  # type: ignore[operator]
+            loaded = _load(self.transformers[part], named)
             for name in named:
                 targets = {target for target, _ in _spellings(self.transformers[part], name)} & self._targets[part]
                 if not targets or not (targets | {name}) & loaded:
@@ -120,6 +120,12 @@ class TransformerPolicy(Policy):
     def parameters(self) -> Iterator[Tensor]:
         for transformer in self.transformers.values():
             yield from transformer.parameters()
+
+
+def _load(module: Any, tensors: Mapping[str, Tensor]) -> set[str]:
+    if hasattr(module, "load_weights"):
+        return module.load_weights(tensors.items())
+    return tensors.keys() - module.load_state_dict(tensors, strict=False).unexpected_keys
 
 
 def _spellings(transformer: Any, name: str) -> Iterator[tuple[str, int | None]]:

@@ -47,7 +47,7 @@ class WarmUp:
 
 def _steps(maker: DiffusionJobMaker, given: Mapping[str, Any], pass_tokens: int) -> Iterator[list[DiffusionJob]]:
     """One row has a graph of its own. So has a mask, a text of one token, and a text with no padding to drop."""
-    images = [Image.new("RGB", (256, 256))] * maker.family.image_counts[0]
+    images = [Image.new("RGB", (256, 256))] * max(maker.family.image_counts[0], maker.family.needs_images)
 
     def jobs(text: str, count: int) -> list[DiffusionJob]:
         sent = tokenize_prompts(maker.family, text, None, images) | {"sampling_params": {**given, **ONE_PLAIN_PASS}}

@@ -63,7 +63,7 @@ def _targets(config: DictConfig, root: str, key: str) -> list[str]:
         return [f"{root}rollout.engine_kwargs.omni_rollout.lora"]
     if head in SECTIONS:
         return [root + short]
-    if short in _SAMPLING_KEYS or short in family_keys():
+    if short in _SAMPLING_KEYS or (short in family_keys() and short not in ROLLOUT_KEYS):
         proper = [place for place in _SAMPLING_PLACES if f"{root}{place}.{short}" in written]
         others = [place for place in SECTIONS if f"{root}{place}.{short}" in written]
         places = [*proper, home] if home == "model" else (proper or [home]) + others

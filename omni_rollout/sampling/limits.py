@@ -6,7 +6,7 @@ import math
 from omni_rollout.base.errors import InputError
 from omni_rollout.sampling.plan import Schedule, Window
 from omni_rollout.sampling.settings import SamplingSettings
-from omni_rollout.sampling.transition import noisy_step
+from omni_rollout.sampling.transition import step_of
 
 LEAST_DEVIATION = 1e-4
 """A latent's rounding, about 1e-7, moves a log-prob by its ratio to the noise."""
@@ -28,7 +28,7 @@ def checked_schedule(schedule: Schedule, has_flow_shift: bool) -> Schedule:
 def check_noise(settings: SamplingSettings, schedule: Schedule, window: Window) -> None:
     growth = 1.0
     for index in window if settings.takes_noise else ():
-        step = noisy_step(settings.sde_type, settings.noise_level, schedule.sigmas, index)
+        step = step_of(settings, schedule.sigmas, index)
         if settings.logprobs and step.gaussian and step.std < LEAST_DEVIATION:
             message = f"gives step {index} a deviation of {step.std:.1e}, too small for a log-prob in float32"
             raise InputError(f"{message}; raise it, or lower flow_shift or num_inference_steps", "noise_level")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from omni_rollout.base.errors import InputError
 from omni_rollout.sampling.noise import key_of
 from omni_rollout.sampling.settings import SamplingSettings
-from omni_rollout.sampling.transition import Transition, euler_step, noisy_step
+from omni_rollout.sampling.transition import Transition, euler_step, step_of
 
 Branch = tuple[tuple[int, int], ...]
 """A leaf's path through a tree: (step, which child) at each branch point."""
@@ -75,7 +75,7 @@ def make_plan(settings: SamplingSettings, schedule: Schedule, prompt_key: int, b
         timestep = schedule.timesteps[index]
         if index not in window or settings.noise_level == 0:
             return Step(timestep, euler_step(*schedule.sigmas[index : index + 2]))
-        transition = noisy_step(settings.sde_type, settings.noise_level, schedule.sigmas, index)
+        transition = step_of(settings, schedule.sigmas, index)
         return Step(timestep, transition, noise_key(settings.seed, index, branch))
 
     count = len(schedule.timesteps)

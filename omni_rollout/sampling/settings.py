@@ -11,7 +11,7 @@ from omni_rollout.base.validation import parse
 
 MOST_NOISE = 1e12
 
-Algorithm = Literal["flow_grpo", "dance_grpo", "mix_grpo", "diffusion_nft", "dpo"]
+Algorithm = Literal["flow_grpo", "dance_grpo", "mix_grpo", "dual_grpo", "diffusion_nft", "dpo"]
 ArtifactName = Literal["image_preview", "image_latent", "video_preview", "video_latent", "audio", "audio_latent"]
 SdeType = Literal["sde", "cps", "dance_sde"]
 Positive = Annotated[int, Field(gt=0, lt=2**63)]
@@ -19,7 +19,7 @@ Natural = Annotated[int, Field(ge=0, lt=2**63)]
 Whole = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 Seed = Annotated[int, Field(ge=0, lt=2**64)]
 Scale = Annotated[float, Field(ge=0)]
-Guidance = Annotated[float, Field(ge=0, le=100)]
+GuidanceScale = Annotated[float, Field(ge=0, le=100)]
 Shift = Annotated[float, Field(ge=0.01, le=100)]
 # verl-omni's video recipes ask for pixels by diffusers' name for a tensor.
 OutputType = Annotated[Literal["image", "latent", "both"], BeforeValidator(lambda x: "image" if x == "pt" else x)]
@@ -31,6 +31,8 @@ class LoopSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
     pairs_latents: ClassVar[bool] = False
     """Whether a trajectory is `all_latents` before each step and `all_next_latents` after it, as gaps need."""
+    log_prob_has_constant: ClassVar[bool] = True
+    """Whether a log-prob has the Gaussian's normalising term, which BAGEL's trainers leave out."""
 
     height: Positive = 1024
     width: Positive = 1024
@@ -39,8 +41,8 @@ class LoopSettings(BaseModel):
     flow_shift: Shift | None = None
     output_type: OutputType = "image"
     requested_outputs: tuple[ArtifactName, ...] | None = None
-    true_cfg_scale: Guidance = 1.0
-    guidance_scale: Guidance = 1.0
+    true_cfg_scale: GuidanceScale = 1.0
+    guidance_scale: GuidanceScale = 1.0
     max_sequence_length: Positive = 512
     truncate_prompt: bool = False
 

@@ -4,11 +4,11 @@ x is the latent, v the velocity, and sigma runs from 1 (noise) to 0 (data).
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from omni_rollout.sampling.settings import SdeType
+from omni_rollout.sampling.settings import LoopSettings, SdeType
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Transition:
     velocity_weight: float
     std: float = 0.0
     gaussian: bool = True
+    has_constant: bool = True
 
     def mean(self, latent: Tensor, velocity: Tensor) -> Tensor:
         return (latent * self.latent_weight).add(velocity, alpha=self.velocity_weight)
@@ -31,7 +32,7 @@ class Transition:
         squared_error = (next_latent - mean).square().flatten(batch_axes).mean(-1)
         if not self.gaussian:
             return -squared_error
-        return squared_error / (-2 * self.std**2) - math.log(self.std * math.sqrt(2 * math.pi))
+        return squared_error / (-2 * self.std**2) - self.has_constant * math.log(self.std * math.sqrt(2 * math.pi))
 
 
 def euler_step(sigma: float, next_sigma: float) -> Transition:
@@ -54,6 +55,12 @@ def noisy_step(sde_type: SdeType, noise_level: float, sigmas: tuple[float, ...],
     # Pulling against the predicted noise keeps the marginals those of the noiseless flow.
     pull = distance * diffusion**2 / (2 * sigma)
     return Transition(1 - pull, -distance - pull * (1 - sigma), diffusion * math.sqrt(distance))
+
+
+def step_of(settings: LoopSettings, sigmas: tuple[float, ...], step: int) -> Transition:
+    """A noisy step, as a request's settings have it."""
+    transition = noisy_step(settings.sde_type, settings.noise_level, sigmas, step)
+    return transition if settings.log_prob_has_constant else replace(transition, has_constant=False)
 
 
 def extrapolate(velocity: Tensor, earlier_velocity: Tensor, step_ratio: float) -> Tensor:

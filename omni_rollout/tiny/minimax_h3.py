@@ -42,6 +42,9 @@ class MiniMaxH3Parts:
             "scheduler": diffusers.MiniMaxH3Scheduler(12.0),
             "audio_scheduler": diffusers.MiniMaxH3Scheduler(3.0),
         }
+        self.parts["transformer_ref"] = diffusers.MiniMaxH3Transformer3DModel.from_config(
+            self.parts["transformer"].config
+        )
 
     def save_pretrained(self, folder: Path) -> None:
         index: dict[str, Any] = {"_class_name": "MiniMaxH3ModularPipeline", "_blocks_class_name": "MiniMaxH3Blocks"}

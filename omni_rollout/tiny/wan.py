@@ -9,7 +9,7 @@ from omni_rollout.tiny.clip_and_t5 import t5_parts
 from omni_rollout.tiny.size import Size
 
 
-def _transformer(size: Size, channels: int = 16, condition_channels: int = 0) -> Any:
+def _transformer(size: Size, channels: int = 16, condition_channels: int = 0, **more: Any) -> Any:
     # A width at which vllm-omni and diffusers split the rotary embedding alike.
     head_width = 32 if size.head_width < 64 else 128
     return diffusers.WanTransformer3DModel(
@@ -20,6 +20,7 @@ def _transformer(size: Size, channels: int = 16, condition_channels: int = 0) ->
         attention_head_dim=head_width,
         text_dim=size.text_width,
         ffn_dim=size.ffn_width or 4 * size.heads * size.head_width,
+        **more,
     )
 
 
@@ -45,6 +46,17 @@ def wan_i2v(size: Size) -> Any:
     """The image's latent and a mask of four channels come beside the video's."""
     experts = {part: _transformer(size, condition_channels=20) for part in ("transformer", "transformer_2")}
     return _pipeline(size, kind=diffusers.WanImageToVideoPipeline, **experts, boundary_ratio=0.9)
+
+
+def wan_2_1_i2v(size: Size) -> Any:
+    """CLIP reads the image too."""
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    clip = transformers.CLIPVisionModel(transformers.CLIPVisionConfig(image_size=28, patch_size=14, **sizes))
+    processor = transformers.CLIPImageProcessor(size={"height": 28, "width": 28}, do_center_crop=False)
+    width = (plain := _transformer(size).config).num_attention_heads * plain.attention_head_dim
+    transformer = _transformer(size, condition_channels=20, image_dim=16, added_kv_proj_dim=width)
+    kind = diffusers.WanImageToVideoPipeline
+    return _pipeline(size, kind=kind, transformer=transformer, image_encoder=clip, image_processor=processor)
 
 
 def wan_ti2v(size: Size) -> Any:

@@ -12,6 +12,10 @@ COPIED = {
     "pipeline": ("height", "width", "num_inference_steps", "true_cfg_scale", "guidance_scale", "num_frames"),
     "algo": ("noise_level", "sde_type"),
 }
+GUIDANCE_KEYS = (
+    *("stg_scale", "modality_scale", "guidance_rescale", "guidance_scale_2"),
+    *("audio_guidance_scale", "audio_stg_scale", "audio_modality_scale", "audio_guidance_rescale"),
+)
 
 
 def disagreements(rollout: Mapping[str, Any], model: Any, architecture: str | None = None) -> Iterator[str]:
@@ -30,6 +34,9 @@ def disagreements(rollout: Mapping[str, Any], model: Any, architecture: str | No
     is_shifted = (options.get("sampling") or {}).get("flow_shift") or (rollout.get("pipeline") or {}).get("flow_shift")
     if is_shifted and "val_kwargs" in rollout and _get(model, "algorithm") not in ("diffusion_nft", "dpo"):
         yield "the trainer builds its own table of sigmas, and does not know flow_shift; unset it"
+    if "val_kwargs" in rollout and _get(model, "algorithm") not in ("diffusion_nft", "dpo"):
+        for key in (key for key in GUIDANCE_KEYS if (options.get("sampling") or {}).get(key) is not None):
+            yield f"the trainer replays plain CFG, and not {key}; move it to engine_kwargs.omni_rollout.validation_sampling"
     if _get(model, "transformer_subfolder") not in (None, "transformer"):
         yield "the trainer sends its weights as `transformer` whichever it trains; unset model.transformer_subfolder"
 

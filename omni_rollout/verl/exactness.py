@@ -5,6 +5,7 @@ from typing import Any
 
 from omni_rollout.api.config import SHORT_DTYPES, ServerConfig
 
+BAGEL = "OmniBagelForConditionalGeneration"
 HAS_POSITION_TABLES = ("StableDiffusion3Pipeline", "FluxPipeline", "WanPipeline")
 """The trainer rounds them with its stored weights."""
 PADS_EVERY_PROMPT_ALIKE = (*HAS_POSITION_TABLES, "LTX2Pipeline")
@@ -16,6 +17,8 @@ def inexact_settings(
     """Each says what to set. A replica is not told of `actor`, and judges the rest."""
     if (rows := config.options.exact_batch) is None:
         return
+    if architecture == BAGEL and attention is not None:
+        yield "verl-omni's BAGEL is a module of its own, whose sums the engine does not repeat; unset exact_batch"
     fsdp, dtype = actor.get("fsdp_config") or {}, config.rollout.dtype
     sizes = {
         "actor.ppo_micro_batch_size_per_gpu": actor.get("ppo_micro_batch_size_per_gpu"),

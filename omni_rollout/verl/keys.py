@@ -6,7 +6,7 @@ from typing import Any
 from omni_rollout.api.config import RolloutConfig
 from omni_rollout.diffusion.refusals import INEXACT, UNSERVED
 
-HONOURED = {*RolloutConfig.model_fields, "name", "prometheus", "ulysses_degree"}
+HONOURED = {*RolloutConfig.model_fields, "name", "prometheus", "ulysses_degree", "llm_calculate_log_probs"}
 REFUSED = {key.partition(".")[0] for key in (*INEXACT, *UNSERVED)}
 TRAINERS_OWN = {
     *("mode", "nnodes", "n_gpus_per_node", "n", "prompt_length", "max_prompt_embed_length", "calculate_log_probs"),

@@ -7,7 +7,7 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from omni_rollout.files.recipes import compose
 from omni_rollout.pipelines.checkpoint import locate
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.verl.batches import FEWEST_PROMPTS, PROMPTS, Batches
+from omni_rollout.verl.replica_memory import ReplicaMemory
 from omni_rollout.verl.scaled_down import listens, scaled_down
 from omni_rollout.verl.verdict import FIGURES_VARIABLE, Line, Mode, judge, read_records
 from omni_rollout.verl.whole_config import has_log_probs, is_asynchronous, setting
@@ -43,6 +44,7 @@ class Rehearsal:
     gpus: int
     """For each replica."""
     replicas: int
+    memory: ReplicaMemory = field(default_factory=ReplicaMemory)
 
     @classmethod
     @contextlib.contextmanager
@@ -130,13 +132,15 @@ class Rehearsal:
         """The command's exit status."""
         own = {"hydra.run.dir": self.scratch / "hydra", **_saving_config(self.scratch / "scaled.yaml", then_exit=False)}
         arguments = [*command, *_as_hydra_overrides({**settings, **own}), *overrides]
-        return subprocess.run(arguments, env=environment_to_join()).returncode
+        with self.memory.watched():
+            return subprocess.run(arguments, env=environment_to_join()).returncode
 
     def verdict(self) -> list[Line]:
         if not (path := self.scratch / "scaled.yaml").exists():
             return [Line("steps", "none, since Hydra composed no config", False)]
         logged, figures = (read_records(self.scratch / name) for name in ("metrics", "figures"))
-        return list(judge(Mode.read(compose(path)), logged, figures))
+        memory = Line("memory", f"{self.memory.peak / 2**30:.2f} GiB at the peak, in the replicas and their workers")
+        return [*judge(Mode.read(compose(path)), logged, figures), *[memory] * bool(self.memory.peak)]
 
 
 def _changes(config: DictConfig, key: str, value: Any) -> bool:

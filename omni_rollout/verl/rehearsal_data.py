@@ -3,7 +3,7 @@
 import io
 import itertools
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from PIL import Image
 from omni_rollout.base.audio import SAMPLE_RATE, flac_bytes
 from omni_rollout.pipelines.qwen_templates import EDIT_INSTRUCTION, GENERATE_INSTRUCTION
 from omni_rollout.tiny.shapes import COLOURS, SHAPES
+
+LONGEST_TEXT = len("a  ") + max(map(len, COLOURS)) + max(map(len, SHAPES))
 
 
 def write_prompts(path: Path, count: int, with_images: bool) -> Path:
@@ -27,6 +29,20 @@ def write_prompts(path: Path, count: int, with_images: bool) -> Path:
             **({"images": [{"bytes": _swatch(colour)}]} if with_images else {}),
         }
         for shape, colour in _subjects(count)
+    ]
+    return _write(path, rows)
+
+
+def write_tokenized_prompts(path: Path, count: int, tokenize: Callable[[str], dict[str, Any]]) -> Path:
+    """BAGEL's trainer reads a column of ids. It misplaces the shorter prompts of a micro-batch, so all are as long."""
+    texts = [f"a {colour} {shape}".ljust(LONGEST_TEXT, ".") for shape, colour in _subjects(count)]
+    rows = [
+        {
+            "prompt": [{"role": "user", "content": text}],
+            "negative_prompt": [{"role": "user", "content": " "}],
+            "prompt_token_ids": tokenize(text)["prompt_ids"],
+        }
+        for text in texts
     ]
     return _write(path, rows)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from omni_rollout.pipelines.model_index import is_checkpoint
+from omni_rollout.pipelines.model_index import BAGEL_WEIGHTS, is_checkpoint
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.verl import rehearsal_data
 
@@ -59,8 +59,13 @@ def scaled_down(folder: Path) -> ScaledDown:
     if not _language_config(folder):
         family = open_family(folder)
         folder = family.checkpoint.folder
-        paths = {"actor_rollout_ref.model": {"path": folder, "tokenizer_path": folder / "tokenizer"}}
+        is_bagel = (folder / BAGEL_WEIGHTS).exists()
+        paths = {
+            "actor_rollout_ref.model": {"path": folder, "tokenizer_path": folder / ("." if is_bagel else "tokenizer")}
+        }
         write = functools.partial(rehearsal_data.write_prompts, with_images=0 not in family.image_counts)
+        if is_bagel:
+            write = functools.partial(rehearsal_data.write_tokenized_prompts, tokenize=family.tokenize)
         reward = _reward("VisualRewardManager", "importlib", rehearsal_data.brightness)
         return ScaledDown(_dotted(COMMON, DIFFUSION, paths), write, {}, reward)
     settings = _dotted(COMMON, TOKENS, {"actor_rollout_ref.model": {"path": folder}})

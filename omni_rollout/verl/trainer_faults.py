@@ -11,6 +11,7 @@ from omni_rollout.api.config import SHORT_DTYPES, is_dummy
 from omni_rollout.base.validation import parse
 from omni_rollout.pipelines.family import Family
 from omni_rollout.sampling.settings import SamplingSettings
+from omni_rollout.verl.exactness import BAGEL
 from omni_rollout.verl.whole_config import setting
 from omni_rollout.weights.lora_config import ALL_LINEAR, LoraSettings
 
@@ -67,6 +68,17 @@ class Trainer(BaseModel):
                     f"targets {', '.join(unsent[:4])}{', ...' * (len(unsent) > 4)}; "
                     "list only the others in model.target_modules"
                 )
+
+    def mixed_prompts(self, rollout: Mapping[str, Any], architecture: str | None) -> Iterator[str]:
+        """verl-omni's BAGEL puts each image after the longest prompt of its micro-batch, and not after its own."""
+        if architecture != BAGEL or self.actor is None:
+            return
+        sizes = self.actor.get("ppo_micro_batch_size_per_gpu"), rollout.get("log_prob_micro_batch_size_per_gpu")
+        if self.actor.get("shuffle") or any((rollout.get("n") or 1) % (size or 1) for size in sizes):
+            yield (
+                "verl-omni gives BAGEL wrong log-probs where a micro-batch mixes prompts of unlike lengths; "
+                "set actor.shuffle=false, and make rollout.n a multiple of both micro-batch sizes"
+            )
 
     def unreplayed_steps(self, family: Family, settings: SamplingSettings) -> Iterator[str]:
         """verl-omni loads one transformer, and replays every step with it."""

@@ -2,6 +2,7 @@
 
 import json
 import math
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ FIGURES_VARIABLE = "OMNI_ROLLOUT_FIGURES"
 DIFFUSION_GAP, TOKEN_GAP = "rollout_corr/logprob_abs_diff_max", "training/rollout_probs_diff_max"
 BYPASS_GAPS = ("actor/ppo_kl", "actor/ratio_std")
 """The mean and the deviation of the log-ratio, which is all that the trainer logs of it under `bypass_mode`."""
+TIMES = {"a rollout": "timing_s/gen", "a sync": "timing_s/update_weights"}
 NORMAL_GAPS = {
     "exact mode": 1e-6,
     "float32": 1e-5,
@@ -35,6 +37,8 @@ class Mode:
     """Empty for an algorithm without log-probs."""
     is_asynchronous: bool = False
     has_replicas: bool = True
+    is_ours: bool = True
+    """False for another engine, which writes no figures of its own."""
 
     @classmethod
     def read(cls, whole: DictConfig) -> Self:
@@ -51,7 +55,8 @@ class Mode:
         if setting(whole, "algorithm.rollout_correction.bypass_mode"):
             metrics = BYPASS_GAPS
         has_replicas = setting(whole, "algorithm.sample_source") != "offline"
-        return cls(name, metrics if has_log_probs(whole) else (), is_asynchronous(whole), has_replicas)
+        is_ours = own("rollout.name") in (None, "omni_rollout")
+        return cls(name, metrics if has_log_probs(whole) else (), is_asynchronous(whole), has_replicas, is_ours)
 
 
 @dataclass(frozen=True)
@@ -76,9 +81,22 @@ def judge(mode: Mode, logged: Sequence[Record], figures: Sequence[Record]) -> It
         bool(steps) and all(map(math.isfinite, norms)),
     )
     if steps and mode.has_replicas:
-        yield _syncs(figures, sum(norm > 0 for norm in norms), mode.is_asynchronous)
+        if mode.is_ours:
+            yield _syncs(figures, sum(norm > 0 for norm in norms), mode.is_asynchronous)
         yield _gap(mode, steps)
-        yield from _rollouts(mode, figures)
+        if mode.is_ours:
+            yield from _rollouts(mode, figures)
+        yield from _times(steps)
+
+
+def _times(steps: Mapping[int, Record]) -> Iterator[Line]:
+    medians = [
+        f"{statistics.median(seconds):.2f} s for {what}"
+        for what, metric in TIMES.items()
+        if (seconds := [metrics[metric] for metrics in steps.values() if metric in metrics])
+    ]
+    if medians:
+        yield Line("time", f"{' and '.join(medians)}, in the median step, by the trainer's clock")
 
 
 def _syncs(figures: Sequence[Record], updates: int, is_asynchronous: bool) -> Line:

@@ -11,6 +11,7 @@ import safetensors
 from torch import Tensor
 
 from omni_rollout.base.errors import InputError
+from omni_rollout.pipelines.checkpoint import open_checkpoint
 from omni_rollout.pipelines.model_index import UNUSED_PARTS, is_checkpoint
 from omni_rollout.pipelines.weight_files import weight_files
 from omni_rollout.weights import verl_checkpoint
@@ -36,23 +37,25 @@ class Stored:
     """Some of the frozen tensors that an adapter was trained on."""
 
 
-def read_files(path: Path) -> Stored:
+def read_files(path: Path, held: HeldWeights | None = None) -> Stored:
+    if is_checkpoint(path):
+        checkpoint = open_checkpoint(path, held.architecture if held else None)
+        found = {part.name for part in path.glob("transformer*/")} - {*UNUSED_PARTS}
+        parts = sorted(found | {*filter(checkpoint.has, held.components if held else ())})
+        return Stored({f"{part}.{name}": tensor for part in parts for name, tensor in checkpoint.tensors(part)})
     if path.is_dir() and (actor := verl_checkpoint.actor_folder(path)):
         tensors, config, base = verl_checkpoint.read_lora(actor)
         return Stored(tensors, config, base=base)
-    transformers = [part for part in sorted(path.glob("transformer*/")) if part.name not in UNUSED_PARTS]
     stored = Stored({})
     try:
-        for part in transformers if is_checkpoint(path) else [path]:
-            prefix = "" if part == path else f"{part.name}."
-            for file in weight_files(part) if part.is_dir() else [part]:
-                stored.file = None if stored.tensors else file
-                with safetensors.safe_open(file, "pt") as opened:
-                    for name in opened.keys():  # noqa: SIM118
-                        if prefix + name in stored.tensors:
-                            raise InputError(f"{name} is in two files of {part}: name one file", "weights")
-                        stored.tensors[prefix + name] = opened.get_tensor(name)
-                    stored.header |= opened.metadata() or {}
+        for file in weight_files(path) if path.is_dir() else [path]:
+            stored.file = None if stored.tensors else file
+            with safetensors.safe_open(file, "pt") as opened:
+                for name in opened.keys():  # noqa: SIM118
+                    if name in stored.tensors:
+                        raise InputError(f"{name} is in two files of {path}: name one file", "weights")
+                    stored.tensors[name] = opened.get_tensor(name)
+                stored.header |= opened.metadata() or {}
         beside = (path if path.is_dir() else path.parent) / "adapter_config.json"
         # It is PEFT's, and says nothing of a file in another tool's spelling.
         is_pefts = any(".lora_A." in x for x in stored.tensors) and not any(map(FOREIGN_LORA.search, stored.tensors))

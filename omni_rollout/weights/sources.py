@@ -79,7 +79,7 @@ def _read(weights: Any, config: dict[str, Any] | None, held: HeldWeights) -> _Fo
         stored = Stored(found.tensors)
     elif isinstance(weights, str | os.PathLike):
         path = Path(weights).expanduser().absolute()
-        stored, origin = read_files(path), (path if path.is_dir() else path.parent).name
+        stored, origin = read_files(path, held), (path if path.is_dir() else path.parent).name
         _check_base(stored.base, held)
         found = _Found(stored.tensors, config or plain_lora_config(stored.config), origin)
         found.claims_no_component = any("lora" in name for name in stored.tensors)

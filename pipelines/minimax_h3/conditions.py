@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from PIL.Image import Image, Resampling
 from torch import Tensor
-from torchvision.transforms.functional import pil_to_tensor
 
 from omni_rollout.pipelines.packing import pack
 
@@ -44,14 +44,16 @@ def read_prompt(encoder: Any, processor: Any, ids: Sequence[int], keyframes: Seq
     return states[READ_LAYER][0], tokens.new_tensor(tags + [TEXT_TAG] * len(ids))
 
 
-def keyframe_rows(vae: Any, keyframes: Sequence[Image]) -> Tensor:
+def picture_rows(vae: Any, pictures: Sequence[np.ndarray]) -> tuple[Tensor, list[tuple[int, ...]]]:
+    """The rows of images and videos, which are THWC, and the frames, height and width of each one's latent."""
     from diffusers.modular_pipelines.minimax_h3.encoders import encode_vae_condition
 
-    generator, rows = torch.Generator("cpu").manual_seed(0), []
-    for keyframe in keyframes:
-        pixels = pil_to_tensor(keyframe).to(vae.device)[None, :, None]
+    generator, rows, shapes = torch.Generator("cpu").manual_seed(0), [], []
+    for picture in pictures:
+        pixels = torch.tensor(picture, device=vae.device).permute(3, 0, 1, 2)[None]
         with torch.device("cpu"):
-            latent = encode_vae_condition(vae, pixels, PIXEL_MEAN, PIXEL_STD)[:, :, 0]
+            latent = encode_vae_condition(vae, pixels, PIXEL_MEAN, PIXEL_STD)
             noise = torch.randn(latent.shape, generator=generator, dtype=torch.float32)
-        rows.append(pack(noise.lerp(latent, KEYFRAME_TIME))[0])
-    return torch.cat(rows).to(vae.device)
+        rows.append(pack(noise.lerp(latent, KEYFRAME_TIME)[0].transpose(0, 1)).flatten(0, 1))
+        shapes.append(tuple(latent.shape[2:]))
+    return torch.cat(rows).to(vae.device), shapes

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor, nn
@@ -19,7 +20,7 @@ from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Pro
 from omni_rollout.pipelines.keyframes import BOTH, FIRST, LAST, check_indices, usual_indices
 from omni_rollout.pipelines.minimax_h3 import conditions
 from omni_rollout.pipelines.minimax_h3 import settings as sizes
-from omni_rollout.pipelines.minimax_h3.sequence import run_transformer
+from omni_rollout.pipelines.minimax_h3.sequence import keyframe_layout, run_transformer
 from omni_rollout.pipelines.packing import unpack
 from omni_rollout.pipelines.sequence_split import Cut, SequenceSplit
 from omni_rollout.pipelines.windows import decode_in_windows
@@ -127,7 +128,7 @@ class MiniMaxH3(Family):
             return with_mask(states[conditions.READ_LAYER][0])
         keyframes = conditions.on_canvas(prompt.images, settings.width, settings.height)
         text, tags = conditions.read_prompt(encoder, self.processor, prompt.ids[MAIN], keyframes)
-        rows = conditions.keyframe_rows(self.vae, keyframes)
+        rows, _ = conditions.picture_rows(self.vae, [np.array(keyframe)[None] for keyframe in keyframes])
         return with_mask(text, prompt_token_tags=tags, condition_image_latents=rows)
 
     def extra_fields(self, prompt: Prompt, settings: Any) -> dict[str, Any]:
@@ -143,9 +144,13 @@ class MiniMaxH3(Family):
         scale = ratio - (ratio - 1) * sigma
         audio, audio_sigma = scaled / scale, sigma / scale
         sigmas = torch.cat([sigma, audio_sigma], dim=1).squeeze(2)
-        of_video, of_audio = run_transformer(transformer, self.in_engine, (video, audio), sigmas, batch, settings)
+        of_video, of_audio = run_transformer(self, transformer, (video, audio), sigmas, batch, settings)
         noise, data = audio + (1 - audio_sigma) * of_audio, audio - audio_sigma * of_audio
         return torch.cat([of_video.flatten(1), (noise - ratio * data).flatten(1)], dim=1)
+
+    def layout(self, batch: Batch, row: int, settings: Any) -> dict[str, Tensor]:
+        """Where each token of a row stands, on the host."""
+        return keyframe_layout(batch.lengths[row], settings.video_shape, settings.audio_frames, settings.frame_indices)
 
     def sequence_split(self) -> SequenceSplit:
         def for_each_token(given: Mapping[str, Any], cut: Cut) -> dict[str, Any]:

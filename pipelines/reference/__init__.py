@@ -1,11 +1,20 @@
 """A checkpoint in diffusers' own pipeline, to compare results and speed with. It uses none of a family's code."""
 
+from omni_rollout.base.errors import InputError
 from omni_rollout.pipelines.reference.base import Reference
-from omni_rollout.pipelines.reference.kinds import KleinReference, Ltx2Reference, MiniMaxH3Reference, WanReference
+from omni_rollout.pipelines.reference.kinds import (
+    KleinReference,
+    Ltx2Reference,
+    MiniMaxH3FromReferencesReference,
+    MiniMaxH3Reference,
+    WanReference,
+)
 
 KINDS: dict[str, type[Reference]] = {
     "Flux2KleinPipeline": KleinReference,
     "LTX2Pipeline": Ltx2Reference,
+    "LTX2ImageToVideoPipeline": Ltx2Reference,
+    "MiniMaxH3Ref2VA": MiniMaxH3FromReferencesReference,
     "MiniMaxH3ModularPipeline": MiniMaxH3Reference,
     "WanImageToVideoPipeline": WanReference,
     "WanPipeline": WanReference,
@@ -13,4 +22,6 @@ KINDS: dict[str, type[Reference]] = {
 
 
 def reference_class(architecture: str) -> type[Reference]:
+    if architecture == "OmniBagelForConditionalGeneration":
+        raise InputError("diffusers has no pipeline for BAGEL to compare with", "model")
     return KINDS.get(architecture, Reference)

@@ -22,7 +22,7 @@ class Reference:
 
     def load(self, checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
         variant = next(filter(None, map(checkpoint.variant, checkpoint.parts)), None)
-        pipeline = diffusers.DiffusionPipeline.from_pretrained(checkpoint.folder, dtype=dtype, variant=variant)
+        pipeline = diffusers.DiffusionPipeline.from_pretrained(checkpoint.folder, torch_dtype=dtype, variant=variant)
         if getattr(pipeline, "processor", None) is not None and type(pipeline).__name__.startswith("Qwen"):
             _pass_on_token_types(pipeline)
         return pipeline

@@ -1,12 +1,15 @@
 """The pipelines that are called in a way of their own, or lay their latents out in one."""
 
+import sys
 from collections.abc import Sequence
+from itertools import chain, repeat
 from typing import Any
 from unittest import mock
 
 import diffusers
 import torch
 from diffusers.pipelines.wan import pipeline_wan, pipeline_wan_i2v
+from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -29,6 +32,8 @@ class WanReference(Reference):
 
     def call(self, offered: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
         pipeline = self.pipeline
+        if pipeline.transformer.config.image_dim:
+            offered["max_sequence_length"] = 512
         if isinstance(offered["image"], list):
             offered["image"], offered["last_image"] = offered["image"]
         if offered["image"] is not None and isinstance(pipeline, diffusers.WanPipeline):
@@ -63,35 +68,52 @@ class KleinReference(Reference):
 
 class Ltx2Reference(Reference):
     def to_streams(self, latent: Tensor, sigma: float, settings: Settings) -> list[Tensor]:
-        frames = (settings["num_frames"] - 1) // self.pipeline.vae_temporal_compression_ratio + 1
-        tokens = frames * settings["height"] * settings["width"] // self.pipeline.vae_spatial_compression_ratio**2
-        return [latent[None, :tokens], latent[None, tokens:]]
+        given = len(settings.get("frame_indices", ()))
+        frames = (settings["num_frames"] - 1) // self.pipeline.vae_temporal_compression_ratio + 1 - given
+        rows, columns = (settings[side] // self.pipeline.vae_spatial_compression_ratio for side in ("height", "width"))
+        video, audio = latent[None, : frames * rows * columns], latent[None, frames * rows * columns :]
+        # From an image, the pipeline steps the later frames alone, unpacked.
+        return [video.mT.unflatten(2, (frames, rows, columns)) if given else video, audio]
 
     def from_streams(self, streams: Sequence[Tensor], sigma: float, settings: Settings) -> Tensor:
-        return torch.cat([*streams], dim=1)[0]
+        video, audio = streams
+        return torch.cat([video.flatten(2).mT if video.ndim == 5 else video, audio], dim=1)[0]
 
     def starting_from(self, streams: Sequence[Tensor], settings: Settings) -> dict[str, Any]:
         vae = self.pipeline.audio_vae
         return {"latents": streams[0], "audio_latents": streams[1] * vae.latents_std + vae.latents_mean}
 
     def call(self, offered: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
-        # RL trainers use guidance by the negative prompt alone, with one scale.
-        plain = {
-            "stg_scale": 0,
-            "modality_scale": 1,
-            "guidance_rescale": 0,
-            "guidance_scale": offered["guidance_scale"],
-        }
-        result = call_with_what_it_takes(self.pipeline, offered | plain | {f"audio_{x}": plain[x] for x in plain})
+        # The pipeline's other kinds of guidance are on unless they are set.
+        for kind, off in {"stg_scale": 0, "modality_scale": 1, "guidance_rescale": 0, "guidance_scale": 1}.items():
+            offered.setdefault(kind, off)
+            if offered.get(f"audio_{kind}") is None:
+                offered[f"audio_{kind}"] = offered[kind]
+        if offered["image"] is None:
+            result = call_with_what_it_takes(self.pipeline, offered)
+            return result.frames, result.audio
+        pipeline, first = diffusers.LTX2ImageToVideoPipeline(**self.pipeline.components), offered.pop("latents", None)
+        # Given latents, it would not read the image, so they go in as its noise.
+        module, noise = sys.modules[type(pipeline).__module__], randn_tensor
+        if first is not None:
+            noise = mock.Mock(
+                wraps=randn_tensor, side_effect=chain([F.pad(first, (0, 0, 0, 0, 1, 0))], repeat(mock.DEFAULT))
+            )
+        with mock.patch.object(module, "randn_tensor", noise):
+            result = call_with_what_it_takes(pipeline, offered)
         return result.frames, result.audio
 
 
 class MiniMaxH3Reference(Reference):
     """Our latent holds the sound scaled by the video's sigma over its own."""
 
+    workflow = "fl2va"
+
     def load(self, checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
         pipeline = diffusers.ModularPipeline.from_pretrained(str(checkpoint.folder))
-        pipeline.load_components(workflow="fl2va", pretrained_model_name_or_path=str(checkpoint.folder), dtype=dtype)
+        pipeline.load_components(
+            workflow=self.workflow, pretrained_model_name_or_path=str(checkpoint.folder), dtype=dtype
+        )
         # The published model is not meant for less than 5 seconds, which a test need not pay for.
         pipeline.__class__ = type("AnyLength", (type(pipeline),), {"min_duration": 0})
         return pipeline
@@ -121,7 +143,7 @@ class MiniMaxH3Reference(Reference):
         names = "prompt", "height", "width", "num_frames", "num_inference_steps", "latents", "audio_latents"
         inputs = {name: offered[name] for name in (*names, "output_type") if name in offered}
         images = offered["image"] if isinstance(offered["image"], list) else [offered["image"]]
-        inputs |= {"last_image" if at else "image": x for at, x in zip(offered["frame_indices"], images, strict=False)}
+        inputs |= self.conditions(images, offered)
         # It makes one sample at a time.
         results = [
             self.pipeline(**inputs, generator=torch.Generator().manual_seed(seed), output=["videos", "audio"])
@@ -129,7 +151,25 @@ class MiniMaxH3Reference(Reference):
         ]
         return torch.cat([each["videos"] for each in results]), torch.cat([each["audio"] for each in results])
 
+    def conditions(self, images: Sequence[Any], settings: Settings) -> dict[str, Any]:
+        return {"last_image" if at else "image": x for at, x in zip(settings["frame_indices"], images, strict=False)}
+
     def _scale(self, sigma: float) -> float:
         video, audio = self.pipeline.scheduler.shift, self.pipeline.audio_scheduler.shift
         even = sigma / (video - (video - 1) * sigma)
         return video * (1 + (audio - 1) * even) / (audio * (1 + (video - 1) * even))
+
+
+class MiniMaxH3FromReferencesReference(MiniMaxH3Reference):
+    workflow = "ref2va"
+    recordings: Sequence[Any] = ()
+    """diffusers' references to videos and sounds, which follow the images."""
+
+    def conditions(self, images: Sequence[Any], settings: Settings) -> dict[str, Any]:
+        from diffusers.modular_pipelines.minimax_h3.references import MiniMaxH3ImageReference
+
+        self.pipeline.register_to_config(
+            reference_image_short_edge=settings["reference_image_short_edge"],
+            canvas_short_edge=settings["reference_video_short_edge"],
+        )
+        return {"references": [*(MiniMaxH3ImageReference(x) for x in images if x is not None), *self.recordings]}

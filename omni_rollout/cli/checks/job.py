@@ -38,12 +38,12 @@ def check_checkpoint(recipe: dict[str, Any]) -> Iterator[Finding]:
     if (folder := _on_disk(path)) is None:
         yield Finding("warn", "checkpoint", f"{path} is not on this machine, so it was not checked; run hf download")
         return
-    parts = [folder]
+    parts = {folder.name: weight_files(folder)}
     if is_checkpoint(folder) or not (folder / "config.json").exists():
         family = open_family(folder, recipe["model"].get("architecture"))
         names = (*family.frozen_parts, *family.transformer_parts)
-        parts = [family.checkpoint.folder / name for name in names if family.checkpoint.has(name)]
-    faults = [fault for part in parts for fault in _weight_faults(part)]
+        parts = {name: family.checkpoint.files(name) for name in names if family.checkpoint.has(name)}
+    faults = [fault for part, files in parts.items() for fault in _weight_faults(part, files)]
     yield from (Finding("FAIL", "checkpoint", f"{fault}; download it again") for fault in faults)
     if not faults:
         yield Finding("ok", "checkpoint", f"{folder} is whole")
@@ -94,6 +94,7 @@ def _check_diffusion(
         *disagreements(rollout, model, architecture),
         *trainer.faults(rollout, model, family.checkpoint.empty("transformer") if family else None),
         *(trainer.unreplayed_steps(family, settings) if family else ()),
+        *trainer.mixed_prompts(rollout, architecture),
         *_trainer_faults(rollout, settings, architecture),
         *inexact_settings(config, model.get("attn_backend"), architecture, trainer.actor or {}, trainer.bypass_mode),
     ]
@@ -144,8 +145,7 @@ def _on_disk(path: str) -> Path | None:
     return cached(path)
 
 
-def _weight_faults(part: Path) -> Iterator[str]:
-    files = weight_files(part)
+def _weight_faults(part: str, files: list[Path]) -> Iterator[str]:
     if not files:
         yield f"{part} holds no weights"
     for file in (file for file in files if file.suffix == ".safetensors"):

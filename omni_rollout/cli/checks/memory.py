@@ -33,7 +33,7 @@ def check_memory(recipe: dict[str, Any], gib: float | None) -> Iterator[Finding]
     elif config.model.path in PUBLISHED:
         with tempfile.TemporaryDirectory() as scratch:
             folder = without_weights(config.model.path, Path(scratch), frozen_parts_too=True)
-            yield from _findings(open_family(folder), config, gib)
+            yield from _findings(open_family(folder, config.model.architecture), config, gib)
     elif config.output_mode == "diffusion" and gib:
         yield Finding("warn", "memory", f"the sizes of {config.model.path} are not known here; run hf download")
 

@@ -1,6 +1,7 @@
 """The commands, as a user runs them."""
 
 import contextlib
+import functools
 import ipaddress
 import json
 import os
@@ -125,7 +126,10 @@ def test_a_run_with_an_adapter_records_it_and_ctrl_c_ends_it_quietly(tmp_path):
     trained.save_lora_adapter(adapter := tmp_path / "adapter")
     (file := tmp_path / "prompts.txt").write_text("a red circle\n" * 500)
     command = [*COMMAND, "sample", "--model", TOY_MODEL, "--config", "demo", "--prompts", file, "--lora", adapter]
-    with subprocess.Popen([*command, "--out", out := tmp_path / "out"], stderr=subprocess.PIPE, text=True) as process:
+    # A shell's background job ignores Ctrl-C, and its children would too.
+    heeding = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    command += ["--out", out := tmp_path / "out"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heeding) as process:
         wait_until(lambda: process.poll() is not None or any(out.glob("groups/*")))
         process.send_signal(signal.SIGINT)
         printed = process.communicate()[1]

@@ -1,6 +1,7 @@
 """The estimate of a rank's memory, and encoders that stay on the host."""
 
 import copy
+import json
 import re
 
 import pytest
@@ -35,8 +36,16 @@ def options(**ours):
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_recipes() if name != "demo"])
-def test_every_recipe_fits_80_gb(name):
-    findings = list(check_memory(load_recipe(name), 79.1))
+def test_every_recipe_fits_80_gb(name, tmp_path):
+    recipe = load_recipe(name)
+    if name.startswith("bagel"):
+        config = json.loads((path := build_tiny_model("bagel", tmp_path) / "config.json").read_text())
+        config["llm_config"] |= {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28}
+        config["llm_config"] |= {"num_attention_heads": 28, "num_key_value_heads": 4, "vocab_size": 152064}
+        path.write_text(json.dumps(config))
+        recipe["model"]["path"] = str(tmp_path)
+    findings = list(check_memory(recipe, 79.1))
+    print(name, *(finding.message for finding in findings), sep="\n  ")
     assert {finding.level for finding in findings} == {"ok"}, findings
 
 

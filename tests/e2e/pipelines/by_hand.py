@@ -79,7 +79,8 @@ def wan(modules, x, t, field):
         t = (t[:, None] * (torch.arange(x.shape[2], device=x.device) > 0)).repeat_interleave(2 * 3, dim=1)
     elif given is not None:
         x = torch.cat([x, given], 1)
-    return plain_cfg(lambda side: module(x, t.bfloat16(), field(f"{side}prompt_embeds")).sample[:, :, first:])
+    clip = None if field("image_embeds") is None else field("image_embeds")[:, 0]
+    return plain_cfg(lambda side: module(x, t.bfloat16(), field(f"{side}prompt_embeds"), clip).sample[:, :, first:])
 
 
 def ltx2(modules, x, t, field):

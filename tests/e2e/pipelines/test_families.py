@@ -5,25 +5,31 @@ from pathlib import Path
 import pytest
 import torch
 from peft import LoraConfig
+from transformers import Qwen2_5_VLForConditionalGeneration
 
 from omni_rollout import ReplayCheck, WeightSyncError, compute_log_probs
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.upstream import serves
-from omni_rollout.conformance import EXACT, PROMPT, FamilyConformance
+from omni_rollout.conformance import EXACT, NEGATIVE, PROMPT, FamilyConformance
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.tiny.build import build_tiny_model
 from tests.e2e.pipelines import by_hand
+from tests.e2e.pipelines.bagel_oracle import BagelOracle
 from tests.e2e.support import add_lora, disturb, generate_together
 
 INTEGERS = [-1, 0, 1, 2, 3, 33, 10**9, 2**63, 2**64, 10**400]
 NUMBERS = [-1.0, 0.0, 5e-324, 1e-9, 0.01, 0.3, 1.0, 1.99, 7.0, 100.0, 1e9, 1e308, float("inf"), float("nan")]
+BLOCKS = "spatio_temporal_guidance_blocks"
+MAKERS_GUIDANCE = {"audio_guidance_scale": 7, "stg_scale": 1, "modality_scale": 3, "guidance_rescale": 0.7, BLOCKS: [1]}
 
 
 class BuiltIn(FamilyConformance):
+    feature = ""
+
     @pytest.fixture(scope="class")
     @classmethod
     def checkpoint(cls, tmp_path_factory):
-        if cls.family == "minimax-h3" and not serves("MiniMaxH3Pipeline"):
+        if not serves(cls.feature):
             pytest.skip("this vllm-omni is too old for it")
         return build_tiny_model(cls.family, tmp_path_factory.mktemp(cls.family))
 
@@ -34,7 +40,7 @@ class BuiltIn(FamilyConformance):
 
     @pytest.mark.parametrize("server", [EXACT], ids=["bfloat16"], indirect=True)
     def test_in_exact_mode_diffusers_module_alone_gives_the_log_probs(self, checkpoint, server):
-        modules = ReplayCheck(checkpoint, dtype="bfloat16").transformers
+        modules = ReplayCheck(checkpoint, dtype="bfloat16", architecture=self.architecture).transformers
         for part, module in modules.items():
             module.add_adapter(LoraConfig(r=2, target_modules=["to_q", "to_v"], init_lora_weights=False))
             server.update_weights(module, component=part)
@@ -55,6 +61,17 @@ class BuiltIn(FamilyConformance):
             log_probs = torch.distributions.Normal(mean, 0.7 * (sigma - next_sigma) ** 0.5).log_prob(after)
             stored = torch.stack([sample.log_probs[step] for sample in samples])
             torch.testing.assert_close(log_probs.flatten(1).mean(1).float().cpu(), stored, atol=3e-6, rtol=0)
+
+    def assert_is_diffusers(self, server, reference, check, **settings):
+        request = self.request(server, **settings)
+        assert check(server.generate(**request), **request).cause is None
+        output = server.generate(**self.request(server, **settings, noise_level=0, logprobs=False))
+        first = output.extra_fields["all_latents"][0]
+        pixels, audio = reference.run(output.settings, PROMPT, NEGATIVE, self.images(), first)
+        torch.testing.assert_close(output.diffusion_output, pixels[0].cpu(), atol=self.tolerance, rtol=0)
+        if audio is not None:
+            loudest = audio.abs().max().item()
+            torch.testing.assert_close(output.extra_fields["audio"], audio[0].cpu(), atol=2e-4 * loudest, rtol=0)
 
     def test_any_number_is_refused_or_gives_a_sample_that_replays(self, server, check):
         usual = server.generate(**self.request(server, output_type="latent")).settings
@@ -94,6 +111,64 @@ class TestQwenImage(BuiltIn):
     shapes = {"all_latents": (5, 24, 64), "all_timesteps": (4,)}
 
 
+class TestBagel(BuiltIn):
+    family, guidance_key = "bagel", "cfg_text_scale"
+    shapes = {"all_latents": (4, 24, 64), "all_timesteps": (3,)}
+    # Its attention rounds to bfloat16.
+    tolerance = 5e-3
+    test_in_exact_mode_diffusers_module_alone_gives_the_log_probs = None
+
+    @pytest.fixture
+    def reference(self, checkpoint):
+        return BagelOracle(checkpoint)
+
+    @pytest.mark.parametrize("kind", ["global", "channel", "text_channel"])
+    def test_each_renormalisation_is_vllm_omnis(self, server, reference, check, kind):
+        guidance = {"cfg_img_scale": 1.5, "cfg_interval": (0.6, 0.95), "cfg_renorm_min": 0.3}
+        self.assert_is_diffusers(server, reference, check, cfg_renorm_type=kind, **guidance)
+
+    def test_a_group_has_one_kv_cache_for_each_branch(self, server):
+        server.reset_prefix_cache()
+        before = server.get_stats().get("prompts_encoded", 0)
+        server.generate_group(**self.request(server, guided=False, cfg_text_scale=4), n=4)
+        assert server.get_stats()["prompts_encoded"] - before == 2
+
+
+class TestDualGrpo(BuiltIn):
+    family, guidance_key, architecture = "qwen-image", "true_cfg_scale", "QwenImageDualGrpo"
+    settings, shapes = {"max_new_tokens": 6}, {"all_latents": (5, 24, 64), "llm_response_ids": (6,)}
+    test_in_exact_mode_diffusers_module_alone_gives_the_log_probs = None
+    test_in_exact_mode_a_trainer_gets_the_same_log_probs = None
+
+    def test_the_response_has_transformers_log_probs(self, checkpoint, server):
+        encoder = Qwen2_5_VLForConditionalGeneration.from_pretrained(checkpoint / "text_encoder")
+        requests = [self.request(server, text, temperature=0.7, llm_logprobs=True) for text in (PROMPT, "a")]
+        for request, output in zip(requests, generate_together(server, requests), strict=True):
+            fields, prompt = output.extra_fields, request["prompt_ids"]
+            written = fields["llm_response_ids"][fields["llm_response_mask"].bool()]
+            logits = encoder(torch.tensor([[*prompt, *written]])).logits[0, len(prompt) - 1 : -1]
+            table = (logits / 0.7).log_softmax(1).detach()
+            torch.testing.assert_close(fields["llm_all_log_probs"][: len(written)], table, atol=1e-4, rtol=0)
+            chosen = table.gather(1, written[:, None])[:, 0]
+            torch.testing.assert_close(fields["llm_log_probs"][: len(written)], chosen, atol=1e-4, rtol=0)
+        greedy = server.generate(**self.request(server, temperature=0)).extra_fields["llm_response_ids"]
+        expected = encoder.generate(torch.tensor([requests[0]["prompt_ids"]]), do_sample=False, max_new_tokens=6)
+        assert greedy.tolist() == expected[0, -6:].tolist()
+
+    def test_an_adapter_on_the_encoder_drops_cached_encodings_and_is_fingerprinted(self, server, check):
+        request, encoder = self.request(server, output_type="latent"), check.policies["text_encoder"]
+        before = server.generate(**request)
+        encoder.add_adapter(LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False))
+        try:
+            server.update_weights(encoder, component="text_encoder")
+            after = server.generate(**request)
+        finally:
+            server.remove_lora()
+        assert not after.extra_fields["prompt_embeds"].equal(before.extra_fields["prompt_embeds"])
+        assert check(after, **request).cause is None
+        assert check(before, **request).cause.startswith("weights")
+
+
 class TestSd3(BuiltIn):
     family = "sd3"
     shapes = {
@@ -125,7 +200,7 @@ class TestFlux(BuiltIn):
         assert not outputs[0].diffusion_output.equal(outputs[1].diffusion_output)
 
 
-class TestWan(BuiltIn):
+class WanTests(BuiltIn):
     family, settings, pixels = "wan", {"num_frames": 4}, (5, 3, 64, 96)
     shapes = {"all_latents": (5, 16, 2, 8, 12), "prompt_embeds": (64, 32), "negative_prompt_embeds_mask": (64,)}
 
@@ -158,12 +233,17 @@ class TestWan(BuiltIn):
             server.remove_lora()
 
 
-class TestWanTi2v(TestWan):
+class TestWan(WanTests):
+    def test_the_second_transformer_has_a_guidance_scale_of_its_own(self, server, reference, check):
+        self.assert_is_diffusers(server, reference, check, guidance_scale_2=6.0, num_inference_steps=8)
+
+
+class TestWanTi2v(WanTests):
     family = "wan-ti2v"
     shapes = {"all_latents": (5, 48, 2, 4, 6)}
 
 
-class TestWanTi2vFromAnImage(TestWan):
+class TestWanTi2vFromAnImage(WanTests):
     family, image_count, settings, pixels = "wan-ti2v", 1, {"num_frames": 9}, (9, 3, 64, 96)
     shapes, clean = {"all_latents": (5, 48, 2, 4, 6), "condition_image_latents": (48, 1, 4, 6)}, (48, 3, 4, 6)
 
@@ -172,7 +252,7 @@ class TestWanTi2vFromAnImage(TestWan):
         assert fields["latents_clean"][:, :1].equal(fields["condition_image_latents"])
 
 
-class TestWanI2v(TestWan):
+class TestWanI2v(WanTests):
     family, image_count, settings, pixels = "wan-i2v", 2, {"num_frames": 9}, (9, 3, 64, 96)
     shapes = {"all_latents": (5, 16, 3, 8, 12), "condition_image_latents": (20, 3, 8, 12)}
 
@@ -195,6 +275,17 @@ class TestLtx2(BuiltIn):
         **{"video_seq_len": (), "audio": (2, (4 * 9 - 3) * 480)},
     }
 
+    @pytest.mark.parametrize("keys", [*sorted(MAKERS_GUIDANCE.keys() - {BLOCKS}), None], ids=str)
+    def test_each_kind_of_guidance_is_diffusers(self, server, reference, check, keys):
+        chosen = {key: value for key, value in MAKERS_GUIDANCE.items() if keys is None or key in (keys, BLOCKS)}
+        self.assert_is_diffusers(server, reference, check, **chosen)
+
+    def test_from_an_image_it_is_diffusers(self, server, reference, check, monkeypatch):
+        if not serves("LTX-2 from an image"):
+            pytest.skip("this vllm-omni is too old for it")
+        monkeypatch.setattr(self, "image_count", 1)
+        self.assert_is_diffusers(server, reference, check, **MAKERS_GUIDANCE)
+
     def test_the_second_releases_partial_state_resumes(self, server):
         stored = pickle.loads((Path(__file__).parents[2] / "fixtures/f467493/partial_ltx2.pickle").read_bytes())
         resumed = server.generate(**stored["request"], resume_from=stored["aborted"].partial)
@@ -210,8 +301,16 @@ class TestLtx2(BuiltIn):
         torch.testing.assert_close(torch.cat(log_probs).cpu(), sample.log_probs, atol=1e-6, rtol=0)
 
 
+@pytest.mark.slow
+class TestLtx2FromAnImage(BuiltIn):
+    family, image_count, pixels, feature = "ltx2", 1, (9, 3, 64, 96), "LTX-2 from an image"
+    settings, shapes, clean = {"num_frames": 9} | MAKERS_GUIDANCE, {"all_latents": (4, 6 + 9, 32)}, (2 * 6 + 9, 32)
+    test_in_exact_mode_diffusers_module_alone_gives_the_log_probs = None
+
+
 class TestMiniMaxH3(BuiltIn):
     family, guidance_key, settings, pixels = "minimax-h3", None, {"num_frames": 20}, (22, 3, 64, 96)
+    feature = "MiniMaxH3Pipeline"
     shapes = {"all_latents": (4, 7 * 6 * 96 + 2 * 37 * 32), "latent_meta": (6,), "audio": (2, 37 * 800)}
 
     def test_diffusion_nft_gets_what_verl_omnis_adapter_gives(self, server):
@@ -229,16 +328,38 @@ class TestMiniMaxH3(BuiltIn):
     @pytest.mark.parametrize("indices", [(0,), (-1,), (0, -1)])
     def test_keyframes_give_diffusers_video(self, server, reference, check, indices, monkeypatch):
         monkeypatch.setattr(self, "image_count", len(indices))
-        request = self.request(server, task="fl2va", frame_indices=indices)
-        assert check(server.generate(**request), **request).cause is None
-        output = server.generate(**self.request(server, frame_indices=indices, noise_level=0, logprobs=False))
-        pixels, _ = reference.run(output.settings, PROMPT, None, self.images(), output.extra_fields["all_latents"][0])
-        torch.testing.assert_close(output.diffusion_output, pixels[0].cpu(), atol=2e-4, rtol=0)
+        self.assert_is_diffusers(server, reference, check, task="fl2va", frame_indices=indices)
 
 
 @pytest.mark.slow
-class TestWan21(TestWan):
+class TestMiniMaxH3FromReferences(BuiltIn):
+    family, guidance_key, image_count, pixels = "minimax-h3", None, 2, (22, 3, 64, 96)
+    architecture = feature = "MiniMaxH3Ref2VA"
+    settings = {"num_frames": 20, "reference_image_short_edge": 64, "reference_video_short_edge": 64}
+    shapes = {"all_latents": (4, 7 * 6 * 96 + 2 * 37 * 32), "reference_shapes": (2, 3)}
+    test_in_exact_mode_diffusers_module_alone_gives_the_log_probs = None
+
+    def test_a_video_and_a_sound_give_diffusers_video(self, server, reference, check, monkeypatch):
+        from diffusers.modular_pipelines.minimax_h3.references import MiniMaxH3AudioReference, MiniMaxH3VideoReference
+
+        draw = torch.Generator().manual_seed(0)
+        frames = torch.randint(256, (22, 64, 96, 3), generator=draw).byte().numpy()
+        sound = torch.rand(2, 16_000, generator=draw) - 0.5
+        reference.recordings = [MiniMaxH3VideoReference(frames, 24.0), MiniMaxH3AudioReference(sound, 32_000)]
+        media, plain = {"video_data": [frames], "audio_data": [(sound.numpy(), 32_000)]}, self.request
+        monkeypatch.setattr(self, "request", lambda *args, **settings: plain(*args, **settings) | media)
+        self.assert_is_diffusers(server, reference, check)
+
+
+@pytest.mark.slow
+class TestWan21(WanTests):
     family = "wan-2.1"
+
+
+@pytest.mark.slow
+class TestWan21FromAnImage(WanTests):
+    family, image_count, settings, pixels = "wan-2.1-i2v", 1, {"num_frames": 9}, (9, 3, 64, 96)
+    shapes = {"all_latents": (5, 16, 3, 8, 12), "image_embeds": (1, 5, 16), "prompt_embeds": (512, 32)}
 
 
 class EditTests(BuiltIn):

@@ -245,7 +245,7 @@ def test_what_cannot_be_heard_is_refused_by_name(server, processor, mixed):
             "audio_data: the media take 15000 tokens",
             two | {"audio_data": [encoded(np.zeros(600_000), 1000, "flac")] * 2},
         ),
-        ("image_data: the media take", mixed.unexpanded | {"image_data": [Image.new("1", (6000, 6000))] * 8}),
+        ("image_data: .* pixels in all", mixed.unexpanded | {"image_data": [Image.new("1", (6000, 6000))] * 12}),
         ("mm_processor_kwargs.hop_length", one | {"mm_processor_kwargs": {"hop_length": 80}}),
         ("use_audio_in_video", video | {"mm_processor_kwargs": {"use_audio_in_video": True}}),
         ("mm_processor_kwargs.fps", video | {"mm_processor_kwargs": {"fps": 4.0}}),
@@ -285,7 +285,10 @@ def test_cancel_and_resume_keep_the_tokens_and_their_experts(server, model, mixe
 def test_the_second_releases_partial_state_with_sound_resumes(server):
     stored = Path(__file__).parents[2] / "fixtures" / "f467493"
     group, partial = load_rollouts(stored / "folder")[1], json.loads((stored / "token_partial.json").read_text())
-    resumed = server.generate(**group.request, resume_from=partial)
+    # vLLM's hash of a clip includes the checkpoint's path, which was another one then.
+    long = group.request["sampling_params"] | {"max_tokens": LONG}
+    cut = server.cut_short(lambda: server.handle.generate.remote(**group.request | {"sampling_params": long}))
+    resumed = server.generate(**group.request, resume_from=partial | {"prompt_key": cut.partial["prompt_key"]})
     assert resumed.token_ids == group.samples[0].token_ids
     assert resumed.log_probs == pytest.approx(group.samples[0].log_probs, abs=1e-4)
 

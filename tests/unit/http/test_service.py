@@ -11,6 +11,7 @@ import safetensors.torch
 
 from omni_rollout import EngineError, InputError, RolloutClient, SamplingError, UnavailableError, WeightSyncError
 from omni_rollout.http.app import build_pool_app
+from omni_rollout.http.wire import digest_of
 from omni_rollout.routes import guard
 from omni_rollout.routes.service import Service
 from tests.unit.pool.fakes import fake_pool, request, seeds, wait_until, weights
@@ -215,3 +216,13 @@ def test_a_body_that_stalls_is_answered_and_closed(monkeypatch):
     with serving() as s, socket.create_connection(("127.0.0.1", s.http.base_url.port), 30) as stalled:
         stalled.sendall(b"POST /v1/samples HTTP/1.1\r\nHost: localhost\r\nContent-Length: 100\r\n\r\n{")
         assert stalled.makefile("rb").read().startswith(b"HTTP/1.1 408")
+
+
+def test_a_body_that_changed_on_the_way_is_not_read():
+    with serving() as s:
+        headers = {"Content-Digest": digest_of(b'{"prompt": "hi"}'), "Content-Type": "application/json"}
+        whole, changed = (
+            s.http.post("/v1/tokenize", content=f'{{"prompt": "{x}"}}', headers=headers) for x in ("hi", "ho")
+        )
+        assert (whole.is_success, changed.is_success) == (True, False)
+        assert "changed on the way" in changed.text

@@ -24,7 +24,7 @@ from omni_rollout.sampling.settings import resolve_settings
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tiny.shapes import TOY_MODEL
 from omni_rollout.verl import keys, versions
-from omni_rollout.verl.agreement import inexact_in_a_replica
+from omni_rollout.verl.agreement import disagreements, inexact_in_a_replica
 from omni_rollout.verl.exactness import inexact_settings
 from omni_rollout.verl.settings import server_config
 from omni_rollout.verl.trainer_faults import Trainer
@@ -70,7 +70,19 @@ def test_an_algorithm_that_only_changes_the_loss_is_sampled_as_its_kind(model, a
 
 def test_an_algorithm_that_needs_another_rollout_is_refused():
     with pytest.raises(InputError, match=r"algorithm: .*dual_grpo"):
-        job({}, {"algorithm": "dual_grpo"})
+        job({}, algorithm="dual_grpo")
+
+
+@pytest.mark.parametrize(("size", "shuffle", "faults"), [(8, False, 0), (32, False, 1), (8, True, 1)])
+def test_bagels_micro_batches_must_not_mix_prompts(size, shuffle, faults):
+    trainer = Trainer(actor={"ppo_micro_batch_size_per_gpu": size, "shuffle": shuffle})
+    assert len([*trainer.mixed_prompts({"n": 16}, "OmniBagelForConditionalGeneration")]) == faults
+
+
+@pytest.mark.parametrize(("section", "faults"), [("sampling", 1), ("validation_sampling", 0)])
+def test_guidance_that_the_trainer_cannot_replay_is_for_validation_alone(section, faults):
+    rollout = {"val_kwargs": {}, "engine_kwargs": {"omni_rollout": {section: {"stg_scale": 1}}}}
+    assert len([*disagreements(rollout, {})]) == faults
 
 
 @given(st.integers(2, 8), st.integers(0, 9), st.integers(0, 9), st.integers(1, 9), st.integers(0, 99))
