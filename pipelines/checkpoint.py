@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from omni_rollout.base.errors import InputError
+from omni_rollout.base.upstream import diffusers_dtype
 from omni_rollout.pipelines.model_index import BAGEL_WEIGHTS, MODULAR_INDEX, parts_of, read_index
 from omni_rollout.pipelines.weight_files import variant_of, weight_files
 
@@ -90,8 +91,7 @@ class Checkpoint:
         if self._is_weightless and hasattr(self.class_of(part), "state_dict"):
             return self.empty(part, options.get("dtype"))
         if "dtype" in options and self.index[part][0] != "transformers":
-            # The only name that every release of diffusers knows.
-            options["torch_dtype"] = options.pop("dtype")
+            options |= diffusers_dtype(options.pop("dtype"))
         variant = {"variant": name} if (name := self.variant(part)) else {}
         return self.class_of(part).from_pretrained(self.folder / self._folders.get(part, part), **variant, **options)
 

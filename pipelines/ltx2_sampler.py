@@ -173,7 +173,7 @@ class Ltx2Sampler(Ltx2):
         if settings.image_crf:
             # The model was trained on frames of compressed video, and keeps a clean image still.
             image = Image.fromarray(apply_image_conditioning_crf(np.array(image), settings.image_crf))
-        pixels = to_tensor(image.resize((settings.width, settings.height), Image.Resampling.LANCZOS)) * 2 - 1
+        pixels = to_tensor(image.resize((settings.width, settings.height), Image.Resampling.BILINEAR)) * 2 - 1
         latent = vae.encode(pixels.to(self.device, self.dtype)[None, :, None]).latent_dist.mode()
         return (latent[0].flatten(1).T.float() - vae.latents_mean) / vae.latents_std
 

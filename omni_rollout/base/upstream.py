@@ -68,6 +68,11 @@ def require(feature: str, field: str) -> None:
         raise InputError(f"{feature} needs vllm and vllm-omni {NEEDED[feature]}, and this has {found}", field)
 
 
+def diffusers_dtype(dtype: Any) -> dict[str, Any]:
+    """The option of `from_pretrained`. An older diffusers has only the name that later ones deprecate."""
+    return {"dtype" if release("diffusers") >= Version("0.40") else "torch_dtype": dtype}
+
+
 def module_of(name: str) -> Any:
     """None where this release has no such thing."""
     since = [place for first, place in PLACES[name].items() if Version(first) <= release()]

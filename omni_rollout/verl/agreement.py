@@ -36,7 +36,7 @@ def disagreements(rollout: Mapping[str, Any], model: Any, architecture: str | No
         yield "the trainer builds its own table of sigmas, and does not know flow_shift; unset it"
     if "val_kwargs" in rollout and _get(model, "algorithm") not in ("diffusion_nft", "dpo"):
         for key in (key for key in GUIDANCE_KEYS if (options.get("sampling") or {}).get(key) is not None):
-            yield f"the trainer replays plain CFG, and not {key}; move it to engine_kwargs.omni_rollout.validation_sampling"
+            yield f"the trainer replays plain CFG, and not {key}; move it from `sampling` to `validation_sampling`"
     if _get(model, "transformer_subfolder") not in (None, "transformer"):
         yield "the trainer sends its weights as `transformer` whichever it trains; unset model.transformer_subfolder"
 

@@ -10,6 +10,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
+from omni_rollout.base.upstream import diffusers_dtype
 from omni_rollout.pipelines.checkpoint import Checkpoint
 
 Settings = Mapping[str, Any]
@@ -22,7 +23,7 @@ class Reference:
 
     def load(self, checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
         variant = next(filter(None, map(checkpoint.variant, checkpoint.parts)), None)
-        pipeline = diffusers.DiffusionPipeline.from_pretrained(checkpoint.folder, torch_dtype=dtype, variant=variant)
+        pipeline = diffusers.DiffusionPipeline.from_pretrained(checkpoint.folder, variant=variant, **diffusers_dtype(dtype))
         if getattr(pipeline, "processor", None) is not None and type(pipeline).__name__.startswith("Qwen"):
             _pass_on_token_types(pipeline)
         return pipeline

@@ -129,9 +129,9 @@ class TestBagel(BuiltIn):
 
     def test_a_group_has_one_kv_cache_for_each_branch(self, server):
         server.reset_prefix_cache()
-        before = server.get_stats().get("prompts_encoded", 0)
+        before = server.get_stats().get("encoder_calls", 0)
         server.generate_group(**self.request(server, guided=False, cfg_text_scale=4), n=4)
-        assert server.get_stats()["prompts_encoded"] - before == 2
+        assert server.get_stats()["encoder_calls"] - before == 2
 
 
 class TestDualGrpo(BuiltIn):
