@@ -16,7 +16,7 @@ from omni_rollout.tiny.tokenizer import byte_tokenizer
 
 class MiniMaxH3Parts:
     def __init__(self, size: Size) -> None:
-        tokenizer, width = byte_tokenizer([]), size.width or size.heads * size.head_width
+        tokenizer = byte_tokenizer([])
         patches = {"size": {"shortest_edge": 64 * 64, "longest_edge": 128 * 128}, "patch_size": 16}
         self.parts = {
             "tokenizer": tokenizer,
@@ -24,11 +24,7 @@ class MiniMaxH3Parts:
                 transformers.Qwen2VLImageProcessor(**patches), tokenizer, transformers.Qwen3VLVideoProcessor(**patches)
             ),
             "text_encoder": _encoder(tokenizer, size.text_width),
-            "transformer": diffusers.MiniMaxH3Transformer3DModel(
-                *(size.heads, size.head_width, width, size.layers),
-                **{"num_refiner_layers": 1, "ffn_dim": size.ffn_width or 3 * width, "text_dim": size.text_width},
-                **{"time_embed_hidden_dim": width, "time_embed_dim": width // 2, "rope_freq_dim": size.head_width // 8},
-            ),
+            "transformer": _transformer(size),
             "vae": diffusers.AutoencoderKLMiniMaxH3(
                 **{"block_out_channels": (size.vae_width,) * 6, "layers_per_block": 1, "norm_num_groups": 2},
                 **{"decoder_num_layers": 1, "decoder_num_attention_heads": size.vae_width // 2},
@@ -42,9 +38,7 @@ class MiniMaxH3Parts:
             "scheduler": diffusers.MiniMaxH3Scheduler(12.0),
             "audio_scheduler": diffusers.MiniMaxH3Scheduler(3.0),
         }
-        self.parts["transformer_ref"] = diffusers.MiniMaxH3Transformer3DModel.from_config(
-            self.parts["transformer"].config
-        )
+        self.parts["transformer_ref"] = _transformer(size)
 
     def save_pretrained(self, folder: Path) -> None:
         index: dict[str, Any] = {"_class_name": "MiniMaxH3ModularPipeline", "_blocks_class_name": "MiniMaxH3Blocks"}
@@ -54,6 +48,15 @@ class MiniMaxH3Parts:
             place = {"pretrained_model_name_or_path": str(folder.resolve()), "subfolder": name}
             index[name] = [*kind, {"type_hint": kind, **place}]
         (folder / MODULAR_INDEX).write_text(json.dumps(index, indent=2))
+
+
+def _transformer(size: Size) -> Any:
+    width = size.width or size.heads * size.head_width
+    return diffusers.MiniMaxH3Transformer3DModel(
+        *(size.heads, size.head_width, width, size.layers),
+        **{"num_refiner_layers": 1, "ffn_dim": size.ffn_width or 3 * width, "text_dim": size.text_width},
+        **{"time_embed_hidden_dim": width, "time_embed_dim": width // 2, "rope_freq_dim": size.head_width // 8},
+    )
 
 
 def _statistics(channels: int) -> dict[str, list[float]]:
