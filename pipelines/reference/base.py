@@ -23,7 +23,9 @@ class Reference:
 
     def load(self, checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
         variant = next(filter(None, map(checkpoint.variant, checkpoint.parts)), None)
-        pipeline = diffusers.DiffusionPipeline.from_pretrained(checkpoint.folder, variant=variant, **diffusers_dtype(dtype))
+        pipeline = diffusers.DiffusionPipeline.from_pretrained(
+            checkpoint.folder, variant=variant, **diffusers_dtype(dtype)
+        )
         if getattr(pipeline, "processor", None) is not None and type(pipeline).__name__.startswith("Qwen"):
             _pass_on_token_types(pipeline)
         return pipeline

@@ -1,0 +1,92 @@
+"""What a family is given: a prompt, its encoding, and the rows of a forward pass."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor, nn
+
+from omni_rollout.sampling.noise import key_of
+
+Conditioning = dict[str, Tensor]
+"""An encoded prompt, under the names that a trainer gets. `prompt_embeds` and its mask are always there."""
+
+MAIN = "prompt_ids"
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: Mapping[str, tuple[int, ...]]
+    """Token ids under MAIN, and under each key of `extra_prompt_ids`."""
+    images: Sequence[Image] = ()
+    truncated: bool = False
+    videos: Sequence[np.ndarray] = ()
+    sounds: Sequence[np.ndarray] = ()
+    """THWC frames, and samples by channels, at the family's `recording_rates`."""
+
+    @cached_property
+    def image_digests(self) -> list[tuple[tuple[int, int], bytes]]:
+        return [(image.size, hashlib.blake2b(image.tobytes()).digest()) for image in self.images]
+
+    @cached_property
+    def recording_digests(self) -> list[tuple[tuple[int, ...], bytes]]:
+        return [(x.shape, hashlib.blake2b(x.tobytes()).digest()) for x in (*self.videos, *self.sounds)]
+
+    @cached_property
+    def key(self) -> int:
+        return key_of(sorted(self.ids.items()), self.image_digests, *self.recording_digests)
+
+
+@dataclass(frozen=True)
+class TextInput:
+    """The limits on one sequence of token ids."""
+
+    encoder: str
+    longest: int
+    shortest: int = 1
+    ending: int = 1
+    """Closing tokens that truncation keeps."""
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The conditioning of a forward pass's rows, stacked."""
+
+    tensors: Conditioning
+    padded: bool
+    prompt: Prompt
+    """The first row's. The others agree with it on `Family.model_settings`."""
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    """In a trainer, which has outputs and no prompts: the first row's extra fields."""
+    prompts: Sequence[Prompt] = ()
+    """In the engine: each row's."""
+    lengths: Sequence[int] = ()
+    """Of each row's `prompt_embeds`, without the padding."""
+    change: str | None = None
+    """That of the rows' branch of guidance."""
+
+    @classmethod
+    def stack(cls, rows: Sequence[Conditioning], prompt: Prompt, fields: Mapping[str, Any] | None = None) -> "Batch":
+        tensors = {name: _stacked([row[name] for row in rows]) for name in rows[0]}
+        lengths = [len(row["prompt_embeds"]) for row in rows]
+        return cls(tensors, len(set(lengths)) > 1, prompt, fields or {}, lengths=lengths)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.tensors[name]
+
+
+def _stacked(rows: list[Tensor]) -> Tensor:
+    """Padding copies a row at a time."""
+    is_even = len({row.shape for row in rows}) == 1
+    return torch.stack(rows) if is_even else nn.utils.rnn.pad_sequence(rows, batch_first=True)
+
+
+def with_mask(embeds: Tensor, **others: Tensor) -> Conditioning:
+    mask = torch.ones(len(embeds), dtype=torch.int64, device=embeds.device)
+    return {"prompt_embeds": embeds, "prompt_embeds_mask": mask, **others}
