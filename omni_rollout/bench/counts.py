@@ -30,6 +30,7 @@ from omni_rollout.diffusion.extension import DiffusionExtension
 from omni_rollout.diffusion.fast_steps import Arithmetic, FastSteps
 from omni_rollout.diffusion.job import DiffusionJobMaker
 from omni_rollout.diffusion.launch import MAX_BATCH_TOKENS
+from omni_rollout.diffusion.outcomes import Failed
 from omni_rollout.diffusion.pipeline import make_transformer
 from omni_rollout.diffusion.results import collect
 from omni_rollout.diffusion.transformer_policy import TransformerPolicy
@@ -149,6 +150,6 @@ def _roll_out(family: Family, config: ServerConfig, n: int, counts: Counter[str]
         while runs:
             denoiser.step(runs)
             for result in (collect(run, family) for run in runs if not run.is_going):
-                if "error" in result:
-                    raise EngineError(result["error"])
+                if isinstance(result, Failed):
+                    raise EngineError(result.error)
             runs = [run for run in runs if run.is_going]

@@ -7,14 +7,14 @@ brings all the jobs that are waiting, keeps the workers' loop turning, and leave
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from omni_rollout.base.errors import EngineError
 from omni_rollout.diffusion.job import DiffusionJob
+from omni_rollout.diffusion.outcomes import Ending
 
 KEPT, MOST_COURIERS = 2, 4
 """Of those that the workers keep, one can leave with results while the other keeps them stepping."""
-Results = dict[str, dict[str, Any]]
+Results = dict[str, Ending]
 """By the jobs' keys."""
 
 
@@ -30,10 +30,10 @@ class Couriers:
         self._send = send
         self._unsent: dict[str, DiffusionJob] = {}
         self._abandoned: list[str] = []
-        self._awaited: dict[str, asyncio.Future[dict[str, Any]]] = {}
+        self._awaited: dict[str, asyncio.Future[Ending]] = {}
         self._trips: set[asyncio.Task] = set()
 
-    async def result_of(self, job: DiffusionJob) -> dict[str, Any]:
+    async def result_of(self, job: DiffusionJob) -> Ending:
         loop = asyncio.get_running_loop()
         self._unsent[job.key], answer = job, loop.create_future()
         self._awaited[job.key] = answer

@@ -1,4 +1,9 @@
-"""vllm-omni's `AsyncOmni`, behind the server's engine interface. Every answer of it is checked here."""
+"""vllm-omni's `AsyncOmni`, behind the server's engine interface. Every answer of it is checked here.
+
+From vllm-omni we take the worker processes, their transformers and process groups, sleep, and the calls that run
+between two steps. Its request, latents and image are dummies: it would batch only requests with equal settings, spend
+host time on each at every step, and discard an aborted one's progress. The real jobs and results travel inside them.
+"""
 
 import asyncio
 import contextlib
@@ -31,6 +36,7 @@ from omni_rollout.diffusion.fitting import GIB, HOMES, check_fit, lay_out
 from omni_rollout.diffusion.job import DiffusionJob, DiffusionJobMaker
 from omni_rollout.diffusion.launch import device_memory, engine_arguments, pass_tokens
 from omni_rollout.diffusion.leftovers import clear_leftovers, queue_segments
+from omni_rollout.diffusion.outcomes import Failed, Stopped
 from omni_rollout.diffusion.patches import plain_streams, polling_less_often
 from omni_rollout.diffusion.plugin import OURS, PIPELINE, register
 from omni_rollout.diffusion.process_groups import PrivateProcessGroups
@@ -95,8 +101,9 @@ class DiffusionEngine(Engine):
         self.ranks, self._segments = len(workers), queue_segments(workers)
         if (fast := self.config.options.fast_steps) and (refusal := (await self.rpc("set_fast_steps", fast))[0]):
             raise InputError(refusal)
-        if (plan := await asyncio.to_thread(self._warm_up)) and (error := (await self._send(plan))[WARM_UP]["error"]):
-            raise EngineError(f"compiling failed: {error}; set enforce_eager to run without it")
+        plan = await asyncio.to_thread(self._warm_up)
+        if plan and isinstance(ending := (await self._send(plan)).get(WARM_UP), Failed):
+            raise EngineError(f"compiling failed: {ending.error}; set enforce_eager to run without it")
 
     async def build_app(self, server: Any) -> FastAPI:
         return await build_image_app(self.omni, self.arguments, server)
@@ -135,7 +142,7 @@ class DiffusionEngine(Engine):
     def turned_away(self, job: DiffusionJob | Unread, ticket: Ticket) -> DiffusionOutput:
         if isinstance(job, Unread):
             return DiffusionOutput(torch.empty(0), **job.aborted(ticket))
-        return to_output(job, ticket, {}, self.config.options)
+        return to_output(job, ticket, Stopped(), self.config.options)
 
     async def interrupt(self, keys: list[str]) -> None:
         await self.rpc("interrupt_jobs", keys)

@@ -22,6 +22,7 @@ from omni_rollout.diffusion.denoiser import Denoiser
 from omni_rollout.diffusion.engine_options import MISLEADING, SET_BY_THE_LAUNCH
 from omni_rollout.diffusion.exact import TrainersModel
 from omni_rollout.diffusion.fast_steps import Arithmetic, FastSteps
+from omni_rollout.diffusion.outcomes import Failed
 from omni_rollout.diffusion.patches import (
     attend_with_masks_in_one_graph,
     keep_caches_in_instances,
@@ -121,7 +122,7 @@ class LogProbPipeline(nn.Module):
     def denoise_step(self, input_batch: Any, *, states: Sequence[Any], **_: Any) -> None:
         if (plan := states[0].extra.pop("warm_up", None)) is not None:
             # Here, since a graph holds only under the grad mode and the forward context in which it was made.
-            states[0].extra["results"] = {WARM_UP: {"error": self.warm_up(plan)}}
+            states[0].extra["results"] = {WARM_UP: Failed(error)} if (error := self.warm_up(plan)) else {}
             return
         late_for = partial(_sizes, list(self.workshop.runs.values()))
         with self._ranks.in_step(), self._compiled.running(late_for) if self._compiled else contextlib.nullcontext():

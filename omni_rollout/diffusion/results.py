@@ -1,6 +1,7 @@
 """A run's end: as plain values on the worker, and then as the output that the caller gets."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from omni_rollout.api.engine import Ticket
 from omni_rollout.api.outputs import DiffusionOutput
 from omni_rollout.base.errors import EngineError
 from omni_rollout.diffusion.job import DiffusionJob
+from omni_rollout.diffusion.outcomes import Ending, Failed, Finished, Stopped
 from omni_rollout.diffusion.run import Run
 from omni_rollout.pipelines.family import Family
 from omni_rollout.sampling.partial import PartialState
@@ -22,13 +24,13 @@ from omni_rollout.sampling.sample import Progress
 
 @torch.inference_mode(False)  # Autograd refuses tensors that were made in inference mode.
 @torch.no_grad()
-def collect(run: Run, family: Family) -> dict[str, Any]:
-    """An `error`, the `progress` of an interrupted run, or the result. Its copies to the host are only begun."""
+def collect(run: Run, family: Family) -> Ending:
+    """Its copies to the host are only begun."""
     progress, job, settings = run.sample.progress, run.job, run.job.settings
     if run.error is not None:
-        return {"error": run.error}
+        return Failed(run.error)
     if not run.sample.finished:
-        return {"progress": _own_copies(vars(progress))}
+        return Stopped(Progress(**_own_copies(vars(progress))))
     fields = family.conditioning_fields(run.encoded[0], run.encoded[1] if job.negative else None)
     clean = family.clean_latent(progress.latent, run.encoded[0], settings)
     if settings.wants_latent:
@@ -38,38 +40,32 @@ def collect(run: Run, family: Family) -> dict[str, Any]:
     fields = _own_copies(fields | run.extras | (run.response or {}) | family.extra_fields(job.prompt, settings))
     for name, latents in _trajectory(run).items() if progress.window_latents else ():
         fields[name] = torch.stack(latents).to("cpu", non_blocking=True)
-    return {
-        "output": _own_copy(clean if run.pixels is None or PREVIEW in fields else run.pixels),
-        "log_probs": torch.stack(progress.log_probs).to("cpu", non_blocking=True) if progress.log_probs else None,
-        "versions": progress.versions,
-        "fields": fields,
-        "last_latent": progress.latent.to("cpu", non_blocking=True),
-        "are_pixels_finite": _own_copies(run.are_pixels_finite),
-    }
+    return Finished(
+        output=_own_copy(clean if run.pixels is None or PREVIEW in fields else run.pixels),
+        log_probs=torch.stack(progress.log_probs).to("cpu", non_blocking=True) if progress.log_probs else None,
+        versions=progress.versions,
+        fields=fields,
+        last_latent=progress.latent.to("cpu", non_blocking=True),
+        are_pixels_finite=_own_copies(run.are_pixels_finite),
+    )
 
 
-def checked(result: dict[str, Any], fingerprint: str) -> dict[str, Any]:
+def checked(ending: Ending, fingerprint: str) -> Ending:
     """What the worker sends back, once the copies that `collect` began have arrived."""
-    if "error" in result:
-        return result
-    # NaN anywhere in a trajectory reaches its last latent.
-    progress = result.get("progress")
-    latent = progress["latent"] if progress else result.pop("last_latent")
-    for what, values in {"latents": latent, "log-probs": (progress or result)["log_probs"]}.items():
-        if not _is_finite(values):
-            return {"error": f"the {what} hold NaN or infinite values: check the weights, the dtype and noise_level"}
-    if (are_pixels_finite := result.pop("are_pixels_finite", None)) is not None and not are_pixels_finite:
-        return {"error": "the decoded pixels hold NaN or infinite values: check the VAE's weights and the dtype"}
-    for name, value in result.get("fields", {}).items():
-        if name not in ("all_latents", "all_next_latents", "llm_all_log_probs") and not _is_finite(value):
-            return {"error": f"{name} holds NaN or infinite values: check the frozen models' weights and the dtype"}
-    return result | {"fingerprint": fingerprint}
+    if isinstance(ending, Finished):
+        # NaN anywhere in a trajectory reaches its last latent.
+        fault = _steps_fault(ending.last_latent, ending.log_probs) or _output_fault(ending)
+        ending = replace(ending, last_latent=None, are_pixels_finite=None, fingerprint=fingerprint)
+    elif isinstance(ending, Stopped) and ending.progress is not None:
+        fault = _steps_fault(ending.progress.latent, ending.progress.log_probs)
+    else:
+        fault = None
+    return Failed(fault) if fault else ending
 
 
-def to_output(job: DiffusionJob, ticket: Ticket, result: dict[str, Any], options: Options) -> DiffusionOutput:
-    """`result` is what `checked` gave, or empty if the job never reached a worker."""
-    if "error" in result:
-        raise EngineError(result["error"])
+def to_output(job: DiffusionJob, ticket: Ticket, ending: Ending, options: Options) -> DiffusionOutput:
+    if isinstance(ending, Failed):
+        raise EngineError(ending.error)
     settings, preemptions = job.settings, job.resume.preemptions if job.resume else 0
     output = DiffusionOutput(
         torch.empty(
@@ -83,22 +79,21 @@ def to_output(job: DiffusionJob, ticket: Ticket, result: dict[str, Any], options
         request_id=ticket.request_id,
         settings=settings.model_dump(),
     )
-    if "output" not in result:
+    if isinstance(ending, Stopped):
         output.stop_reason, output.partial = "aborted", job.resume
-        if "progress" in result and result["progress"]["versions"]:
-            progress = Progress(**result["progress"])
+        if (progress := ending.progress) is not None and progress.versions:
             output.num_preempted += 1
             counts = output.num_preempted, len(progress.versions)
             output.partial = PartialState(dict(output.settings), job.branch, job.prompt_key, progress, *counts)
         return output
 
-    output.diffusion_output, output.log_probs = result["output"], result["log_probs"] if settings.logprobs else None
-    fields, versions, plan = output.extra_fields, result["versions"], job.plan
-    fields.update(result["fields"], first_policy_version=versions[0])
+    output.diffusion_output, output.log_probs = ending.output, ending.log_probs if settings.logprobs else None
+    fields, versions, plan = output.extra_fields, ending.versions, job.plan
+    fields.update(ending.fields, first_policy_version=versions[0])
     fields["truncated"] = any(prompt.truncated for prompt in job.prompts)
     # A sample that was resumed under other weights has no one fingerprint.
     is_of_one_version = {versions[step] for step in plan.window} <= {ticket.policy_version}
-    fields["weights_fingerprint"] = result["fingerprint"] if is_of_one_version else None
+    fields["weights_fingerprint"] = ending.fingerprint if is_of_one_version else None
     if options.exact_batch:
         fields["exact_batch"] = options.exact_batch
     if job.branch:
@@ -109,6 +104,22 @@ def to_output(job: DiffusionJob, ticket: Ticket, result: dict[str, Any], options
     if settings.algorithm == "diffusion_nft":
         fields["train_timesteps"] = torch.tensor([step.timestep for step in plan.steps], dtype=torch.float32)
     return output
+
+
+def _steps_fault(latent: Tensor | None, log_probs: Any) -> str | None:
+    for what, values in {"latents": latent, "log-probs": log_probs}.items():
+        if not _is_finite(values):
+            return f"the {what} hold NaN or infinite values: check the weights, the dtype and noise_level"
+    return None
+
+
+def _output_fault(ending: Finished) -> str | None:
+    if ending.are_pixels_finite is not None and not ending.are_pixels_finite:
+        return "the decoded pixels hold NaN or infinite values: check the VAE's weights and the dtype"
+    for name, value in ending.fields.items():
+        if name not in ("all_latents", "all_next_latents", "llm_all_log_probs") and not _is_finite(value):
+            return f"{name} holds NaN or infinite values: check the frozen models' weights and the dtype"
+    return None
 
 
 def _trajectory(run: Run) -> dict[str, list[Tensor]]:

@@ -9,6 +9,7 @@ import torch
 from omni_rollout.diffusion.couriers import KEPT, Delivery, Results
 from omni_rollout.diffusion.denoiser import Denoiser
 from omni_rollout.diffusion.job import DiffusionJob
+from omni_rollout.diffusion.outcomes import Failed, Stopped
 from omni_rollout.diffusion.results import checked, collect
 from omni_rollout.diffusion.run import Run
 
@@ -29,10 +30,10 @@ class Workshop:
             self.runs.pop(key, None)
         for job in delivery.jobs:
             if job.key in self.interrupted:
-                self._ready[job.key] = {}
+                self._ready[job.key] = Stopped()
             elif errors := self._ranks.attempt(partial(self._begin, job)):
                 self.runs.pop(job.key, None)
-                self._ready[job.key] = {"error": errors[0]}
+                self._ready[job.key] = Failed(errors[0])
 
     def step(self) -> None:
         """Results cross to the host beside the next step, if there is one, and are waited for after it has begun."""
@@ -45,7 +46,7 @@ class Workshop:
         ended: Results = {}
         for key in [key for key, run in self.runs.items() if key in stopped or not (run.is_going or run.awaits_pixels)]:
             if errors := self._ranks.attempt(partial(self._collect, key, ended)):
-                ended[key] = {"error": errors[0]}
+                ended[key] = Failed(errors[0])
         if ended:
             (arrival := torch.get_device_module(self._denoiser.family.device).Event()).record()
             # Ranks must agree on when a courier leaves.
@@ -68,7 +69,7 @@ class Workshop:
 
     def _collect(self, key: str, ended: Results) -> None:
         run = self.runs.pop(key)
-        ended[key] = collect(run, self._denoiser.family) if self._ranks.own == 0 else {"error": NOT_SENT}
+        ended[key] = collect(run, self._denoiser.family) if self._ranks.own == 0 else Failed(NOT_SENT)
 
     def _hand_over(self, arrival: Any, results: Results) -> None:
         arrival.synchronize()

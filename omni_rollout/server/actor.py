@@ -119,8 +119,22 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
         **unknown: Any,
     ) -> Any:
         """One sample: a `DiffusionOutput`, or a `TokenOutput` from a policy that writes tokens."""
-        named = {name: value for name, value in locals().items() if name not in ("self", "unknown")}
-        request = Request.of(named | unknown)
+        request = Request.of(
+            unknown,
+            prompt_ids=prompt_ids,
+            sampling_params=sampling_params,
+            request_id=request_id,
+            image_data=image_data,
+            video_data=video_data,
+            audio_data=audio_data,
+            mm_processor_kwargs=mm_processor_kwargs,
+            negative_prompt_ids=negative_prompt_ids,
+            prompt_mask=prompt_mask,
+            extra_prompt_ids=extra_prompt_ids,
+            negative_extra_prompt_ids=negative_extra_prompt_ids,
+            priority=priority,
+            resume_from=resume_from,
+        )
         engine = self._supervisor.engine
         async with self._registered(request) as call:
             job = await self._supervisor.prepare(call, lambda: engine.prepare(self._at_this_step(request)))

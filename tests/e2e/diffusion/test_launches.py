@@ -257,7 +257,7 @@ def test_the_trajectory_that_the_worker_stacks_is_the_one_that_the_caller_gets(t
     monkeypatch.setattr(workshop, "collect", lambda *arguments: results.append(collect(*arguments)) or results[-1])
     with BlockingServer(FLOAT32, {"path": tiny_qwen}) as server:
         output = server.generate(**request(server))
-    assert output.extra_fields["all_latents"].data_ptr() == results[0]["fields"]["all_latents"].data_ptr()
+    assert output.extra_fields["all_latents"].data_ptr() == results[0].fields["all_latents"].data_ptr()
 
 
 def test_a_launch_does_not_take_a_job_scripts_port(tiny_qwen, monkeypatch):
