@@ -10,9 +10,9 @@ from .base.errors import UnavailableError as UnavailableError
 from .base.errors import WeightSyncError as WeightSyncError
 from .base.local_ray import start_local_ray as start_local_ray
 from .base.token_ids import normalize_token_ids as normalize_token_ids
-from .diffusion.log_probs import compute_log_probs as compute_log_probs
-from .diffusion.replay import ReplayCheck as ReplayCheck
-from .diffusion.replay import check_replay as check_replay
+from .diffusion.trainer.log_probs import compute_log_probs as compute_log_probs
+from .diffusion.trainer.replay import ReplayCheck as ReplayCheck
+from .diffusion.trainer.replay import check_replay as check_replay
 from .files.folder import load_rollouts as load_rollouts
 from .http.client import RolloutClient as RolloutClient
 from .pool.pool import RolloutPool as RolloutPool

@@ -16,8 +16,8 @@ from torch.testing import assert_close
 from omni_rollout.api.outputs import transitions_of
 from omni_rollout.base.devices import default_device
 from omni_rollout.base.errors import InputError
-from omni_rollout.diffusion.log_probs import compute_log_probs
-from omni_rollout.diffusion.replay import ReplayCheck
+from omni_rollout.diffusion.trainer.log_probs import compute_log_probs
+from omni_rollout.diffusion.trainer.replay import ReplayCheck
 from omni_rollout.pipelines.checkpoint import open_checkpoint
 from omni_rollout.pipelines.reference import reference_class
 from omni_rollout.pipelines.reference.base import Reference

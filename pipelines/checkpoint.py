@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.upstream import diffusers_dtype
-from omni_rollout.pipelines.model_index import BAGEL_WEIGHTS, MODULAR_INDEX, parts_of, read_index
-from omni_rollout.pipelines.weight_files import variant_of, weight_files
+from omni_rollout.pipelines.storage.model_index import BAGEL_WEIGHTS, MODULAR_INDEX, parts_of, read_index
+from omni_rollout.pipelines.storage.weight_files import variant_of, weight_files
 
 if TYPE_CHECKING:
     import torch
@@ -29,7 +29,7 @@ def locate(model: str | Path, field: str = "model") -> Path:
     if folder.is_absolute() or str(model).startswith(".") or len(folder.parts) != 2 or folder.parent.is_dir():
         raise InputError(f"there is no folder {str(model)!r}", field)
 
-    from omni_rollout.pipelines.hub import download
+    from omni_rollout.pipelines.storage.hub import download
 
     return download(str(model), field)
 
@@ -141,7 +141,7 @@ def open_checkpoint(model: str | Path, architecture: str | None = None) -> Check
     """`architecture` wins over the checkpoint's own."""
     folder = locate(model)
     if (folder / BAGEL_WEIGHTS).exists():
-        from omni_rollout.pipelines.bagel.checkpoint import BagelCheckpoint
+        from omni_rollout.pipelines.families.bagel.checkpoint import BagelCheckpoint
 
         return BagelCheckpoint(folder)
     checkpoint = Checkpoint(folder)

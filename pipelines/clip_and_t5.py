@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.pipelines.family import MAIN, Conditioning, Family, Prompt, TextInput, with_mask
-from omni_rollout.pipelines.upsampling import fuse_upsampling
+from omni_rollout.pipelines.speedups.upsampling import fuse_upsampling
 from omni_rollout.sampling.settings import SamplingSettings
 
 CLIP_LENGTH = 77

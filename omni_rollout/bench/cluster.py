@@ -16,10 +16,10 @@ from omni_rollout.api.config import ServerConfig
 from omni_rollout.api.request import Request
 from omni_rollout.base.errors import InputError
 from omni_rollout.diffusion.couriers import MOST_COURIERS, Results
-from omni_rollout.diffusion.denoiser import Denoiser
 from omni_rollout.diffusion.engine import DiffusionEngine
-from omni_rollout.diffusion.launch import MAX_BATCH_TOKENS
-from omni_rollout.diffusion.workshop import Workshop
+from omni_rollout.diffusion.launching.launch import MAX_BATCH_TOKENS
+from omni_rollout.diffusion.loop.denoiser import Denoiser
+from omni_rollout.diffusion.loop.workshop import Workshop
 from omni_rollout.files.recipes import load_recipe
 from omni_rollout.pipelines.family import MAIN, with_mask
 from omni_rollout.pipelines.registry import open_family

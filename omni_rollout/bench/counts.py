@@ -25,15 +25,15 @@ from omni_rollout.base.errors import EngineError
 from omni_rollout.bench import adapter
 from omni_rollout.bench.tally import counted_once, counting
 from omni_rollout.bench.work import NEGATIVE_PROMPT, PROMPTS
-from omni_rollout.diffusion.denoiser import Denoiser
 from omni_rollout.diffusion.extension import DiffusionExtension
-from omni_rollout.diffusion.fast_steps import Arithmetic, FastSteps
 from omni_rollout.diffusion.job import DiffusionJobMaker
-from omni_rollout.diffusion.launch import MAX_BATCH_TOKENS
+from omni_rollout.diffusion.launching.launch import MAX_BATCH_TOKENS
+from omni_rollout.diffusion.loop.denoiser import Denoiser
+from omni_rollout.diffusion.model.fast_steps import Arithmetic, FastSteps
+from omni_rollout.diffusion.model.transformer_policy import TransformerPolicy
 from omni_rollout.diffusion.outcomes import Failed
 from omni_rollout.diffusion.pipeline import make_transformer
 from omni_rollout.diffusion.results import collect
-from omni_rollout.diffusion.transformer_policy import TransformerPolicy
 from omni_rollout.files.recipes import load_recipe
 from omni_rollout.pipelines.family import MAIN, Conditioning, Family, Prompt, with_mask
 from omni_rollout.pipelines.registry import open_family

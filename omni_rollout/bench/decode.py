@@ -9,7 +9,7 @@ from torch import nn
 from omni_rollout.base.devices import default_device
 from omni_rollout.bench.meter import PeakMemory
 from omni_rollout.bench.work import Work
-from omni_rollout.diffusion.pixels import finish_pixels
+from omni_rollout.diffusion.loop.pixels import finish_pixels
 from omni_rollout.pipelines.registry import open_family
 
 TIMES = (1, 10)

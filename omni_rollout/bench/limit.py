@@ -9,8 +9,8 @@ from vllm_omni.diffusion.forward_context import set_forward_context
 
 from omni_rollout.api.request import Request
 from omni_rollout.bench.meter import PeakMemory
-from omni_rollout.diffusion.denoiser import PASSES_IN_A_STEP
 from omni_rollout.diffusion.extension import DiffusionExtension
+from omni_rollout.diffusion.loop.denoiser import PASSES_IN_A_STEP
 from omni_rollout.pipelines.family import Batch
 from omni_rollout.pipelines.requests import read_prompts
 

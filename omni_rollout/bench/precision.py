@@ -12,8 +12,8 @@ import torch
 from omni_rollout.api.outputs import Replay
 from omni_rollout.bench.adapter import add_adapter, nudge
 from omni_rollout.bench.work import NEGATIVE_PROMPT, Work
-from omni_rollout.diffusion.log_probs import compute_log_probs
-from omni_rollout.diffusion.replay import ReplayCheck
+from omni_rollout.diffusion.trainer.log_probs import compute_log_probs
+from omni_rollout.diffusion.trainer.replay import ReplayCheck
 from omni_rollout.sampling.settings import SdeType
 from omni_rollout.server.blocking import BlockingServer
 

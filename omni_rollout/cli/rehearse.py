@@ -60,7 +60,7 @@ def _check(whole: "DictConfig", stand_in: Path) -> list[Finding]:
     from omni_rollout.cli.checks.job import check_config
     from omni_rollout.files.recipes import recipe_of
     from omni_rollout.pipelines.checkpoint import open_checkpoint
-    from omni_rollout.pipelines.model_index import is_checkpoint
+    from omni_rollout.pipelines.storage.model_index import is_checkpoint
 
     if is_checkpoint(stand_in):
         return list(check_config(recipe_of(whole), whole, open_checkpoint(stand_in).architecture))

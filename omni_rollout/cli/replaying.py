@@ -68,7 +68,7 @@ def load_check(run: Mapping[str, Any], model: str | None = None, lora: Path | No
         from omni_rollout.tokens.replay import TokenReplayCheck
 
         return TokenReplayCheck(path, dtype=dtype, trust_remote_code=config.model.trust_remote_code, lora=lora)
-    from omni_rollout.diffusion.replay import ReplayCheck
+    from omni_rollout.diffusion.trainer.replay import ReplayCheck
 
     return ReplayCheck(path, dtype=dtype, architecture=config.model.architecture, lora=lora)
 

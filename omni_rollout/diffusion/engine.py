@@ -31,21 +31,21 @@ from omni_rollout.base.upstream import SharedPatch
 from omni_rollout.diffusion.app import build_image_app
 from omni_rollout.diffusion.cohorts import Cohorts
 from omni_rollout.diffusion.couriers import MOST_COURIERS, Couriers, Delivery, Results
-from omni_rollout.diffusion.engine_options import idle_options
-from omni_rollout.diffusion.fitting import GIB, HOMES, check_fit, lay_out
 from omni_rollout.diffusion.job import DiffusionJob, DiffusionJobMaker
-from omni_rollout.diffusion.launch import device_memory, engine_arguments, pass_tokens
-from omni_rollout.diffusion.leftovers import clear_leftovers, queue_segments
+from omni_rollout.diffusion.launching.engine_options import idle_options
+from omni_rollout.diffusion.launching.fitting import GIB, HOMES, check_fit, lay_out
+from omni_rollout.diffusion.launching.launch import device_memory, engine_arguments, pass_tokens
+from omni_rollout.diffusion.launching.leftovers import clear_leftovers, queue_segments
+from omni_rollout.diffusion.launching.process_groups import PrivateProcessGroups
+from omni_rollout.diffusion.launching.refusals import check_family
+from omni_rollout.diffusion.launching.warm_up import WARM_UP, WarmUp
 from omni_rollout.diffusion.outcomes import Failed, Stopped
 from omni_rollout.diffusion.patches import plain_streams, polling_less_often
 from omni_rollout.diffusion.plugin import OURS, PIPELINE, register
-from omni_rollout.diffusion.process_groups import PrivateProcessGroups
-from omni_rollout.diffusion.refusals import check_family
 from omni_rollout.diffusion.results import to_output
-from omni_rollout.diffusion.warm_up import WARM_UP, WarmUp
-from omni_rollout.pipelines.model_index import INDEX, MODULAR_INDEX
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.pipelines.requests import tokenize_prompts
+from omni_rollout.pipelines.storage.model_index import INDEX, MODULAR_INDEX
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import torch
 from vllm_omni.diffusion.distributed.parallel_state import get_world_group
 
 from omni_rollout.base.errors import InputError
-from omni_rollout.diffusion.fast_steps import Arithmetic
+from omni_rollout.diffusion.model.fast_steps import Arithmetic
 from omni_rollout.weights.policy import Policy
 from omni_rollout.weights.worker import ColocatedWorker
 

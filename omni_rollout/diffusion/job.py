@@ -13,7 +13,7 @@ from omni_rollout.api.request import Request
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.media import read_images
 from omni_rollout.base.validation import as_dict
-from omni_rollout.diffusion.trainer_requests import check_trainer_requests, checked_tokens
+from omni_rollout.diffusion.launching.trainer_requests import check_trainer_requests, checked_tokens
 from omni_rollout.pipelines.family import Family, Prompt
 from omni_rollout.pipelines.requests import read_prompts
 from omni_rollout.sampling.limits import check_noise

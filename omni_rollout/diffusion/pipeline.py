@@ -16,12 +16,20 @@ from vllm_omni.platforms import current_omni_platform
 
 from omni_rollout.api.command_line import refuse_changes
 from omni_rollout.api.config import Options
-from omni_rollout.diffusion.batch_limit import BatchLimit
-from omni_rollout.diffusion.compiling import CompiledBlocks
-from omni_rollout.diffusion.denoiser import Denoiser
-from omni_rollout.diffusion.engine_options import MISLEADING, SET_BY_THE_LAUNCH
-from omni_rollout.diffusion.exact import TrainersModel
-from omni_rollout.diffusion.fast_steps import Arithmetic, FastSteps
+from omni_rollout.diffusion.launching.engine_options import MISLEADING, SET_BY_THE_LAUNCH
+from omni_rollout.diffusion.launching.refusals import INEXACT, sequence_split_of
+from omni_rollout.diffusion.launching.warm_up import WARM_UP, WarmUp
+from omni_rollout.diffusion.loop.batch_limit import BatchLimit
+from omni_rollout.diffusion.loop.denoiser import Denoiser
+from omni_rollout.diffusion.loop.ranks import Ranks
+from omni_rollout.diffusion.loop.run import Run
+from omni_rollout.diffusion.loop.workshop import Workshop
+from omni_rollout.diffusion.model.compiling import CompiledBlocks
+from omni_rollout.diffusion.model.exact import TrainersModel
+from omni_rollout.diffusion.model.fast_steps import Arithmetic, FastSteps
+from omni_rollout.diffusion.model.transformer_policy import TransformerPolicy
+from omni_rollout.diffusion.model.ulysses import Ulysses
+from omni_rollout.diffusion.model.visiting import VisitingEncoders
 from omni_rollout.diffusion.outcomes import Failed
 from omni_rollout.diffusion.patches import (
     attend_with_masks_in_one_graph,
@@ -29,14 +37,6 @@ from omni_rollout.diffusion.patches import (
     keep_sums_across_ranks,
 )
 from omni_rollout.diffusion.plugin import OURS
-from omni_rollout.diffusion.ranks import Ranks
-from omni_rollout.diffusion.refusals import INEXACT, sequence_split_of
-from omni_rollout.diffusion.run import Run
-from omni_rollout.diffusion.transformer_policy import TransformerPolicy
-from omni_rollout.diffusion.ulysses import Ulysses
-from omni_rollout.diffusion.visiting import VisitingEncoders
-from omni_rollout.diffusion.warm_up import WARM_UP, WarmUp
-from omni_rollout.diffusion.workshop import Workshop
 from omni_rollout.pipelines.family import Family
 from omni_rollout.pipelines.registry import open_family
 

@@ -14,8 +14,8 @@ from omni_rollout.api.engine import Ticket
 from omni_rollout.api.outputs import DiffusionOutput
 from omni_rollout.base.errors import EngineError
 from omni_rollout.diffusion.job import DiffusionJob
+from omni_rollout.diffusion.loop.run import Run
 from omni_rollout.diffusion.outcomes import Ending, Failed, Finished, Stopped
-from omni_rollout.diffusion.run import Run
 from omni_rollout.pipelines.family import Family
 from omni_rollout.sampling.partial import PartialState
 from omni_rollout.sampling.plan import boundaries

@@ -14,9 +14,9 @@ from omni_rollout.api.outputs import Replay
 from omni_rollout.bench import adapter
 from omni_rollout.bench.baselines import DiffusersLoop
 from omni_rollout.bench.work import PROMPTS, Work
-from omni_rollout.diffusion.fast_steps import arithmetics_for
-from omni_rollout.diffusion.log_probs import compute_log_probs
-from omni_rollout.diffusion.replay import ReplayCheck
+from omni_rollout.diffusion.model.fast_steps import arithmetics_for
+from omni_rollout.diffusion.trainer.log_probs import compute_log_probs
+from omni_rollout.diffusion.trainer.replay import ReplayCheck
 from omni_rollout.selftest.sender import send_as_verl
 from omni_rollout.selftest.stopwatch import Stopwatch
 from omni_rollout.selftest.trial import Sample, Trial

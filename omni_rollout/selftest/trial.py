@@ -15,7 +15,7 @@ from omni_rollout.api.config import ServerConfig, with_options
 from omni_rollout.api.outputs import DiffusionOutput
 from omni_rollout.base.errors import RolloutError
 from omni_rollout.bench.work import NEGATIVE_PROMPT
-from omni_rollout.diffusion.replay import ReplayCheck
+from omni_rollout.diffusion.trainer.replay import ReplayCheck
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.pipelines.requests import tokenize_prompts
 from omni_rollout.server.actor import MAX_CONCURRENCY, RolloutServer

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from safetensors.torch import save_file
 
-from omni_rollout.pipelines.bagel.checkpoint import BESIDE_IT, FILES, LANGUAGE_KEYS, LANGUAGE_MODEL
-from omni_rollout.pipelines.bagel.model import BagelTransformer
+from omni_rollout.pipelines.families.bagel.checkpoint import BESIDE_IT, FILES, LANGUAGE_KEYS, LANGUAGE_MODEL
+from omni_rollout.pipelines.families.bagel.model import BagelTransformer
 from omni_rollout.tiny.size import Size
 from omni_rollout.tiny.tokenizer import byte_tokenizer
 

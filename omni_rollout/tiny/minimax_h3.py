@@ -8,7 +8,7 @@ import diffusers
 import torch
 import transformers
 
-from omni_rollout.pipelines.model_index import MODULAR_INDEX
+from omni_rollout.pipelines.storage.model_index import MODULAR_INDEX
 from omni_rollout.tiny.qwen3_text import decoder_config
 from omni_rollout.tiny.size import Size
 from omni_rollout.tiny.tokenizer import byte_tokenizer

@@ -6,7 +6,7 @@ from typing import Any
 import diffusers
 import transformers
 
-from omni_rollout.pipelines.qwen_templates import EDIT_INSTRUCTION, GENERATE_INSTRUCTION
+from omni_rollout.pipelines.shared.qwen_templates import EDIT_INSTRUCTION, GENERATE_INSTRUCTION
 from omni_rollout.tiny.size import Size
 from omni_rollout.tiny.tokenizer import byte_tokenizer
 

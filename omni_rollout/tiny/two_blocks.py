@@ -7,7 +7,7 @@ from typing import Any
 
 from omni_rollout.base.errors import InputError
 from omni_rollout.pipelines.checkpoint import Checkpoint
-from omni_rollout.pipelines.hub import cached
+from omni_rollout.pipelines.storage.hub import cached
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tiny.published import PUBLISHED
 from omni_rollout.tiny.size import BENCHMARK, TINY, Size

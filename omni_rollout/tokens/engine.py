@@ -21,16 +21,16 @@ from omni_rollout.api.token_output import TokenOutput
 from omni_rollout.base.errors import EngineError, InputError
 from omni_rollout.base.validation import as_dict, parse
 from omni_rollout.tokens.app import build_token_app
-from omni_rollout.tokens.beams import BeamJob, BeamSearch
-from omni_rollout.tokens.completions import CompletionRunner
 from omni_rollout.tokens.faults import engine_call, refusing
 from omni_rollout.tokens.job import TokenJob, TokenJobMaker
 from omni_rollout.tokens.launch import engine_config
-from omni_rollout.tokens.media_check import MediaCheck
-from omni_rollout.tokens.prompt import TokenPrompt
+from omni_rollout.tokens.prompts.media_check import MediaCheck
+from omni_rollout.tokens.prompts.prompt import TokenPrompt
 from omni_rollout.tokens.render import Renderer
 from omni_rollout.tokens.settings import BeamSettings, PoolingSettings, read_settings
-from omni_rollout.tokens.submit import submit
+from omni_rollout.tokens.writing.beams import BeamJob, BeamSearch
+from omni_rollout.tokens.writing.completions import CompletionRunner
+from omni_rollout.tokens.writing.submit import submit
 
 BATCHES_ADMITTED = 2
 """The engine holds a batch in waiting, so that a finished request's place is filled at the next step."""

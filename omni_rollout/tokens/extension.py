@@ -11,8 +11,8 @@ import torch
 from vllm.config import set_current_vllm_config
 from vllm.v1.serial_utils import MsgpackEncoder
 
-from omni_rollout.tokens.media_check import media_fault
-from omni_rollout.tokens.policy import TokenPolicy
+from omni_rollout.tokens.model.policy import TokenPolicy
+from omni_rollout.tokens.prompts.media_check import media_fault
 from omni_rollout.weights.policy import Policy
 from omni_rollout.weights.worker import ColocatedWorker
 

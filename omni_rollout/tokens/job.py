@@ -19,10 +19,10 @@ from omni_rollout.base.token_ids import check_vocabulary
 from omni_rollout.base.validation import as_dict, parse
 from omni_rollout.sampling.noise import key_of
 from omni_rollout.tokens.faults import refusing
-from omni_rollout.tokens.progress import Completion, TokenPartialState
-from omni_rollout.tokens.prompt import PromptMaker, TokenPrompt
-from omni_rollout.tokens.rendered import RenderedReader, is_rendered, rendered_settings
+from omni_rollout.tokens.prompts.prompt import PromptMaker, TokenPrompt
+from omni_rollout.tokens.prompts.rendered import RenderedReader, is_rendered, rendered_settings
 from omni_rollout.tokens.settings import TokenSettings, TrainerLengths, read_settings
+from omni_rollout.tokens.writing.progress import Completion, TokenPartialState
 
 TRANSLATED = {
     "n",

@@ -11,7 +11,7 @@ from omni_rollout.api.command_line import parse_command_line, refuse_changes, to
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.base.errors import InputError
 from omni_rollout.tokens.faults import refusing
-from omni_rollout.tokens.loader import LOAD_FORMAT
+from omni_rollout.tokens.model.loader import LOAD_FORMAT
 
 # The values that rollouts can work with, and why.
 FIXED = {
@@ -28,7 +28,7 @@ TRAINER_KEYS = (
 )
 MAX_BEAM_WIDTH = 64
 # vllm-omni registers its own class under this name, which runs only as a stage of its own engine.
-MODEL_CLASSES = {"Qwen3OmniMoeForConditionalGeneration": "omni_rollout.tokens.qwen3_omni:Thinker"}
+MODEL_CLASSES = {"Qwen3OmniMoeForConditionalGeneration": "omni_rollout.tokens.model.qwen3_omni:Thinker"}
 
 
 def engine_arguments(config: ServerConfig) -> AsyncEngineArgs:

@@ -27,15 +27,15 @@ from omni_rollout.base.errors import InputError, did_you_mean
 from omni_rollout.base.media import open_images
 from omni_rollout.base.video import open_videos
 from omni_rollout.routes.faults import NotFoundError
-from omni_rollout.tokens.chat import check_messages, take_media, with_media
 from omni_rollout.tokens.faults import refusing
 from omni_rollout.tokens.launch import engine_arguments
-from omni_rollout.tokens.media import Media
-from omni_rollout.tokens.placeholders import expand_mask
-from omni_rollout.tokens.prompt import PromptMaker
-from omni_rollout.tokens.rendered import rendered_settings
+from omni_rollout.tokens.prompts.chat import check_messages, take_media, with_media
+from omni_rollout.tokens.prompts.media import Media
+from omni_rollout.tokens.prompts.placeholders import expand_mask
+from omni_rollout.tokens.prompts.prompt import PromptMaker
+from omni_rollout.tokens.prompts.rendered import rendered_settings
+from omni_rollout.tokens.prompts.video_timing import timed_as_by_a_trainer
 from omni_rollout.tokens.settings import TokenSettings, read_settings
-from omni_rollout.tokens.video_timing import timed_as_by_a_trainer
 
 Rendered = dict[str, Any]
 OUR_MEDIA = "omni_rollout_media"

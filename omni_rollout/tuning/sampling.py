@@ -13,7 +13,7 @@ from peft import get_peft_model_state_dict
 
 from omni_rollout.api.config import ServerConfig, with_options
 from omni_rollout.base.errors import InputError
-from omni_rollout.diffusion.fast_steps import arithmetics_for
+from omni_rollout.diffusion.model.fast_steps import arithmetics_for
 from omni_rollout.files.folder import FolderWriter, Group, load_rollouts
 from omni_rollout.files.rows import PromptRow
 from omni_rollout.pipelines.registry import open_family

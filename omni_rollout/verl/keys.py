@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from omni_rollout.api.config import RolloutConfig
-from omni_rollout.diffusion.refusals import INEXACT, UNSERVED
+from omni_rollout.diffusion.launching.refusals import INEXACT, UNSERVED
 
 HONOURED = {*RolloutConfig.model_fields, "name", "prometheus", "ulysses_degree", "llm_calculate_log_probs"}
 REFUSED = {key.partition(".")[0] for key in (*INEXACT, *UNSERVED)}

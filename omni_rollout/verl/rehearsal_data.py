@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from omni_rollout.base.audio import SAMPLE_RATE, flac_bytes
-from omni_rollout.pipelines.qwen_templates import EDIT_INSTRUCTION, GENERATE_INSTRUCTION
+from omni_rollout.pipelines.shared.qwen_templates import EDIT_INSTRUCTION, GENERATE_INSTRUCTION
 from omni_rollout.tiny.shapes import COLOURS, SHAPES
 
 LONGEST_TEXT = len("a  ") + max(map(len, COLOURS)) + max(map(len, SHAPES))

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from omni_rollout.pipelines.model_index import BAGEL_WEIGHTS, is_checkpoint
 from omni_rollout.pipelines.registry import open_family
+from omni_rollout.pipelines.storage.model_index import BAGEL_WEIGHTS, is_checkpoint
 from omni_rollout.verl import rehearsal_data
 
 Sections = dict[str, dict[str, Any]]

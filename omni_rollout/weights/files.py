@@ -12,8 +12,8 @@ from torch import Tensor
 
 from omni_rollout.base.errors import InputError
 from omni_rollout.pipelines.checkpoint import open_checkpoint
-from omni_rollout.pipelines.model_index import UNUSED_PARTS, is_checkpoint
-from omni_rollout.pipelines.weight_files import weight_files
+from omni_rollout.pipelines.storage.model_index import UNUSED_PARTS, is_checkpoint
+from omni_rollout.pipelines.storage.weight_files import weight_files
 from omni_rollout.weights import verl_checkpoint
 from omni_rollout.weights.lora_config import LORA_NAME
 from omni_rollout.weights.manifest import HeldWeights

@@ -7,8 +7,8 @@ import torch
 from omni_rollout import push_weights
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.api.request import Request
-from omni_rollout.diffusion.denoiser import Denoiser
 from omni_rollout.diffusion.job import DiffusionJobMaker
+from omni_rollout.diffusion.loop.denoiser import Denoiser
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.pipelines.requests import tokenize_prompts
 from omni_rollout.server.blocking import BlockingServer

@@ -5,7 +5,9 @@ import sys
 
 
 def test_the_replay_check_loads_neither_vllm_nor_ray():
-    code = "import sys, omni_rollout.diffusion.replay; assert not {'vllm', 'vllm_omni', 'ray'} & set(sys.modules)"
+    code = (
+        "import sys, omni_rollout.diffusion.trainer.replay; assert not {'vllm', 'vllm_omni', 'ray'} & set(sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -10,15 +10,15 @@ from omegaconf import DictConfig
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.base.errors import InputError
 from omni_rollout.cli.checks import Finding
-from omni_rollout.diffusion.engine_options import idle_options
-from omni_rollout.diffusion.refusals import check_family
-from omni_rollout.diffusion.trainer_requests import check_trainer_requests
+from omni_rollout.diffusion.launching.engine_options import idle_options
+from omni_rollout.diffusion.launching.refusals import check_family
+from omni_rollout.diffusion.launching.trainer_requests import check_trainer_requests
 from omni_rollout.pipelines.checkpoint import locate
 from omni_rollout.pipelines.family import Family
-from omni_rollout.pipelines.hub import cached
-from omni_rollout.pipelines.model_index import is_checkpoint
 from omni_rollout.pipelines.registry import family_class, open_family, read_settings
-from omni_rollout.pipelines.weight_files import weight_files
+from omni_rollout.pipelines.storage.hub import cached
+from omni_rollout.pipelines.storage.model_index import is_checkpoint
+from omni_rollout.pipelines.storage.weight_files import weight_files
 from omni_rollout.sampling.settings import SamplingSettings
 from omni_rollout.verl.agreement import disagreements
 from omni_rollout.verl.batches import Batches
@@ -80,7 +80,7 @@ def _check_tokens(config: ServerConfig) -> Iterator[Finding]:
 def _check_diffusion(
     config: ServerConfig, model: dict[str, Any], trainer: Trainer, architecture: str | None
 ) -> Iterator[Finding]:
-    from omni_rollout.diffusion.launch import engine_arguments
+    from omni_rollout.diffusion.launching.launch import engine_arguments
 
     rollout = config.given
     engine_arguments(config, config.model.path, {})

@@ -9,8 +9,8 @@ from omni_rollout.api.config import ServerConfig
 from omni_rollout.base.errors import InputError
 from omni_rollout.cli.checks import Finding
 from omni_rollout.cli.checks.job import family_at_hand
-from omni_rollout.diffusion.fitting import GIB, HOMES, USABLE, check_fit, lay_out
-from omni_rollout.diffusion.launch import device_memory, pass_tokens
+from omni_rollout.diffusion.launching.fitting import GIB, HOMES, USABLE, check_fit, lay_out
+from omni_rollout.diffusion.launching.launch import device_memory, pass_tokens
 from omni_rollout.pipelines.family import Family
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.tiny.published import PUBLISHED, without_weights

@@ -60,7 +60,7 @@ def pretend():
     DiffusionWorker._maybe_get_memory_pool_context = lambda *_: contextlib.nullcontext()
     DiffusionModelRunner._initialize_generator = lambda *_: None
 
-    from omni_rollout.diffusion.warm_up import WarmUp
+    from omni_rollout.diffusion.launching.warm_up import WarmUp
     from omni_rollout.pipelines.checkpoint import Checkpoint
     from omni_rollout.weights import checksums
 
@@ -143,7 +143,7 @@ alive = weakref.WeakSet()
 def main(scratch):
     pretend()
 
-    from omni_rollout.diffusion import engine, pipeline  # noqa: F401
+    from omni_rollout.diffusion import pipeline  # noqa: F401
     from omni_rollout.diffusion.extension import DiffusionExtension
 
     DiffusionExtension.describe = describe

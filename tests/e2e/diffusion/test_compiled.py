@@ -14,8 +14,8 @@ from PIL import Image
 
 from omni_rollout import ReplayCheck
 from omni_rollout.api.config import ServerConfig
-from omni_rollout.diffusion import compiling
-from omni_rollout.diffusion.warm_up import WarmUp
+from omni_rollout.diffusion.launching.warm_up import WarmUp
+from omni_rollout.diffusion.model import compiling
 from omni_rollout.selftest import checks
 from omni_rollout.server.blocking import BlockingServer
 from omni_rollout.tiny.build import build_tiny_model

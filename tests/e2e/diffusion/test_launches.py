@@ -21,7 +21,7 @@ from safetensors.torch import load_file, save_file
 
 from omni_rollout import EngineError, InputError, ReplayCheck, RolloutServer, UnavailableError, push_weights
 from omni_rollout.api.config import ServerConfig
-from omni_rollout.pipelines.qwen_image import QwenImage
+from omni_rollout.pipelines.families.qwen_image import QwenImage
 from omni_rollout.server.blocking import BlockingServer
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tiny.shapes import TOY_MODEL
@@ -68,7 +68,7 @@ def test_a_bad_config_is_refused_at_the_launch(tiny_qwen, config, model, message
 
 @pytest.mark.parametrize(("dtype", "backend"), [("float32", "TORCH_SDPA"), ("bfloat16", "FLASH_ATTN")])
 def test_float32_is_kept_from_flash_attention(tiny_qwen, dtype, backend):
-    from omni_rollout.diffusion.launch import engine_arguments
+    from omni_rollout.diffusion.launching.launch import engine_arguments
 
     config = ServerConfig.read({"dtype": dtype, "rollout_attn_backend": "FLASH_ATTN"}, {"path": tiny_qwen})
     assert engine_arguments(config, str(tiny_qwen), {}).diffusion_attention_config["default"]["backend"] == backend
@@ -144,7 +144,7 @@ def test_a_lost_device_is_a_dead_engine_and_another_error_is_not(tiny_qwen, monk
         raise RuntimeError("an illegal memory access")
 
     with BlockingServer(FLOAT32, {"path": tiny_qwen}) as server:
-        monkeypatch.setattr("omni_rollout.pipelines.qwen_image.QwenImage.predict", fail)
+        monkeypatch.setattr("omni_rollout.pipelines.families.qwen_image.QwenImage.predict", fail)
         for lost in (False, True):
             if lost:
                 monkeypatch.setattr(torch.get_device_module(), "synchronize", fail)
@@ -178,7 +178,7 @@ def test_a_pass_that_fails_is_halved_until_the_request_at_fault_stands_alone(tin
 
 
 def test_a_fault_anywhere_in_a_request_is_its_own(tiny_qwen, monkeypatch):
-    from omni_rollout.diffusion import denoiser, workshop
+    from omni_rollout.diffusion.loop import denoiser, workshop
 
     faults = [
         (
@@ -251,7 +251,7 @@ def test_an_aborted_output_that_the_first_release_pickled_still_resumes():
 
 
 def test_the_trajectory_that_the_worker_stacks_is_the_one_that_the_caller_gets(tiny_qwen, monkeypatch):
-    from omni_rollout.diffusion import workshop
+    from omni_rollout.diffusion.loop import workshop
 
     results, collect = [], workshop.collect
     monkeypatch.setattr(workshop, "collect", lambda *arguments: results.append(collect(*arguments)) or results[-1])

@@ -15,11 +15,11 @@ from omni_rollout import InputError
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.cli.checks.memory import check_memory
 from omni_rollout.diffusion.extension import DiffusionExtension
-from omni_rollout.diffusion.footprint import Footprint
-from omni_rollout.diffusion.peak import peak_bytes
+from omni_rollout.diffusion.launching.footprint import Footprint
+from omni_rollout.diffusion.launching.peak import peak_bytes
+from omni_rollout.diffusion.model.transformer_policy import TransformerPolicy
+from omni_rollout.diffusion.model.visiting import VisitingEncoders
 from omni_rollout.diffusion.pipeline import make_transformer
-from omni_rollout.diffusion.transformer_policy import TransformerPolicy
-from omni_rollout.diffusion.visiting import VisitingEncoders
 from omni_rollout.files.recipes import load_recipe, shipped_recipes
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.server.blocking import BlockingServer

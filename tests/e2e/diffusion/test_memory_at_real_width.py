@@ -7,8 +7,8 @@ import torch
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.bench.meter import PeakMemory
 from omni_rollout.cpu.heap import return_freed_memory
-from omni_rollout.diffusion.decoder import decode_batch
-from omni_rollout.diffusion.fitting import lay_out
+from omni_rollout.diffusion.launching.fitting import lay_out
+from omni_rollout.diffusion.loop.decoder import decode_batch
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.server.blocking import BlockingServer
 from omni_rollout.tiny.published import without_weights

@@ -9,7 +9,7 @@ from omni_rollout.files.folder import FolderWriter, Group
 from omni_rollout.files.prompts import PromptRow
 from omni_rollout.files.recipes import load_recipe
 from omni_rollout.http.wire import pack, unpack
-from omni_rollout.pipelines.qwen_image import QwenImage
+from omni_rollout.pipelines.families.qwen_image import QwenImage
 from omni_rollout.pipelines.registry import read_settings
 from omni_rollout.sampling.settings import SamplingSettings
 from omni_rollout.server.blocking import BlockingServer

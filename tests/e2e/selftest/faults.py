@@ -3,7 +3,7 @@
 import time
 from unittest import mock
 
-from omni_rollout.diffusion import exact, fast_steps
+from omni_rollout.diffusion.model import exact, fast_steps
 from omni_rollout.selftest.extension import SelftestExtension
 from omni_rollout.weights import lora
 

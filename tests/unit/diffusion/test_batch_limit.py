@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omni_rollout.diffusion.batch_limit import BatchLimit
+from omni_rollout.diffusion.loop.batch_limit import BatchLimit
 
 CPU = torch.device("cpu")
 

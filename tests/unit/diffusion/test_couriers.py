@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omni_rollout import EngineError
-from omni_rollout.diffusion import workshop
 from omni_rollout.diffusion.couriers import MOST_COURIERS, Couriers
-from omni_rollout.diffusion.ranks import Ranks
+from omni_rollout.diffusion.loop import workshop
+from omni_rollout.diffusion.loop.ranks import Ranks
 
 
 class Loop:

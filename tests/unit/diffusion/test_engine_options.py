@@ -8,8 +8,8 @@ from vllm_omni.utils.tracking_parser import TrackingArgumentParser
 
 from omni_rollout import InputError
 from omni_rollout.api.config import ServerConfig
-from omni_rollout.diffusion.engine_options import JUDGED, MISLEADING, idle_options
-from omni_rollout.diffusion.launch import engine_arguments
+from omni_rollout.diffusion.launching.engine_options import JUDGED, MISLEADING, idle_options
+from omni_rollout.diffusion.launching.launch import engine_arguments
 
 IDLE = Path(__file__).with_name("idle_options.txt")
 

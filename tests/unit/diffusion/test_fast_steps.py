@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from omni_rollout import InputError
-from omni_rollout.diffusion import fast_steps
+from omni_rollout.diffusion.model import fast_steps
 from omni_rollout.weights.lora import Term, adapters_change, set_terms
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from omni_rollout.api.command_line import parse_command_line, to_command_line
 from omni_rollout.base.errors import InputError
-from omni_rollout.diffusion.passes import MAX_PADDING_TOKENS, pack_passes
+from omni_rollout.diffusion.loop.passes import MAX_PADDING_TOKENS, pack_passes
 
 
 def parser():

@@ -83,7 +83,7 @@ def test_upstreams_attention_has_no_branch_for_a_cpu():
 def test_minimax_h3_has_its_dtype_as_a_constant_which_is_put_back():
     if not serves("MiniMaxH3Pipeline"):
         pytest.skip("this vllm-omni is too old for it")
-    from omni_rollout.pipelines.minimax_h3.engine import _in_dtype, upstream
+    from omni_rollout.pipelines.families.minimax_h3.engine import _in_dtype, upstream
 
     with _in_dtype(torch.float32):
         assert torch.float32 == upstream._BF16_DTYPE

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omni_rollout.diffusion.schedule import choose_steps
+from omni_rollout.diffusion.loop.schedule import choose_steps
 
 
 class Run:

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from omni_rollout.base.errors import InputError
 from omni_rollout.pipelines.checkpoint import Checkpoint
-from omni_rollout.pipelines.hub import files_to_load
-from omni_rollout.pipelines.weight_files import choose_weights
+from omni_rollout.pipelines.storage.hub import files_to_load
+from omni_rollout.pipelines.storage.weight_files import choose_weights
 from omni_rollout.tiny.shapes import TOY_MODEL
 from omni_rollout.weights.files import read_files
 

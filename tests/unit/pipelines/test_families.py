@@ -17,10 +17,10 @@ from omni_rollout.api.config import ServerConfig
 from omni_rollout.api.request import Request
 from omni_rollout.base.errors import InputError
 from omni_rollout.files.recipes import load_recipe, shipped_recipes
-from omni_rollout.pipelines.packing import pack, unpack
-from omni_rollout.pipelines.qwen_image import QwenImage
+from omni_rollout.pipelines.families.qwen_image import QwenImage
 from omni_rollout.pipelines.registry import ENTRY_POINT_GROUP, open_family
 from omni_rollout.pipelines.requests import read_prompts, tokenize_prompts
+from omni_rollout.pipelines.shared.packing import pack, unpack
 from omni_rollout.pipelines.single_frame import flatten_convolutions
 from omni_rollout.sampling.plan import make_plan
 from omni_rollout.sampling.settings import resolve_settings

@@ -9,8 +9,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from omni_rollout.api.request import Request
 from omni_rollout.pipelines.registry import open_family
-from omni_rollout.pipelines.repeated_rows import RepeatedRows
 from omni_rollout.pipelines.requests import read_prompts, tokenize_prompts
+from omni_rollout.pipelines.speedups.repeated_rows import RepeatedRows
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tiny.shapes import TOY_MODEL
 

@@ -14,12 +14,12 @@ from omni_rollout.api.config import ServerConfig
 from omni_rollout.api.request import Request
 from omni_rollout.base.errors import InputError
 from omni_rollout.diffusion.job import DiffusionJobMaker
-from omni_rollout.diffusion.pixels import finish_pixels
-from omni_rollout.pipelines import ltx2
-from omni_rollout.pipelines.minimax_h3 import family as minimax_h3
+from omni_rollout.diffusion.loop.pixels import finish_pixels
+from omni_rollout.pipelines.families import ltx2
+from omni_rollout.pipelines.families.minimax_h3 import family as minimax_h3
 from omni_rollout.pipelines.registry import BUILT_IN, BUILT_IN_KEYS, family_class, open_family
 from omni_rollout.pipelines.requests import read_prompts, tokenize_prompts
-from omni_rollout.pipelines.windows import decode_in_windows
+from omni_rollout.pipelines.shared.windows import decode_in_windows
 from omni_rollout.sampling.partial import PartialState, check_fits
 from omni_rollout.sampling.plan import choose_window, make_plan
 from omni_rollout.sampling.sample import Sample, advance

@@ -9,7 +9,7 @@ from omni_rollout import InputError
 from omni_rollout.api.request import Request
 from omni_rollout.base.media import png_bytes
 from omni_rollout.base.video import UnreadVideo
-from omni_rollout.tokens.media import read_media
+from omni_rollout.tokens.prompts.media import read_media
 from tests.sounds import encoded, ffmpeg, movie, sound
 
 FRAMES = np.random.default_rng(0).integers(0, 256, (120, 16, 32, 3), dtype=np.uint8)

@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 from omni_rollout import InputError
 from omni_rollout.server.token_methods import TokenMethods
 from omni_rollout.tiny.tokenizer import byte_tokenizer
-from omni_rollout.tokens.chat import check_messages, with_media
-from omni_rollout.tokens.distribution import sampled_log_probs
-from omni_rollout.tokens.placeholders import expand_mask, find_runs
-from omni_rollout.tokens.progress import Completion, TokenPartialState
+from omni_rollout.tokens.prompts.chat import check_messages, with_media
+from omni_rollout.tokens.prompts.placeholders import expand_mask, find_runs
 from omni_rollout.tokens.settings import read_settings
-from omni_rollout.tokens.text import completion_text, ends_in_stop
+from omni_rollout.tokens.writing.distribution import sampled_log_probs
+from omni_rollout.tokens.writing.progress import Completion, TokenPartialState
+from omni_rollout.tokens.writing.text import completion_text, ends_in_stop
 
 TOKENIZER = byte_tokenizer(["ab ba"])
 

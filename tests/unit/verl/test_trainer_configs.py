@@ -15,7 +15,7 @@ from omni_rollout.api.config import ProfilerConfig, ServerConfig
 from omni_rollout.api.request import Request
 from omni_rollout.base.errors import InputError
 from omni_rollout.diffusion.job import DiffusionJobMaker
-from omni_rollout.diffusion.refusals import INEXACT, UNSERVED
+from omni_rollout.diffusion.launching.refusals import INEXACT, UNSERVED
 from omni_rollout.files.recipes import load_recipe
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.pipelines.requests import tokenize_prompts

@@ -1,0 +1,1 @@
+"""What is checked, planned and cleaned up around a launch."""

@@ -1,0 +1,1 @@
+"""The denoising loop on a worker. Start with denoiser.py."""

@@ -1,0 +1,71 @@
+"""Each distinct prompt is encoded once, on the first rank, in a batch with the others that came with it."""
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+
+from cachetools import LRUCache
+
+from omni_rollout.diffusion.loop.batch_limit import BatchLimit
+from omni_rollout.diffusion.loop.ranks import Ranks
+from omni_rollout.diffusion.loop.run import Run
+from omni_rollout.diffusion.model.visiting import VisitingEncoders
+from omni_rollout.pipelines.family import Conditioning, Family, Prompt
+from omni_rollout.sampling.settings import SamplingSettings
+
+
+class PromptEncoder:
+    def __init__(
+        self,
+        family: Family,
+        cache_bytes: int,
+        tokens: int,
+        ranks: Ranks,
+        visiting: VisitingEncoders | None,
+        counts: Counter[str],
+    ) -> None:
+        self.cache: LRUCache = LRUCache(cache_bytes, lambda named: sum(tensor.nbytes for tensor in named.values()))
+        self.limit = BatchLimit(tokens)
+        self._family, self._ranks, self._counts = family, ranks, counts
+        self._encoders_on_device = visiting.on_device if visiting else contextlib.nullcontext
+
+    def encode(self, runs: Sequence[Run]) -> None:
+        """Give each run its `encoded` and its `lengths`, or its `error`."""
+        found: dict[Hashable, Conditioning | str] = {}
+        wanted: dict[Hashable, dict[Hashable, Prompt]] = defaultdict(dict)
+        settings: dict[Hashable, SamplingSettings] = {}
+        for run in runs:
+            for key, prompt in zip(run.prompt_keys, run.job.prompts, strict=True):
+                if key in self.cache:
+                    found[key] = self.cache[key]
+                else:
+                    wanted[key[1]][key], settings[key[1]] = prompt, run.job.settings
+        self._counts["prompt_cache_hits"] += sum(len(run.prompt_keys) for run in runs) - sum(map(len, wanted.values()))
+        for kind, prompts in wanted.items():
+            own = self._encode_alike(prompts, settings[kind]) if self._ranks.own == 0 else None
+            for key, each in zip(prompts, self._ranks.share(own, 0), strict=True):
+                found[key] = each
+                if not isinstance(each, str) and self.cache.getsizeof(each) <= self.cache.maxsize:
+                    self.cache[key] = each
+        for run in runs:
+            for each in map(found.__getitem__, run.prompt_keys):
+                if isinstance(each, str):
+                    run.fail(each)
+                else:
+                    run.encoded.append(each)
+                    run.lengths.append(self._family.sequence_length(each, run.job.settings))
+
+    def _encode_alike(self, prompts: Mapping[Hashable, Prompt], settings: SamplingSettings) -> list[Conditioning | str]:
+        """The encoding of each, or its error."""
+        found: dict[Hashable, Conditioning | str] = {}
+
+        def encode(keys: Sequence[Hashable]) -> None:
+            with self._encoders_on_device():
+                encoded = self._family.encode_batch([prompts[key] for key in keys], settings)
+            found.update(zip(keys, encoded, strict=True))
+            self._counts.update(encoder_calls=len(keys), encoder_batches=1)
+
+        longest = max(len(ids) for prompt in prompts.values() for ids in prompt.ids.values())
+        tokens = max(longest, self._family.padded_length(settings))
+        found |= dict(self.limit.run(encode, list(prompts), tokens, self._family.device))
+        return [found[key] for key in prompts]

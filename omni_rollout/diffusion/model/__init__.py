@@ -1,0 +1,1 @@
+"""How the transformers and encoders are held, updated and run."""

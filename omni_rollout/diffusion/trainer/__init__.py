@@ -1,0 +1,1 @@
+"""What runs in a trainer's process, on diffusers' modules."""

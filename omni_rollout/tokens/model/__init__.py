@@ -1,0 +1,1 @@
+"""The model's weights and experts, under the trainers' names."""

@@ -1,0 +1,1 @@
+"""Running a job, and what it has written so far."""

@@ -1,0 +1,200 @@
+"""MiniMax-H3, from text and keyframes to video with sound. A latent is flat: the video's rows, and then the sound's.
+
+The sound has a schedule of its own, of a smaller shift. Scaled by the ratio of the two sigmas, its latent is exactly a
+flow on the video's schedule, towards data scaled by the ratio of the two shifts. The loop steps it in that form.
+"""
+
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor, nn
+
+from omni_rollout.base.devices import to_device
+from omni_rollout.base.errors import InputError
+from omni_rollout.pipelines.families.minimax_h3 import conditions
+from omni_rollout.pipelines.families.minimax_h3 import settings as sizes
+from omni_rollout.pipelines.families.minimax_h3.sequence import keyframe_layout, run_transformer
+from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Prompt, TextInput, with_mask
+from omni_rollout.pipelines.sequence_split import Cut, SequenceSplit
+from omni_rollout.pipelines.shared.keyframes import BOTH, FIRST, LAST, check_indices, usual_indices
+from omni_rollout.pipelines.shared.packing import unpack
+from omni_rollout.pipelines.shared.windows import decode_in_windows
+from omni_rollout.sampling.plan import Schedule
+
+SHORT_SIDE, MOST_PIXELS, MOST_ASPECT = 768, 768 * 1344, 4
+WINDOW, CONTEXT = 6 * sizes.CHUNK_LATENTS, (sizes.CHUNK_LATENTS, sizes.LAST_LATENTS)
+"""The VAE blends each chunk with the one before and no other, so these windows change no pixel."""
+
+
+class MiniMaxH3(Family):
+    engine_transformer = "omni_rollout.pipelines.families.minimax_h3.engine.EngineTransformer"
+    settings_class = sizes.MiniMaxH3Settings
+    frozen_parts = ("text_encoder", "vae", "audio_vae")
+    media, image_counts = ("video", "audio"), range(3)
+    size_multiple = sizes.PIXEL_STRIDE * sizes.PATCH
+    masks_padding, has_flow_shift = False, True
+
+    @cached_property
+    def processor(self) -> Any:
+        return self.checkpoint.load("processor")
+
+    @cached_property
+    def sample_rate(self) -> int:
+        return self.checkpoint.config("audio_vae")["sampling_rate"]
+
+    @property
+    def vae(self) -> Any:
+        # It was trained on tiles, and vllm-omni switches them off unless asked for them.
+        self.parts["vae"].use_tiling = True
+        return self.parts["vae"]
+
+    def load_frozen(self, part: str) -> nn.Module:
+        module: Any = super().load_frozen(part)
+        if part != "text_encoder":
+            return module
+        del module.model.language_model.layers[conditions.READ_LAYER + 1 :]
+        return module.model
+
+    def tokenize(self, text: str, images: Sequence[Image] = ()) -> dict[str, Any]:
+        return {MAIN: self.processor.tokenizer(text, add_special_tokens=False, verbose=False).input_ids}
+
+    def text_inputs(self, settings: Any) -> dict[str, TextInput]:
+        return {MAIN: TextInput("text_encoder", settings.max_sequence_length)}
+
+    def defaults_for(self, images: Sequence[Image]) -> Mapping[str, Any]:
+        return {"task": "fl2va" if images else "t2va", "frame_indices": usual_indices(images)}
+
+    def read_settings(self, given: Mapping[str, Any], images: Sequence[Image] = ()) -> Any:
+        from diffusers.modular_pipelines.minimax_h3.modular_pipeline import resolve_canvas_size
+
+        settings: Any = super().read_settings(given, images)
+        if not (unset := {"height", "width"} - settings.model_fields_set):
+            return settings
+        wide, high = images[0].size if images else map(int, (settings.aspect_ratio or "16:9").split(":"))
+        if len(unset) == 1 or max(wide, high) > MOST_ASPECT * min(wide, high):
+            raise InputError(f"give both, or neither and proportions within {MOST_ASPECT}:1", "height, width")
+        height, width = resolve_canvas_size(wide, high, self.size_multiple, SHORT_SIDE, MOST_PIXELS)
+        return settings.model_copy(update={"height": height, "width": width})
+
+    def check_frames(self, settings: Any) -> Any:
+        if settings.frame_rate != sizes.FRAME_RATE:
+            raise InputError(f"must be {sizes.FRAME_RATE}, the only one that MiniMax-H3 makes", "frame_rate")
+        if (frames := settings.chunks * sizes.CHUNK_FRAMES + sizes.LAST_FRAMES) > sizes.MOST_FRAMES:
+            raise InputError(f"{settings.num_frames} is over the model's limit of {sizes.MOST_FRAMES}", "num_frames")
+        return settings.model_copy(update={"num_frames": frames})
+
+    def check_settings(self, settings: Any) -> Any:
+        for key in ("guidance_scale", "true_cfg_scale"):
+            if getattr(settings, key) > 1:
+                raise InputError("must be at most 1, since MiniMax-H3's guidance is distilled into it", key)
+        # `predict` reads it, and only the family's own keys keep requests out of one pass.
+        shift = settings.flow_shift or settings.video_flow_shift
+        return super().check_settings(settings.model_copy(update={"video_flow_shift": shift}))
+
+    def check_prompt(self, prompt: Prompt, settings: Any, prefix: str = "") -> Prompt:
+        prompt = super().check_prompt(prompt, settings, prefix)
+        if bool(prompt.images) != (settings.task == "fl2va"):
+            takes = "no image" if prompt.images else "one image or two"
+            raise InputError(f"task={settings.task} takes {takes}, and got {len(prompt.images)}", "image_data")
+        check_indices(settings.frame_indices, prompt.images, [FIRST, LAST, BOTH])
+        return prompt
+
+    def tokens(self, settings: Any) -> int:
+        return settings.video_rows + settings.audio_rows
+
+    def sequence_length(self, conditioning: Conditioning, settings: Any) -> int:
+        return super().sequence_length(conditioning, settings) + len(conditioning.get("condition_image_latents", ()))
+
+    def latent_shape(self, settings: Any) -> tuple[int, ...]:
+        return (self._video_values(settings) + settings.audio_rows * self.config["audio_in_channels"],)
+
+    def schedule(self, settings: Any) -> Schedule:
+        even = torch.linspace(1, 0, settings.num_inference_steps, dtype=torch.float32, device="cpu")
+        sigmas = settings.video_flow_shift * even / (1 + (settings.video_flow_shift - 1) * even)
+        return Schedule(tuple((sigmas[:-1] * 1000).tolist()), tuple(sigmas.tolist()))
+
+    def encoder_settings(self, settings: Any) -> Hashable:
+        return (settings.height, settings.width) if settings.frame_indices else None
+
+    def encode(self, prompt: Prompt, settings: Any) -> Conditioning:
+        encoder = self.parts["text_encoder"]
+        if not prompt.images:
+            states = encoder(self.id_tensor(prompt.ids[MAIN]), use_cache=False, output_hidden_states=True).hidden_states
+            return with_mask(states[conditions.READ_LAYER][0])
+        keyframes = conditions.on_canvas(prompt.images, settings.width, settings.height)
+        text, tags = conditions.read_prompt(encoder, self.processor, prompt.ids[MAIN], keyframes)
+        rows, _ = conditions.picture_rows(self.vae, [np.array(keyframe)[None] for keyframe in keyframes])
+        return with_mask(text, prompt_token_tags=tags, condition_image_latents=rows)
+
+    def extra_fields(self, prompt: Prompt, settings: Any) -> dict[str, Any]:
+        meta = settings.video_rows, settings.audio_rows, *settings.video_shape, settings.audio_frames
+        return {"latent_meta": torch.tensor(meta), "audio_sample_rate": self.sample_rate}
+
+    def model_input(self, latents: Tensor) -> Tensor:
+        return latents
+
+    def predict(self, transformer: Any, latents: Tensor, timesteps: Tensor, batch: Batch, settings: Any) -> Tensor:
+        (video, scaled), ratio = self._split(latents, settings), settings.video_flow_shift / settings.audio_flow_shift
+        sigma = timesteps.view(-1, 1, 1) / 1000
+        scale = ratio - (ratio - 1) * sigma
+        audio, audio_sigma = scaled / scale, sigma / scale
+        sigmas = torch.cat([sigma, audio_sigma], dim=1).squeeze(2)
+        of_video, of_audio = run_transformer(self, transformer, (video, audio), sigmas, batch, settings)
+        noise, data = audio + (1 - audio_sigma) * of_audio, audio - audio_sigma * of_audio
+        return torch.cat([of_video.flatten(1), (noise - ratio * data).flatten(1)], dim=1)
+
+    def layout(self, batch: Batch, row: int, settings: Any) -> dict[str, Tensor]:
+        """Where each token of a row stands, on the host."""
+        return keyframe_layout(batch.lengths[row], settings.video_shape, settings.audio_frames, settings.frame_indices)
+
+    def sequence_split(self) -> SequenceSplit:
+        def for_each_token(given: Mapping[str, Any], cut: Cut) -> dict[str, Any]:
+            if "rope_table" in given:
+                return {name: cut(given[name], 0) for name in ("combined_indices", "rope_table")}
+            tables = tuple(cut(table, 0) for table in given["rotary_emb"])
+            return {"adaln_indices": cut(given["adaln_indices"], 0), "rotary_emb": tables}
+
+        blocks, stream = ("blocks", "x") if self.in_engine else ("transformer_blocks", "hidden_states")
+        return SequenceSplit((blocks,), stream, None, ("attn",), for_each_token, kernel="attention")
+
+    def clean_latent(self, latent: Tensor, conditioning: Conditioning, settings: Any) -> Tensor:
+        video, audio = latent.tensor_split([self._video_values(settings)])
+        return torch.cat([video, audio * (settings.audio_flow_shift / settings.video_flow_shift)])
+
+    def decode(self, latents: Tensor, settings: Any) -> Iterator[Tensor]:
+        vae, rows = self.vae, self._split(latents, settings)[0]
+        frames = unpack(rows.unflatten(1, (settings.video_shape[0], -1)).flatten(0, 1), *self.grid(settings))
+        video = self._unnormalized(frames, vae.config.latents_mean, vae.config.latents_std)
+
+        def decode(window: Tensor) -> Tensor:
+            with torch.autocast("cuda", torch.float16, enabled=self.device.type == "cuda"):
+                pixels = vae.decode(window)[0]
+            return self._unnormalized(pixels.float(), conditions.PIXEL_MEAN, conditions.PIXEL_STD).mul_(2).sub_(1)
+
+        video = video.unflatten(0, (len(latents), -1)).transpose(1, 2)
+        return decode_in_windows(
+            decode, video, lambda n: n // sizes.CHUNK_LATENTS * sizes.CHUNK_FRAMES, WINDOW, CONTEXT
+        )
+
+    def decode_extras(self, latents: Tensor, settings: Any) -> dict[str, Tensor]:
+        vae, rows = self.parts["audio_vae"], self._split(latents, settings)[1]
+        # The VAE takes each channel of the sound alone.
+        channels = rows.unflatten(1, (sizes.AUDIO_CHANNELS, -1)).flatten(0, 1).transpose(1, 2)
+        audio = vae.decode(self._unnormalized(channels, vae.config.latents_mean, vae.config.latents_std))[0]
+        return {"audio": audio.float().view(len(latents), sizes.AUDIO_CHANNELS, -1)}
+
+    def _video_values(self, settings: Any) -> int:
+        return math.prod(settings.video_shape) * self.config["in_channels"]
+
+    def _split(self, latents: Tensor, settings: Any) -> tuple[Tensor, Tensor]:
+        video, audio = latents.tensor_split([self._video_values(settings)], dim=1)
+        return video.unflatten(1, (settings.video_rows, -1)), audio.unflatten(1, (settings.audio_rows, -1))
+
+    def _unnormalized(self, values: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+        shift, scale = to_device([mean, std], self.device, torch.float32).view(2, -1, *[1] * (values.ndim - 2))
+        return torch.addcmul(shift, values, scale)
