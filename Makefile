@@ -10,7 +10,7 @@ UPSTREAM := .upstream/$(VERSION)
 UPSTREAM_TESTS ?= tests/unit/diffusion/test_patches.py tests/e2e/pipelines/test_families.py \
 	tests/e2e/server/test_weight_sync.py tests/e2e/server/test_lifecycle.py
 
-.PHONY: install demo test test-upstream lint lock
+.PHONY: install demo test test-upstream lint docs lock
 
 install: .venv/installed
 
@@ -31,6 +31,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
+	$(BIN)/python docs/tables.py --check
+
+docs: install
+	$(BIN)/python docs/tables.py
 
 lock: $(UV)
 	$(UV) pip compile --quiet --no-header --no-annotate --python-version 3.11 --extra engine --extra dev pyproject.toml -o requirements.lock

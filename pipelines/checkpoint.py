@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from omni_rollout.base.errors import InputError
+from omni_rollout.base.quiet import NO_LOADING_BARS
 from omni_rollout.base.upstream import diffusers_dtype
 from omni_rollout.pipelines.storage.model_index import BAGEL_WEIGHTS, MODULAR_INDEX, parts_of, read_index
 from omni_rollout.pipelines.storage.weight_files import variant_of, weight_files
@@ -35,6 +36,8 @@ def locate(model: str | Path, field: str = "model") -> Path:
 
 
 class Checkpoint:
+    """A checkpoint's parts, by their names in its index. `model` is a folder, or a name on the Hugging Face hub."""
+
     def __init__(self, model: str | Path) -> None:
         self.folder = locate(model)
         self._folders: dict[str, str] = {}
@@ -43,6 +46,7 @@ class Checkpoint:
         self._is_weightless = False
 
     def read_index(self) -> dict[str, Any]:
+        """The contents of model_index.json, or of what stands for it."""
         # verl-omni's recipes name a folder of MiniMax-H3's own format, which lies inside the diffusers checkpoint.
         if self.folder.name in ("FL2VA", "Ref2VA") or (self.folder / "FL2VA").is_dir():
             self.folder = self.folder if (self.folder / "FL2VA").is_dir() else self.folder.parent
@@ -56,21 +60,26 @@ class Checkpoint:
         self._folders[part] = folder
 
     def files(self, part: str) -> list[Path]:
+        """The files that hold a part's weights."""
         return weight_files(self.folder / self._folders.get(part, part))
 
     @property
     def parts(self) -> list[str]:
+        """The names of the parts that are used."""
         return parts_of(self.index)
 
     def has(self, part: str) -> bool:
+        """Whether the checkpoint has this part."""
         return (self.index.get(part) or [None])[0] is not None
 
     def config(self, part: str) -> dict[str, Any]:
+        """A part's config, without loading it."""
         return self._read(
             f"{self._folders.get(part, part)}/{'scheduler_config' if part.endswith('scheduler') else 'config'}.json"
         )
 
     def class_of(self, part: str) -> Any:
+        """A part's class in diffusers or transformers."""
         library, name, *_ = self.index[part]
         library = LIBRARIES.get(library)
         if library is None:
@@ -88,12 +97,16 @@ class Checkpoint:
             self._is_weightless = False
 
     def load(self, part: str, **options: Any) -> Any:
+        """Load a part. `options` go to its `from_pretrained`."""
         if self._is_weightless and hasattr(self.class_of(part), "state_dict"):
             return self.empty(part, options.get("dtype"))
         if "dtype" in options and self.index[part][0] != "transformers":
             options |= diffusers_dtype(options.pop("dtype"))
         variant = {"variant": name} if (name := self.variant(part)) else {}
-        return self.class_of(part).from_pretrained(self.folder / self._folders.get(part, part), **variant, **options)
+        with NO_LOADING_BARS.held():
+            return self.class_of(part).from_pretrained(
+                self.folder / self._folders.get(part, part), **variant, **options
+            )
 
     def variant(self, part: str) -> str | None:
         """Such as `fp16`, where the part has no weights without one."""

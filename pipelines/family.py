@@ -53,6 +53,7 @@ class Family(OptionalHooks):
         self._conditions: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
 
     def load(self, dtype: torch.dtype, device: torch.device, make_transformer: Callable[[str], nn.Module]) -> None:
+        """Load the frozen parts, and make each transformer with `make_transformer`."""
         self.dtype, self.device = dtype, device
         for part in filter(self.checkpoint.has, self.frozen_parts):
             home = (self.encoders_home if self.is_encoder(part) else None) or device
@@ -75,6 +76,7 @@ class Family(OptionalHooks):
 
     @property
     def encoders(self) -> dict[str, Any]:
+        """The loaded parts that only `encode` uses."""
         return {part: module for part, module in self.parts.items() if self.is_encoder(part)}
 
     def shared_condition(self, prompt: Prompt, settings: SamplingSettings, make: Callable[[], Tensor]) -> Tensor:
@@ -85,9 +87,11 @@ class Family(OptionalHooks):
         return condition
 
     def read_settings(self, given: Mapping[str, Any], images: Sequence[Image] = ()) -> SamplingSettings:
+        """A request's settings, laid over the family's defaults and checked."""
         return self.check_settings(resolve_settings(given, self.defaults_for(images), self.settings_class))
 
     def check_settings(self, settings: SamplingSettings) -> SamplingSettings:
+        """Refuse what the model cannot make, and return the settings as it will use them."""
         for side in ("height", "width"):
             if getattr(settings, side) % self.size_multiple:
                 raise InputError(f"{getattr(settings, side)} is not a multiple of {self.size_multiple}", side)

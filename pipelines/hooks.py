@@ -25,10 +25,12 @@ class RequiredHooks(abc.ABC):
         """The sequences of token ids that `encode` reads."""
 
     @abc.abstractmethod
-    def latent_shape(self, settings: SamplingSettings) -> tuple[int, ...]: ...
+    def latent_shape(self, settings: SamplingSettings) -> tuple[int,]:
+        """The shape of one sample's latent."""
 
     @abc.abstractmethod
-    def schedule(self, settings: SamplingSettings) -> Schedule: ...
+    def schedule(self, settings: SamplingSettings) -> Schedule:
+        """The timestep of each step, and the sigmas around them."""
 
     @abc.abstractmethod
     def encode(self, prompt: Prompt, settings: SamplingSettings) -> Conditioning:

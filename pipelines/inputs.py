@@ -21,6 +21,8 @@ MAIN = "prompt_ids"
 
 @dataclass(frozen=True)
 class Prompt:
+    """A request's token ids and media, checked and decoded."""
+
     ids: Mapping[str, tuple[int, ...]]
     """Token ids under MAIN, and under each key of `extra_prompt_ids`."""
     images: Sequence[Image] = ()
@@ -31,14 +33,17 @@ class Prompt:
 
     @cached_property
     def image_digests(self) -> list[tuple[tuple[int, int], bytes]]:
+        """The size and a hash of each image."""
         return [(image.size, hashlib.blake2b(image.tobytes()).digest()) for image in self.images]
 
     @cached_property
     def recording_digests(self) -> list[tuple[tuple[int, ...], bytes]]:
+        """The shape and a hash of each video and sound."""
         return [(x.shape, hashlib.blake2b(x.tobytes()).digest()) for x in (*self.videos, *self.sounds)]
 
     @cached_property
     def key(self) -> int:
+        """Equal for equal prompts, in every process and release."""
         return key_of(sorted(self.ids.items()), self.image_digests, *self.recording_digests)
 
 
@@ -73,6 +78,7 @@ class Batch:
 
     @classmethod
     def stack(cls, rows: Sequence[Conditioning], prompt: Prompt, fields: Mapping[str, Any] | None = None) -> "Batch":
+        """Rows of unlike lengths are padded with zeros."""
         tensors = {name: _stacked([row[name] for row in rows]) for name in rows[0]}
         lengths = [len(row["prompt_embeds"]) for row in rows]
         return cls(tensors, len(set(lengths)) > 1, prompt, fields or {}, lengths=lengths)
@@ -88,5 +94,6 @@ def _stacked(rows: list[Tensor]) -> Tensor:
 
 
 def with_mask(embeds: Tensor, **others: Tensor) -> Conditioning:
+    """An encoding of these embeddings, none of which is padding."""
     mask = torch.ones(len(embeds), dtype=torch.int64, device=embeds.device)
     return {"prompt_embeds": embeds, "prompt_embeds_mask": mask, **others}

@@ -52,6 +52,7 @@ class OptionalHooks(RequiredHooks):
     # Loading
 
     def load_frozen(self, part: str) -> nn.Module:
+        """Load one of `frozen_parts`."""
         return self.checkpoint.load(part, dtype=self.dtype_of(part))
 
     def dtype_of(self, part: str) -> torch.dtype:
@@ -84,6 +85,7 @@ class OptionalHooks(RequiredHooks):
         return None
 
     def check_frames(self, settings: SamplingSettings) -> SamplingSettings:
+        """Refuse or round `num_frames`."""
         if settings.num_frames != 1:
             raise InputError(f"{self.checkpoint.architecture} makes still images, so it must be 1", "num_frames")
         return settings
@@ -111,6 +113,7 @@ class OptionalHooks(RequiredHooks):
     # Forward passes
 
     def transformer_at(self, timestep: float) -> str:
+        """Which of `transformer_parts` takes the step at this timestep."""
         return "transformer"
 
     def model_input(self, latents: Tensor) -> Tensor:
@@ -141,6 +144,7 @@ class OptionalHooks(RequiredHooks):
         return settings.guidance_scale
 
     def guide(self, conditional: Tensor, unconditional: Tensor, scale: float) -> Tensor:
+        """One sample's velocity under CFG."""
         return guide(conditional, unconditional, scale)
 
     def guidance(self, settings: SamplingSettings, timestep: float, has_negative: bool) -> Guidance:

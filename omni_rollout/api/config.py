@@ -26,6 +26,8 @@ ALGORITHMS_BY_MODEL_TYPE = {"diffusion_nft_model": "diffusion_nft", "diffusion_d
 
 
 class RolloutMode(enum.Enum):
+    """How a replica shares its devices with a trainer, under verl's names."""
+
     HYBRID = "hybrid"
     COLOCATED = "colocated"
     STANDALONE = "standalone"
@@ -35,26 +37,50 @@ class Options(Strict):
     """The project's own options, from `engine_kwargs.omni_rollout`."""
 
     pixel_dtype: Literal["float32", "uint8"] = "float32"
+    """`float32` in [0, 1], or `uint8`, which verl's replica, the pool and the commands choose."""
     sampling: dict[str, Any] = {}
+    """Default sampling settings for which the trainer's config has no key, such as `share_start`."""
     validation_sampling: dict[str, Any] = {}
+    """The same, for verl-omni's validation alone."""
     branch_points: list[int] = []
+    """The default of `generate_group`."""
     exact_batch: PositiveInt | None = None
+    """The trainer's micro-batch size. It turns on exact mode."""
     fast_steps: Literal["merged", "fp8"] | None = None
+    """`merged` or `fp8`: cheaper arithmetic outside the window."""
     fast_validation: bool = False
+    """Whether validation has `fast_steps` too."""
     compile_on_cpu: bool = False
+    """Compile the blocks without a GPU too."""
     encoders: Literal["auto", "device", "host", "layers"] = "auto"
+    """Where the text encoders stay: `device`, `host` or `layers`. `auto` chooses by the device's memory."""
     device_memory: PositiveFloat | None = None
+    """The GiB to plan for, in place of what the device reports."""
     max_batch_tokens: PositiveInt | None = None
+    """The most tokens in a forward pass of several rows: 32,768, or 8,192 on a CPU. An OOM halves it until the next
+    update or sleep."""
     max_sample_tokens: PositiveInt = 131_072
+    """A sample with more latent tokens is refused. So is a trajectory over 2 GiB."""
     prompt_cache_bytes: Annotated[int, Field(ge=0)] = 2**29
+    """The bound on cached encodings, which are on the device."""
     step_cache_bytes: Annotated[int, Field(ge=0)] = 2**28
+    """The bound on shared steps, which are on the device."""
     threads: PositiveInt | None = None
+    """For each CPU worker. By default it takes all usable cores."""
     launch_timeout: PositiveFloat = 1800
+    """Seconds for the launch, with its compiling."""
     stall_timeout: PositiveFloat = 600
+    """Seconds for one step of the running samples."""
     sync_timeout: PositiveFloat = 600
+    """Seconds for each message of a weight update."""
     profile_dir: str = "profiles"
+    """Where traces go. It wins over `profiler.save_path`."""
     open_routes: bool = False
+    """Serve a reward model's HTTP routes on its node's address, with no key."""
+    verbose: bool = False
+    """Show vLLM's INFO lines. `VLLM_LOGGING_LEVEL` wins."""
     lora: Annotated[str, BeforeValidator(str)] | None = None
+    """An adapter to start with: a file, a folder, or a checkpoint of verl-omni's trainer."""
 
 
 class ProfilerConfig(BaseModel):
@@ -74,24 +100,48 @@ class RolloutConfig(BaseModel, frozen=True):
     """Keys that are not here are the trainer's own, and are passed over."""
 
     dtype: Dtype = "bfloat16"
+    """Also `float32` and `float16`. Without an accelerator, `omni-rollout sample` defaults to `float32`."""
     load_format: str = "auto"
+    """With a name that starts with `dummy`, the transformer arrives by sync, and nothing is served until all of it
+    has. Once an adapter arrives, tensors that were never sent come from the checkpoint, as Wan 2.2's second
+    transformer always does."""
     enforce_eager: bool = False
+    """Otherwise the transformer's blocks are compiled during the launch, on a GPU."""
     max_num_seqs: PositiveInt = 1024
+    """The most samples under way. A diffusion engine admits fewer if they fill 4 forward passes. In exact mode it is
+    at least twice `exact_batch`."""
     tensor_model_parallel_size: PositiveInt = 1
+    """All of a replica's devices, on one node. `ulysses_degree` takes its share of them."""
     data_parallel_size: PositiveInt = 1
+    """Must be 1. Use more replicas."""
     pipeline_model_parallel_size: PositiveInt = 1
+    """Must be 1."""
     rollout_attn_backend: str | None = None
+    """By default the engine chooses. float32 and passes with padded prompts always use `TORCH_SDPA`. In exact mode,
+    `TORCH_SDPA` holds only for the window."""
     enable_sleep_mode: bool = True
+    """Without it, `sleep` frees no weights."""
     free_cache_engine: bool = True
+    """Without it, `sleep` does nothing."""
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Passed to the engine. A diffusion engine has no cache that it sizes."""
     seed: int | None = None
+    """Passed to the engine."""
     vae_use_tiling: bool | None = None
+    """Decode in tiles, which needs less memory."""
     disable_log_stats: bool = True
+    """False adds a progress line every 10 s."""
     profiler: ProfilerConfig | None = None
+    """verl's. `start_profile` then records only with `enable` and the `torch` tool, on the replicas in `ranks` or
+    `all_ranks`, into `save_path`."""
     val_kwargs: dict[str, Any] = {}
+    """verl-omni's validation settings. If they are given, they and the training settings are checked at the launch."""
     pipeline: dict[str, Any] = {}
+    """Default sampling settings. An unknown one is refused at the launch."""
     algo: dict[str, Any] = {}
+    """More of them."""
     engine_kwargs: dict[str, Any] = {}
+    """The two sections below."""
 
 
 class Parallelism(BaseModel, frozen=True):
@@ -113,13 +163,19 @@ class Parallelism(BaseModel, frozen=True):
 
 class ModelConfig(BaseModel, frozen=True):
     path: Annotated[str, BeforeValidator(str)]
+    """A checkpoint's folder, or its name on the Hugging Face hub. `local_path` wins, if it is given."""
     architecture: str | None = None
+    """Overrides `_class_name` in model_index.json, which chooses the family."""
     algorithm: str | None = None
+    """The default algorithm. An unknown name is taken to change only the loss, and is sampled as `flow_grpo`."""
     model_type: str | None = None
+    """It can say that such an algorithm is sampled as DiffusionNFT or DPO instead."""
     trust_remote_code: bool = False
+    """Passed to the engine."""
     lora_rank: Any = None
+    """Sizes the adapter in the estimate of memory."""
     target_modules: Annotated[Any, BeforeValidator(plain)] = None
-    """These two size the adapter in the estimate of memory."""
+    """So does this."""
 
     @property
     def sampled_as(self) -> str | None:

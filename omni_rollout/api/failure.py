@@ -64,6 +64,7 @@ class SamplingError(RolloutError):
 
     @staticmethod
     def of(failures: Sequence[Failure], samples: Sequence[Any], context: dict[str, Any]) -> "SamplingError":
+        """The error for these failures. It is an `InputError` too if each is a caller's mistake."""
         first = failures[0]
         mistakes = all(failure.status == "invalid" for failure in failures)
         how = "was refused" if first.status == "invalid" else f"failed after {first.attempts} attempt(s)"

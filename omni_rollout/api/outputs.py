@@ -80,6 +80,7 @@ class GroupOutput:
 
     @classmethod
     def gather(cls, request_id: str, samples: Sequence[DiffusionOutput]) -> "GroupOutput":
+        """Join samples into a group, which holds what they share only once."""
         finished = [sample.extra_fields for sample in samples if sample.stop_reason == "completed"]
         shared = {
             name: value

@@ -20,7 +20,7 @@ NEEDED = {
     **{"MiniMaxH3Ref2VA": "0.30", "LTX-2 from an image": "0.28"},
 }
 """The oldest release that serves each."""
-PLACES = {
+PLACES: dict[str, dict[str, str | None]] = {
     "build_app": {"0.27": "vllm.entrypoints.openai.api_server", "0.30": "vllm.entrypoints.launchers.app"},
     "output_loop": {
         "0.27": "vllm_omni.entrypoints.async_omni",

@@ -4,8 +4,10 @@ import logging
 import os
 import warnings
 
+from omni_rollout.base.quiet import LEVEL_VARIABLE
+
 QUIET = {
-    "VLLM_LOGGING_LEVEL": "ERROR",
+    LEVEL_VARIABLE: "ERROR",
     "DIFFUSERS_VERBOSITY": "error",
     "TRANSFORMERS_VERBOSITY": "error",
     "TQDM_DISABLE": "1",
@@ -15,6 +17,7 @@ QUIET = {
 def quiet_libraries(verbose: bool = False) -> None:
     """Call it before they are imported. Errors still show, and the user's own variables win."""
     if verbose:
+        os.environ.setdefault(LEVEL_VARIABLE, "INFO")
         return
     for name, value in QUIET.items():
         os.environ.setdefault(name, value)

@@ -3,6 +3,15 @@
 import importlib.metadata
 from collections.abc import Callable, Iterable, Mapping
 
+from omni_rollout.base.quiet import hide
+
+EXPECTED_WARNINGS = {
+    "torch.utils.cpp_extension": "No CUDA runtime",
+    "vllm.config.vllm": "Inductor compilation was disabled|requires Triton",
+    "vllm_omni.diffusion.worker.diffusion_model_runner": "does not support torch inductor",
+    "vllm_omni.worker.gpu_memory_utils": "NVML init failed",
+}
+"""By logger. They say only that there is no GPU."""
 OUR_NAME = "omni_rollout_cpu"
 Probe = Callable[[], str | None]
 
@@ -13,6 +22,8 @@ def vllm_platform() -> str | None:
     # A native CPU build of vLLM answers its own probe, and so keeps its kernels.
     if _is_claimed(builtin_platform_plugins, "vllm.platform_plugins"):
         return None
+    for logger, message in EXPECTED_WARNINGS.items():
+        hide(logger, message)
     return "omni_rollout.cpu.vllm_platform.PlainCpuPlatform"
 
 

@@ -57,6 +57,7 @@ class RolloutFolder:
 
 
 def load_rollouts(path: str | Path) -> RolloutFolder:
+    """Open a rollout folder. Its groups are read one at a time, as they are asked for."""
     return RolloutFolder(Path(path))
 
 
@@ -104,6 +105,7 @@ class FolderWriter:
             self._lock = None
 
     def has(self, index: int) -> bool:
+        """Whether the group with this number has been written whole."""
         return group_path(self.path, index).is_dir()
 
     def write(self, group: Group) -> None:

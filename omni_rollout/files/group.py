@@ -24,6 +24,8 @@ _SAMPLE_FIELDS = ("log_probs", "stop_reason", "num_preempted", "extra_fields", "
 
 @dataclass
 class Group:
+    """One prompt's row, the request that was sent for it, and its samples."""
+
     index: int
     row: PromptRow
     request: dict[str, Any]

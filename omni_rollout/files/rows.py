@@ -11,6 +11,8 @@ Record = tuple[str, Any]
 
 
 class PromptFormat(enum.StrEnum):
+    """The layouts that a prompt file may have."""
+
     TEXT = "text"
     CSV = "csv"
     TSV = "tsv"
@@ -44,6 +46,8 @@ class PromptOptions:
 
 @dataclass(frozen=True)
 class PromptRow:
+    """One row of a prompt file."""
+
     prompt: str
     """For a chat, the text of the last user message."""
     negative_prompt: str | None = None

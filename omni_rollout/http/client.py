@@ -33,7 +33,7 @@ class ClientOptions(SamplerOptions):
 
 
 class RolloutClient(Sampler):
-    """Every method blocks, and has a twin whose name ends in `_async`."""
+    """A client of `omni-rollout serve`, with the pool's methods. Each blocks, and has a twin that ends in `_async`."""
 
     def __init__(self, base_url: str, api_key: str | None = None, **options: Any) -> None:
         chosen, metrics = parse(ClientOptions, options), Metrics()
@@ -50,6 +50,7 @@ class RolloutClient(Sampler):
 
     @property
     def global_steps(self) -> int | None:
+        """The training step, as the service last reported it."""
         return self._seen.get("global_steps")
 
     def __enter__(self) -> Self:
@@ -65,11 +66,13 @@ class RolloutClient(Sampler):
         await self.close_async()
 
     def close(self) -> None:
+        """Abort the open requests, and close the connections."""
         if not self._thread.closed:
             self._thread.submit(self._close()).result()
             self._thread.close()
 
     async def close_async(self) -> None:
+        """As `close`, from any event loop."""
         await asyncio.to_thread(self.close)
 
     async def _tokenize(
@@ -87,6 +90,7 @@ class RolloutClient(Sampler):
         return await retrying(self._options)(self._connection.request, "v1/tokenize", body)
 
     async def _status(self) -> dict[str, Any]:
+        """The service's state, policy version and fingerprint."""
         self._note(await retrying(self._options)(self._connection.request, "v1/status"))
         return dict(self._seen)
 

@@ -24,7 +24,8 @@ from omni_rollout.weights.manifest import HeldWeights
 
 
 class RolloutPool(Sampler):
-    """Every method blocks, and has a twin whose name ends in `_async`."""
+    """Replicas of one policy on Ray, with retries and replacement. Each method blocks, and has a twin that ends in
+    `_async`. The configs are those of `RolloutServer`, and `options` are those of `PoolOptions`."""
 
     def __init__(
         self,
@@ -58,10 +59,12 @@ class RolloutPool(Sampler):
 
     @property
     def policy_version(self) -> int:
+        """The version of the weights that new samples get."""
         return self._fleet.life.policy_version
 
     @property
     def global_steps(self) -> int | None:
+        """What `set_global_steps` last set."""
         return self._fleet.life.global_steps
 
     def __enter__(self) -> Self:
@@ -90,6 +93,7 @@ class RolloutPool(Sampler):
             raise
 
     async def start_async(self) -> None:
+        """As `start`, from any event loop."""
         try:
             await asyncio.wrap_future(self._thread.submit(self._start()))
         except BaseException:
@@ -106,6 +110,7 @@ class RolloutPool(Sampler):
                 self._thread.close()
 
     async def shutdown_async(self) -> None:
+        """As `shutdown`, from any event loop."""
         await asyncio.to_thread(self.shutdown)
 
     async def _tokenize(

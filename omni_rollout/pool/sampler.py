@@ -39,11 +39,13 @@ class Sampler(LoopOwner, abc.ABC):
 
     @property
     @abc.abstractmethod
-    def policy_version(self) -> int | None: ...
+    def policy_version(self) -> int | None:
+        """The version of the weights that new samples get."""
 
     @property
     @abc.abstractmethod
-    def global_steps(self) -> int | None: ...
+    def global_steps(self) -> int | None:
+        """What `set_global_steps` last set."""
 
     @abc.abstractmethod
     async def _admit(self) -> None:
@@ -99,9 +101,11 @@ class Sampler(LoopOwner, abc.ABC):
         await self._control("cancel")
 
     async def _resume(self) -> None:
+        """Go on with the work that `cancel` stopped."""
         await self._control("resume")
 
     async def _reset_prefix_cache(self) -> None:
+        """Drop every replica's cached encodings and steps."""
         await self._control("reset_prefix_cache")
 
     async def _sleep(self) -> None:
@@ -109,9 +113,11 @@ class Sampler(LoopOwner, abc.ABC):
         await self._control("sleep")
 
     async def _wake_up(self, tags: Iterable[str] | None = None) -> None:
+        """Undo `sleep`. The tags are `weights` and `kv_cache`, and both by default."""
         await self._control("wake_up", tags=[tags] if isinstance(tags, str) else list(tags or ()))
 
     async def _set_global_steps(self, global_steps: int) -> None:
+        """Name the training step of the requests that name none."""
         await self._control("set_global_steps", global_steps=global_steps)
 
     async def _abort(self, request_id: str) -> bool:
@@ -153,6 +159,7 @@ class Sampler(LoopOwner, abc.ABC):
         self._thread.submit(self._report()).result()
 
     async def stream_groups_async(self, requests: Requests, max_in_flight: int = 64) -> AsyncIterator[Streamed]:
+        """As `stream_groups`, for `async for`."""
         await asyncio.wrap_future(self._thread.submit(self._admit()))
         window = _Window(requests, max_in_flight, lambda *request: asyncio.wrap_future(self._submit(*request)))
         with contextlib.closing(window):

@@ -35,37 +35,71 @@ class LoopSettings(BaseModel):
     """Whether a log-prob has the Gaussian's normalising term, which BAGEL's trainers leave out."""
 
     height: Positive = 1024
+    """In pixels. A size that the model cannot make is refused, and never rounded."""
     width: Positive = 1024
+    """The same."""
     num_frames: Positive = 1
+    """Each video model rounds it to what its VAE makes."""
     num_inference_steps: Annotated[int, Field(ge=2, le=1000)] = 50
+    """From 2 to 1,000."""
     flow_shift: Shift | None = None
+    """Each sigma s becomes shift * s / (1 + (shift - 1) s), in place of the checkpoint's shift. verl-omni's trainers
+    build their own tables, so leave it unset there."""
     output_type: OutputType = "image"
+    """`image` (or `pt`), `latent`, or `both`: the image, with `latents_clean` among the extra fields."""
     requested_outputs: tuple[ArtifactName, ...] | None = None
+    """Names of `artifacts` to return: `image_preview`, `image_latent`, `video_preview`, `video_latent`, `audio` and
+    `audio_latent`."""
     true_cfg_scale: GuidanceScale = 1.0
+    """The CFG scale of Qwen-Image and FLUX.1, up to 100. CFG is on above 1. Without a negative prompt, the server
+    warns once and samples unguided."""
     guidance_scale: GuidanceScale = 1.0
+    """That of the other families, and FLUX.1's distilled guidance."""
     max_sequence_length: Positive = 512
+    """The most tokens of a prompt, without Qwen's template; for SD3 256, and for LTX-2 1,024. Families that pad to
+    it take up to 4,096. No prompt may pass 8,192."""
     truncate_prompt: bool = False
+    """Cut a longer prompt, keeping its closing tokens, instead of refusing it. `extra_fields["truncated"]` says
+    when."""
 
     algorithm: Algorithm = "flow_grpo"
+    """Also `dance_grpo`, `mix_grpo`, `dual_grpo`, `diffusion_nft` and `dpo`. The last two take no noise, and return
+    `latents_clean` instead of a trajectory."""
     noise_level: Scale = 0.7
+    """0, or from 1e-12 to 1e12. Wan's is 1.2, and LTX-2's 0.8."""
     sde_type: SdeType = "sde"
+    """Also `dance_sde`, which is Wan's, and `cps`, which is LTX-2's."""
     sde_window_size: Positive | None = None
+    """How many steps take noise and are recorded. By default all but the last do."""
     sde_window_range: tuple[Natural, Natural] = (0, 5)
+    """The steps among which the window lies."""
     sample_strategy: Literal["random", "progressive"] = "random"
+    """MixGRPO's window is `random` or `progressive`."""
     iters_per_group: Positive = 1
+    """The training steps for which a progressive window stays in place."""
     sde_window_seed: Whole = 0
+    """The seed of MixGRPO's and LTX-2's window."""
     logprobs: bool = False
+    """Return log-probs. It needs `noise_level` above 0."""
     trajectory: bool = True
+    """False leaves out `all_latents` and `all_timesteps`, as for validation."""
 
     seed: Seed = Field(default_factory=lambda: secrets.randbits(63))
+    """Random by default. `output.settings` has the one that was used."""
     global_steps: Annotated[int, Field(gt=-(2**63), lt=2**63)] = 0
+    """The training step. By default it is what `set_global_steps` set."""
     share_start: bool = False
+    """A group shares its first latent and its window. It is on for `dance_grpo` and Wan, if any step takes noise."""
     group_seed: Seed | None = None
+    """Tells groups apart under `share_start`, in place of `global_steps`."""
     tail_steps: Positive | None = None
+    """Take the steps after the window in so many longer ones."""
     guide_tail: bool = True
+    """False drops CFG from the steps after the window."""
 
     @property
     def step_count(self) -> int:
+        """How often the model runs."""
         return self.num_inference_steps
 
     def own_window(self, steps: range, size: int) -> Sequence[int] | None:
@@ -74,10 +108,12 @@ class LoopSettings(BaseModel):
 
     @property
     def wants_pixels(self) -> bool:
+        """Whether the last latent is decoded."""
         return self.output_type != "latent" or any(not x.endswith("_latent") for x in self.requested_outputs or ())
 
     @property
     def wants_latent(self) -> bool:
+        """Whether the output has `latents_clean`."""
         is_named = any(name.endswith("_latent") for name in self.requested_outputs or ())
         return self.output_type != "image" or not self.has_window or is_named
 
@@ -120,13 +156,20 @@ class SamplingSettings(LoopSettings):
     """A family subclasses this to declare keys of its own."""
 
     frame_rate: Annotated[float, Field(ge=0.01, le=10_000)] = 24.0
+    """An input of LTX-2. For Wan it only times the report's videos."""
     # Trainers send these to every model. A family that reads one declares it again, with its type and limits.
     aspect_ratio: Any = None
+    """MiniMax-H3's canvas, where `height` and `width` are not given."""
     video_flow_shift: Any = 12.0
+    """The shift of MiniMax-H3's video."""
     sde_contiguous: Any = True
+    """False lets LTX-2's window have gaps."""
     whole_timesteps: Any = False
+    """Give Wan's transformer truncated timesteps, as verl-omni's trainer does."""
     reference_image_short_edge: Any = None
+    """The size of MiniMax-H3's reference images: a multiple of 32, and by default 2,048."""
     condition_pixels: Any = 1024 * 1024
+    """The area to which Qwen-Image-Edit and FLUX.2 klein resize an input image."""
 
     @property
     def family_values(self) -> dict[str, Any]:

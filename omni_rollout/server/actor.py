@@ -16,10 +16,12 @@ from omni_rollout.api.engine import Unread
 from omni_rollout.api.outputs import GroupOutput
 from omni_rollout.api.request import Request, read_group_size
 from omni_rollout.base.errors import InputError, RolloutError
+from omni_rollout.base.quiet import set_upstream_level
 from omni_rollout.base.validation import as_dict, check_text, plain
 from omni_rollout.routes.embedded import WebServer, free_ports, replica_host
 from omni_rollout.sampling.settings import overlay
 from omni_rollout.server.controls import Controls
+from omni_rollout.server.figures import show_figures
 from omni_rollout.server.gate import Call
 from omni_rollout.server.metrics import with_metrics
 from omni_rollout.server.supervisor import Supervisor
@@ -74,6 +76,9 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
         send_tensors_as_bytes()
         with _kept_log_levels():
             config, is_first = ServerConfig.read(self._config, self._model_config), not self._supervisor.life.launched
+            # A program that has set up logging, or asked vLLM for errors alone, decides for itself.
+            if set_upstream_level(config.options.verbose) != "ERROR" and not logging.getLogger().handlers:
+                show_figures()
             lora = await asyncio.to_thread(LoraFile.open, config.options.lora) if config.options.lora else None
             await self._supervisor.launch(config)
             if lora is not None and is_first:
@@ -178,13 +183,16 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
         )
 
     async def get_master_address(self) -> tuple[str, int, int]:
+        """A host and two free ports, as verl asks for."""
         return self._web.host, self._master_ports[0], self._master_ports[1]
 
     async def get_server_address(self) -> tuple[str, int | None]:
+        """The host and the port of the replica's HTTP routes."""
         _ = self._supervisor.engine
         return self._web.host, self._web.port
 
     async def get_rollout_config(self) -> Any:
+        """The config, as it was given."""
         return self._config
 
     async def _start_with(self, lora: LoraFile) -> None:

@@ -21,6 +21,7 @@ class Controls:
         return (await self.abort_all_requests(reset_prefix_cache=False, reject_request=True))["request_ids"]
 
     async def resume(self) -> None:
+        """Take requests again after `cancel` or `abort_all_requests`."""
         self._supervisor.gate.enter(self._supervisor.life.resume())
 
     async def abort_all_requests(self, reset_prefix_cache: bool = True, reject_request: bool = False) -> dict[str, Any]:
@@ -33,6 +34,7 @@ class Controls:
         return {"aborted_count": len(request_ids), "request_ids": request_ids}
 
     async def abort_request(self, request_id: str, reset_prefix_cache: bool = True) -> dict[str, Any]:
+        """End one request at its next step. Its caller gets an aborted output."""
         call = self._supervisor.gate.calls.get(request_id)
         if call is not None:
             await self._supervisor.interrupt([call])
@@ -41,9 +43,11 @@ class Controls:
         return {"aborted": call is not None, "request_id": request_id}
 
     async def wait_for_requests_to_drain(self) -> None:
+        """Return once no request is in flight."""
         await self._supervisor.gate.drained()
 
     async def reset_prefix_cache(self) -> None:
+        """Drop cached encodings and steps."""
         await self._supervisor.drop_caches()
 
     async def resume_kv_cache(self) -> None:
@@ -59,9 +63,11 @@ class Controls:
         await self._supervisor.sleep()
 
     async def wake_up(self, tags: Iterable[str] | None = None) -> None:
+        """Undo `sleep`. The tags are `weights` and `kv_cache`, and both by default."""
         await self._supervisor.wake(tags)
 
     async def set_global_steps(self, global_steps: int) -> None:
+        """Name the training step of the requests that name none."""
         self._supervisor.gate.enter(self._supervisor.life.at_step(read_version(global_steps, "global_steps")))
 
     async def get_status(self) -> dict[str, Any]:
@@ -84,6 +90,7 @@ class Controls:
         return await self.get_status() | counters
 
     async def do_log_stats(self) -> None:
+        """Log the state and the counters."""
         logger.info("replica %s: %s", self._replica_rank, await self.get_stats())
 
     async def check_health(self) -> None:
@@ -91,9 +98,11 @@ class Controls:
         await self._supervisor.ask("check_health", self._supervisor.engine.check_health())
 
     async def is_running(self) -> bool:
+        """Whether the engine has launched, and has neither died nor been shut down."""
         return self._supervisor.life.launched and not await self.is_stopped()
 
     async def is_stopped(self) -> bool:
+        """Whether the engine has ended."""
         return self._supervisor.life.death is not None
 
     async def errored(self) -> bool:

@@ -89,6 +89,7 @@ class TokenMethods:
         return await self._token_engine("render").renderer.render(request)
 
     async def get_tokenizer(self) -> Any:
+        """A token policy's tokenizer."""
         return self._token_engine("get_tokenizer").llm.get_tokenizer()
 
     async def get_model_config(self) -> Any:

@@ -17,7 +17,14 @@ def _clip(width: int, layers: int) -> dict[str, Any]:
     return sizes | {"num_hidden_layers": layers, "num_attention_heads": width // 64}
 
 
-T5 = {"d_model": 4096, "d_ff": 10240, "d_kv": 64, "num_layers": 24, "num_heads": 64, "vocab_size": 32128}
+T5: dict[str, Any] = {
+    "d_model": 4096,
+    "d_ff": 10240,
+    "d_kv": 64,
+    "num_layers": 24,
+    "num_heads": 64,
+    "vocab_size": 32128,
+}
 T5 |= {"feed_forward_proj": "gated-gelu", "is_gated_act": True}
 UMT5 = T5 | {"vocab_size": 256384}
 QWEN3_4B = _decoder(2560, 9728, 36, (32, 8, 128), 151936)

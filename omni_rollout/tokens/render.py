@@ -43,6 +43,8 @@ FETCH_SECONDS = 30
 
 
 class Renderer:
+    """Turns OpenAI-style requests into token ids and processed media. Make one with `open`."""
+
     def __init__(self, config: ServerConfig, renderer: Any) -> None:
         self._renderer, self._model, self._defaults = renderer, renderer.model_config, config.options.sampling
         self._prompts = PromptMaker(renderer)
@@ -80,6 +82,7 @@ class Renderer:
         return await (self.render_chat if "messages" in request else self.render_completion)(request)
 
     async def render_chat(self, body: Mapping[str, Any]) -> Rendered:
+        """One rendered request, from a chat."""
         self.check_model(body)
         check_messages(body.get("messages"), self._may_fetch)
         request = self._parse(ChatCompletionRequest, body)
@@ -94,6 +97,7 @@ class Renderer:
         return rendered
 
     async def render_completion(self, body: Mapping[str, Any]) -> list[Rendered]:
+        """A rendered request for each prompt of a completion request."""
         self.check_model(body)
         prompt = body.get("prompt")
         if not prompt or (isinstance(prompt, list) and any(part in ("", []) for part in prompt)):
@@ -129,6 +133,7 @@ class Renderer:
         return {"prompt_ids": list(made["prompt_token_ids"])} | _as_arguments(media)
 
     def check_model(self, body: Mapping[str, Any]) -> None:
+        """Refuse a request that names another model."""
         if body.get("model") not in (None, *self._names):
             raise NotFoundError(f"{body['model']!r} is not served here: the model is {self.model_name!r}", "model")
 

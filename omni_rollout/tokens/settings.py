@@ -17,7 +17,7 @@ Texts = Annotated[
 ]
 
 
-class Guidance(BaseModel):
+class StructuredOutputs(BaseModel):
     """vLLM's `structured_outputs`, of which one constraint may be set."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, serialize_by_alias=True)
@@ -31,28 +31,50 @@ class Guidance(BaseModel):
 
 class TokenSettings(Strict, allow_inf_nan=False):
     n: Annotated[int, Field(ge=1, le=4096)] = 1
+    """`output.samples()` lists all of them. Their seeds count up."""
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
+    """0 is greedy."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Off at 1."""
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] = 0
+    """Off at 0 and -1."""
     min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """Off at 0."""
     presence_penalty: Penalty = 0.0
+    """As in vLLM."""
     frequency_penalty: Penalty = 0.0
+    """As in vLLM."""
     repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
+    """As in vLLM."""
     # Always drawn: replicas start from one engine seed, and would write the same unseeded samples.
     seed: Annotated[int, Field(ge=0, lt=SEEDS)] = Field(default_factory=lambda: secrets.randbelow(SEEDS))
+    """Random by default. `output.settings` has the one that was used."""
     max_tokens: PositiveInt | None = None
+    """Or `max_new_tokens`. It is cut to the room left in the context, which is the default."""
     min_tokens: NonNegativeInt = 0
+    """Nothing stops the output before so many."""
     stop: Texts = []
+    """Strings that end the output. What stopped it stays in `token_ids`."""
     stop_token_ids: list[int] = []
+    """Tokens that end it."""
     ignore_eos: bool = False
+    """Go on past the end-of-sequence token."""
     include_stop_str_in_output: bool = False
+    """Changes only the text."""
     skip_special_tokens: bool = True
+    """Changes only the text."""
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    """By token id, from -100 to 100."""
     allowed_token_ids: Annotated[list[int], Field(min_length=1)] | None = None
+    """Only these are sampled."""
     blocked_token_ids: list[int] = []
+    """These are never sampled."""
     bad_words: Texts = []
-    structured_outputs: Guidance | None = None
+    """As in vLLM."""
+    structured_outputs: StructuredOutputs | None = None
+    """One of `json`, `regex`, `choice`, `grammar` and `json_object`, compiled by xgrammar."""
     logprobs: bool = False
+    """Return log-probs."""
 
     @property
     def can_be_continued(self) -> bool:

@@ -29,15 +29,25 @@ class Ltx2SamplerSettings(Ltx2Settings):
     """The names are diffusers'. A key for the sound that is None follows the video's."""
 
     stg_scale: GuidanceScale = 0.0
+    """Spatio-temporal guidance, by a pass without self-attention in some blocks. It needs LTX-2.3."""
     modality_scale: GuidanceScale = 1.0
+    """Cross-modal guidance, by a pass in which video and sound do not see each other. It is on above 1."""
     guidance_rescale: Share = 0.0
+    """The share of the guided prediction that gets the conditional one's deviation back."""
     audio_guidance_scale: GuidanceScale | None = None
+    """The sound's CFG scale. Each of these four follows the video's unless it is set."""
     audio_stg_scale: GuidanceScale | None = None
+    """The sound's `stg_scale`."""
     audio_modality_scale: GuidanceScale | None = None
+    """The sound's `modality_scale`."""
     audio_guidance_rescale: Share | None = None
+    """The sound's `guidance_rescale`."""
     spatio_temporal_guidance_blocks: tuple[Natural, ...] = (28,)
+    """The blocks that `stg_scale` weakens."""
     frame_indices: tuple[int, ...] = ()
+    """[0], with an image."""
     image_crf: Annotated[int, Field(ge=0, le=51)] = 33
+    """The H.264 compression that the image goes through first, as in training. 0 is none."""
 
     def scales(self, kind: str) -> tuple[float, float]:
         """The video's, and the sound's."""

@@ -25,11 +25,17 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-2, torch.bfloat16: 5e-1}
 
 class DualSettings(SamplingSettings):
     temperature: Annotated[float, Field(ge=0, le=100)] = 1.0
+    """Of the response. 0 is greedy."""
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] = -1
+    """Off at 0 and -1."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Off at 1."""
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
+    """As in transformers."""
     max_new_tokens: Annotated[int, Field(ge=1, le=4096)] = 256
+    """The length to which the response is padded."""
     llm_logprobs: bool = False
+    """Also return the whole vocabulary's log-probs for each token."""
 
 
 class QwenImageDual(QwenImage):

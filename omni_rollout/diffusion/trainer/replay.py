@@ -83,6 +83,7 @@ class ReplayCheck:
 
     @property
     def transformer(self) -> Any:
+        """The diffusers module that replays. Change its weights to follow a trainer's."""
         return self._family.parts["transformer"]
 
     @property

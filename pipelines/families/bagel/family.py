@@ -26,11 +26,17 @@ CACHE = "prompt_cache"
 class BagelSettings(SamplingSettings):
     log_prob_has_constant = False
     num_inference_steps: Annotated[int, Field(ge=3, le=1000)] = 50
+    """It counts the last sigma, so the model runs one time fewer."""
     cfg_text_scale: GuidanceScale = 4.0
+    """Guidance by the text. Without a negative prompt, the other branch has no text."""
     cfg_img_scale: GuidanceScale = 1.0
+    """Guidance by the input image. There is none, so that branch is the conditional one."""
     cfg_interval: tuple[float, float] = (0.0, 1.0)
+    """Guidance is on for sigmas above the first value, and up to the second."""
     cfg_renorm_type: Literal["global", "channel", "text_channel"] = "global"
+    """The guided velocity is cut to the conditional one's norm: `global`, `channel` or `text_channel`."""
     cfg_renorm_min: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The least factor of that."""
 
     @property
     def step_count(self) -> int:
