@@ -1,4 +1,4 @@
-"""A trainer's config, parsed once into what the server reads. docs/configuration.md describes each key."""
+"""A trainer's config, parsed once into what the server reads. docs/reference/configuration.md describes each key."""
 
 import enum
 from collections.abc import Mapping

@@ -21,7 +21,7 @@ SAMPLE_FIELDS = (
 
 @dataclass
 class DiffusionOutput:
-    """One sample. Tensors are on the CPU and have no batch axis; docs/server.md lists the extra fields."""
+    """One sample. Tensors are on the CPU and have no batch axis; docs/reference/server.md lists the extra fields."""
 
     diffusion_output: Tensor
     log_probs: Tensor | None = None

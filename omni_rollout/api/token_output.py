@@ -12,7 +12,7 @@ SEEDS = 2**63
 
 @dataclass
 class TokenOutput:
-    """One completion. docs/tokens.md lists the extra fields."""
+    """One completion. docs/reference/tokens.md lists the extra fields."""
 
     token_ids: list[int]
     log_probs: list[float] | None = None

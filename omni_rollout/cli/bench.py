@@ -72,7 +72,9 @@ OF_FIXED_WORK = {
 
 def bench(
     overrides: Overrides = None,
-    suite: Annotated[Suite, typer.Option(help="What to measure: docs/performance.md describes each.")] = Suite.ROLLOUTS,
+    suite: Annotated[
+        Suite, typer.Option(help="What to measure: docs/reference/performance.md describes each.")
+    ] = Suite.ROLLOUTS,
     model: Annotated[str | None, typer.Option(help="A checkpoint: a small random one by default.")] = None,
     family: Annotated[str | None, typer.Option(help="Of that random checkpoint, as in tiny-model.")] = None,
     prompts: Annotated[int | None, typer.Option(min=1, help="How many prompts: 2 in most suites.")] = None,

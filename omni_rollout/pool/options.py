@@ -1,4 +1,4 @@
-"""The keyword options of the pool and of the HTTP client. docs/pool.md describes each."""
+"""The keyword options of the pool and of the HTTP client. docs/reference/pool.md describes each."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Literal

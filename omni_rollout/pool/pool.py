@@ -1,4 +1,4 @@
-"""Many replicas of one policy, used as one. docs/pool.md describes each method."""
+"""Many replicas of one policy, used as one. docs/reference/pool.md describes each method."""
 
 import asyncio
 import threading

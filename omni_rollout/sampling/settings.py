@@ -26,7 +26,7 @@ OutputType = Annotated[Literal["image", "latent", "both"], BeforeValidator(lambd
 
 
 class LoopSettings(BaseModel):
-    """What the one loop reads, for every model. docs/sampling.md describes each key."""
+    """What the one loop reads, for every model. docs/reference/sampling.md describes each key."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
     pairs_latents: ClassVar[bool] = False

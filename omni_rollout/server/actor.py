@@ -35,7 +35,7 @@ MAX_CONCURRENCY = 100_000
 
 
 class RolloutServer(Controls, WeightSyncing, TokenMethods):
-    """One replica of a policy. docs/server.md describes each method."""
+    """One replica of a policy. docs/reference/server.md describes each method."""
 
     def __init__(
         self,

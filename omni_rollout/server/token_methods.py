@@ -1,4 +1,4 @@
-"""The server's methods for a policy that writes tokens. docs/tokens.md describes each."""
+"""The server's methods for a policy that writes tokens. docs/reference/tokens.md describes each."""
 
 import asyncio
 import dataclasses

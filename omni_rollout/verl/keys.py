@@ -1,4 +1,4 @@
-"""What becomes of each key of verl-omni's diffusion rollout config. docs/configuration.md lists them."""
+"""What becomes of each key of verl-omni's diffusion rollout config. docs/reference/configuration.md lists them."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

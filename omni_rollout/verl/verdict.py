@@ -128,7 +128,9 @@ def _gap(mode: Mode, steps: Mapping[int, Record]) -> Line:
         message += ". It is the first step's, since later samples come from older weights"
     if gap < normal:
         return Line("gap", message)
-    return Line("gap", f"{message}. The trainer cannot reproduce these rollouts: see docs/half-precision.md", False)
+    return Line(
+        "gap", f"{message}. The trainer cannot reproduce these rollouts: see docs/reference/half-precision.md", False
+    )
 
 
 def _rollouts(mode: Mode, figures: Sequence[Record]) -> Iterator[Line]:

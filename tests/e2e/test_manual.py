@@ -9,7 +9,7 @@ import torch
 
 def test_the_trainer_of_thirty_lines_learns(ray_cluster, capsys):
     [program] = re.findall(
-        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/own-trainer.md").read_text(), re.S
+        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/guide/own-trainer.md").read_text(), re.S
     )
     assert len(program.splitlines()) <= 30
     torch.manual_seed(0)

@@ -1,4 +1,4 @@
-"""The worker's end of verl's bucket protocol. docs/weight-sync.md describes the messages."""
+"""The worker's end of verl's bucket protocol. docs/reference/weight-sync.md describes the messages."""
 
 import contextlib
 import io

@@ -1,6 +1,8 @@
 """verl-omni's whole trainer, from a cold start. It runs in an environment of its own, given as --trainer-python."""
 
+import os
 import re
+import subprocess
 
 import pytest
 
@@ -65,6 +67,7 @@ RUNS = {
     "ltx2": (["--family=ltx2"], ["+configs=ltx2_flow_grpo", *FLOAT32], "lora"),
     "exact-ltx2": (["--family=ltx2"], ["+configs=ltx2_flow_grpo", *EXACT_IN_TWOS], "lora"),
     "minimax-h3-nft": (["--family=minimax-h3"], ["+configs=minimax_h3_diffusion_nft", *BFLOAT16, NFT[-1]], "lora"),
+    "bagel": (["--family=bagel"], ["+configs=bagel_flow_grpo", *FLOAT32], "lora"),
     "two-ranks": (["--gpus=2"], [*QWEN, *FLOAT32, *SUMMON], "lora"),
     "exact-ulysses": (["--gpus=2"], [*EXACT, *SUMMON, *ULYSSES], "lora"),
 }
@@ -140,3 +143,9 @@ def test_an_adapter_that_the_trainer_sends_in_part_ends_the_run_before_its_first
     assert status != 0
     assert re.search(r"the adapter lacks 6 of the layers .*img_in", log)
     assert not logged(log, "actor/grad_norm")
+
+
+def test_the_composite_agent_loop_gets_an_image_and_a_response(trainer_python, tmp_path):
+    environment = os.environ | {"VERL_USE_EXTERNAL_MODULES": "omni_rollout.verl.no_gpu"}
+    command = [trainer_python, "-m", "tests.e2e.verl.composite_loop", tmp_path]
+    assert subprocess.run(command, env=environment).returncode == 0

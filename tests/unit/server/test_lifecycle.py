@@ -1,4 +1,4 @@
-"""The state machine against what docs/server.md says, and its two owners against each other."""
+"""The state machine against what docs/reference/server.md says, and its two owners against each other."""
 
 import asyncio
 import contextlib
