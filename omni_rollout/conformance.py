@@ -1,4 +1,4 @@
-"""The tests that every model family passes, through the real engine. docs/reference/families.md shows how to reuse them."""
+"""The tests that every model family passes, through the real engine. See docs/reference/families.md."""
 
 import itertools
 import time

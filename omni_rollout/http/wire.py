@@ -1,4 +1,4 @@
-"""Bodies on the wire: JSON, or safetensors whose metadata holds the JSON. docs/reference/http.md describes the format."""
+"""Bodies on the wire: JSON, or safetensors whose metadata holds the JSON."""
 
 import base64
 import functools

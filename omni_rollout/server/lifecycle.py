@@ -1,4 +1,4 @@
-"""The one state machine for pause, sleep and updates, of a server and of a pool. docs/reference/server.md lists its states."""
+"""The one state machine for pause, sleep and updates, of a server and of a pool."""
 
 import enum
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""What becomes of each option of `vllm serve --omni` on a diffusion replica. docs/reference/configuration.md lists them."""
+"""What becomes of each option of `vllm serve --omni` on a diffusion replica."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
