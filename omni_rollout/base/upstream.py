@@ -73,6 +73,11 @@ def diffusers_dtype(dtype: Any) -> dict[str, Any]:
     return {"dtype" if release("diffusers") >= Version("0.40") else "torch_dtype": dtype}
 
 
+def keeps_given_timesteps() -> bool:
+    """Whether diffusers' Euler scheduler does. verl-omni's BAGEL trainer counts on it."""
+    return release("diffusers") < Version("0.40")
+
+
 def module_of(name: str) -> Any:
     """None where this release has no such thing."""
     since = [place for first, place in PLACES[name].items() if Version(first) <= release()]

@@ -8,10 +8,12 @@ from pydantic import BaseModel
 from torch import nn
 
 from omni_rollout.api.config import SHORT_DTYPES, is_dummy
+from omni_rollout.base.upstream import installed, keeps_given_timesteps
 from omni_rollout.base.validation import parse
 from omni_rollout.pipelines.family import Family
 from omni_rollout.sampling.settings import SamplingSettings
 from omni_rollout.verl.exactness import BAGEL
+from omni_rollout.verl.versions import TRIED
 from omni_rollout.verl.whole_config import setting
 from omni_rollout.weights.lora_config import ALL_LINEAR, LoraSettings
 
@@ -78,6 +80,13 @@ class Trainer(BaseModel):
             yield (
                 "verl-omni gives BAGEL wrong log-probs where a micro-batch mixes prompts of unlike lengths; "
                 "set actor.shuffle=false, and make rollout.n a multiple of both micro-batch sizes"
+            )
+
+    def lost_timesteps(self, architecture: str | None) -> Iterator[str]:
+        if architecture == BAGEL and self.strategy and installed("verl-omni") == TRIED and not keeps_given_timesteps():
+            yield (
+                f"verl-omni's BAGEL trainer cannot find its own timesteps with diffusers {installed('diffusers')}; "
+                "train it in the environment of verl-omni's guide, with vllm-omni 0.27"
             )
 
     def unreplayed_steps(self, family: Family, settings: SamplingSettings) -> Iterator[str]:

@@ -95,6 +95,7 @@ def _check_diffusion(
         *trainer.faults(rollout, model, family.checkpoint.empty("transformer") if family else None),
         *(trainer.unreplayed_steps(family, settings) if family else ()),
         *trainer.mixed_prompts(rollout, architecture),
+        *trainer.lost_timesteps(architecture),
         *_trainer_faults(rollout, settings, architecture),
         *inexact_settings(config, model.get("attn_backend"), architecture, trainer.actor or {}, trainer.bypass_mode),
     ]

@@ -304,7 +304,11 @@ class TestLtx2(BuiltIn):
 @pytest.mark.slow
 class TestLtx2FromAnImage(BuiltIn):
     family, image_count, pixels, feature = "ltx2", 1, (9, 3, 64, 96), "LTX-2 from an image"
-    settings, shapes, clean = {"num_frames": 9} | MAKERS_GUIDANCE, {"all_latents": (4, 6 + 9, 32)}, (2 * 6 + 9, 32)
+    settings, shapes, clean = (
+        {"num_frames": 9} | MAKERS_GUIDANCE,
+        {"all_latents": (4, 6 + 9, 32), "audio": (2, 15840)},
+        (2 * 6 + 9, 32),
+    )
     test_in_exact_mode_diffusers_module_alone_gives_the_log_probs = None
 
 
@@ -336,7 +340,7 @@ class TestMiniMaxH3FromReferences(BuiltIn):
     family, guidance_key, image_count, pixels = "minimax-h3", None, 2, (22, 3, 64, 96)
     architecture = feature = "MiniMaxH3Ref2VA"
     settings = {"num_frames": 20, "reference_image_short_edge": 64, "reference_video_short_edge": 64}
-    shapes = {"all_latents": (4, 7 * 6 * 96 + 2 * 37 * 32), "reference_shapes": (2, 3)}
+    shapes = {"all_latents": (4, 7 * 6 * 96 + 2 * 37 * 32), "reference_shapes": (2, 3), "audio": (2, 37 * 800)}
     test_in_exact_mode_diffusers_module_alone_gives_the_log_probs = None
 
     def test_a_video_and_a_sound_give_diffusers_video(self, server, reference, check, monkeypatch):

@@ -67,7 +67,6 @@ RUNS = {
     "ltx2": (["--family=ltx2"], ["+configs=ltx2_flow_grpo", *FLOAT32], "lora"),
     "exact-ltx2": (["--family=ltx2"], ["+configs=ltx2_flow_grpo", *EXACT_IN_TWOS], "lora"),
     "minimax-h3-nft": (["--family=minimax-h3"], ["+configs=minimax_h3_diffusion_nft", *BFLOAT16, NFT[-1]], "lora"),
-    "bagel": (["--family=bagel"], ["+configs=bagel_flow_grpo", *FLOAT32], "lora"),
     "two-ranks": (["--gpus=2"], [*QWEN, *FLOAT32, *SUMMON], "lora"),
     "exact-ulysses": (["--gpus=2"], [*EXACT, *SUMMON, *ULYSSES], "lora"),
 }
