@@ -1,6 +1,7 @@
 """The platform entry points. Each answers only where no accelerator and no other plugin does."""
 
 import importlib.metadata
+import os
 from collections.abc import Callable, Iterable, Mapping
 
 from omni_rollout.base.quiet import hide
@@ -22,6 +23,8 @@ def vllm_platform() -> str | None:
     # A native CPU build of vLLM answers its own probe, and so keeps its kernels.
     if _is_claimed(builtin_platform_plugins, "vllm.platform_plugins"):
         return None
+    # A library that vLLM 0.27 imports would compile a CUDA extension in the background, in every process.
+    os.environ.setdefault("HUMMING_DISABLE_PARALLEL_BUILD", "1")
     for logger, message in EXPECTED_WARNINGS.items():
         hide(logger, message)
     return "omni_rollout.cpu.vllm_platform.PlainCpuPlatform"
