@@ -1,18 +1,49 @@
 """vllm-omni's diffusion worker, without what it asks of CUDA."""
 
 import contextlib
+import functools
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 import torch
+from vllm_omni.diffusion.worker import diffusion_worker
 from vllm_omni.diffusion.worker.diffusion_worker import DiffusionWorker
 
+from omni_rollout.base.upstream import patch
 from omni_rollout.cpu.cores import use_cores
 from omni_rollout.cpu.heap import keep_freed_memory
 from omni_rollout.cpu.native_ops import register_ops
 from omni_rollout.cpu.offload import Offload
 from omni_rollout.diffusion.plugin import OURS
+
+
+class _TorchWithoutStreams:
+    def __getattr__(self, name: str) -> Any:
+        if name == "Stream":
+            return lambda **_: SimpleNamespace(synchronize=lambda: None)
+        return getattr(torch, name)
+
+
+@functools.cache
+def _send_outputs_without_a_stream() -> None:
+    """For pipelines that take whole requests, as verl-omni's do, a worker's process copies outputs on a CUDA stream."""
+    patch(diffusion_worker, "torch", _TorchWithoutStreams())
+    pack = patch(diffusion_worker, "pack_diffusion_output_shm", lambda output, **_: pack(output))
+
+
+@functools.cache
+def _copy_received_weights() -> None:
+    """verl counts on the move to a GPU to copy each tensor out of shared memory, before it closes that."""
+    from verl.workers.rollout.vllm_rollout.bucketed_weight_transfer import BucketedWeightReceiver
+
+    def receive_copies(receiver: Any, on_bucket_received: Callable[..., Any]) -> Any:
+        return receive(receiver, lambda bucket: on_bucket_received([(name, x.clone()) for name, x in bucket]))
+
+    receive = patch(BucketedWeightReceiver, "receive_weights", receive_copies)
 
 
 class CpuDiffusionWorker(DiffusionWorker):
@@ -24,6 +55,10 @@ class CpuDiffusionWorker(DiffusionWorker):
         use_cores(options.get("threads"), ranks)
         keep_freed_memory()
         register_ops()
+        if not self.od_config.step_execution:
+            _send_outputs_without_a_stream()
+        if str(self.od_config.worker_extension_cls).startswith("verl_omni."):
+            _copy_received_weights()
         if not torch.distributed.is_initialized():
             # Upstream's TCP store would listen on every interface.
             name = f"omni-rollout-group-{os.getppid()}-{self.od_config.master_port}"

@@ -27,7 +27,7 @@ class CpuOmniPlatform(OmniPlatform, CpuPlatform):
     # Any number of ranks can share the cores.
     get_device_count = _always(max(8, usable_cores()))
     # Nothing runs ahead of the caller, and torch keeps neither a cache nor a peak for host memory.
-    get_device_version = synchronize = empty_cache = reset_peak_memory_stats = _always(None)
+    get_device_version = synchronize = empty_cache = reset_peak_memory_stats = record_device_event = _always(None)
     max_memory_allocated = max_memory_reserved = _always(0)
     get_device_total_memory = _always(psutil.virtual_memory().total)
     # Compiled blocks measured no faster here, and took minutes to compile.

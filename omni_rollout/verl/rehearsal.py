@@ -54,7 +54,7 @@ class Rehearsal:
 
         with tempfile.TemporaryDirectory(prefix="omni-rollout-rehearsal-") as name:
             scratch = Path(name)
-            folder = locate(model or build_tiny_model(family, scratch / "model"))
+            folder = locate(model or _with_half_encoders(build_tiny_model(family, scratch / "model")))
             # The workers start from this environment, and never see what a script exports.
             modules = ["omni_rollout.verl.no_gpu", *(["verl_omni"] if listens(folder) else [])]
             os.environ.update(ENVIRONMENT, VERL_USE_EXTERNAL_MODULES=",".join(modules))
@@ -141,6 +141,13 @@ class Rehearsal:
         logged, figures = (read_records(self.scratch / name) for name in ("metrics", "figures"))
         memory = Line("memory", f"{self.memory.peak / 2**30:.2f} GiB at the peak, in the replicas and their workers")
         return [*judge(Mode.read(compose(path)), logged, figures), *[memory] * bool(self.memory.peak)]
+
+
+def _with_half_encoders(folder: Path) -> Path:
+    """As they are published. verl-omni's own rollout loads each in the dtype that its config names."""
+    for path in folder.glob("text_encoder*/config.json"):
+        path.write_text(json.dumps(json.loads(path.read_bytes()) | {"dtype": "bfloat16"}))
+    return folder
 
 
 def _changes(config: DictConfig, key: str, value: Any) -> bool:
