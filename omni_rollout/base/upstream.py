@@ -68,14 +68,14 @@ def require(feature: str, field: str) -> None:
         raise InputError(f"{feature} needs vllm and vllm-omni {NEEDED[feature]}, and this has {found}", field)
 
 
-def diffusers_dtype(dtype: Any) -> dict[str, Any]:
-    """The option of `from_pretrained`. An older diffusers has only the name that later ones deprecate."""
-    return {"dtype" if release("diffusers") >= Version("0.40") else "torch_dtype": dtype}
-
-
-def keeps_given_timesteps() -> bool:
-    """Whether diffusers' Euler scheduler does. verl-omni's BAGEL trainer counts on it."""
+def has_older_diffusers() -> bool:
+    """That of vllm-omni 0.27, which keeps given timesteps, and has other schedules for Z-Image and LTX-2."""
     return release("diffusers") < Version("0.40")
+
+
+def diffusers_dtype(dtype: Any) -> dict[str, Any]:
+    """The option of `from_pretrained`, whose old name is deprecated."""
+    return {"torch_dtype" if has_older_diffusers() else "dtype": dtype}
 
 
 def module_of(name: str) -> Any:

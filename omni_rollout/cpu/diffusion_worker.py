@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,7 +25,8 @@ from omni_rollout.diffusion.plugin import OURS
 class _TorchWithoutStreams:
     def __getattr__(self, name: str) -> Any:
         if name == "Stream":
-            return lambda **_: SimpleNamespace(synchronize=lambda: None)
+            # Without a copy's delay, an output can overtake the message that announces it, and is then lost.
+            return lambda **_: SimpleNamespace(synchronize=lambda: time.sleep(0.02))
         return getattr(torch, name)
 
 

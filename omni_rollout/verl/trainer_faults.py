@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from torch import nn
 
 from omni_rollout.api.config import SHORT_DTYPES, is_dummy
-from omni_rollout.base.upstream import installed, keeps_given_timesteps
+from omni_rollout.base.upstream import has_older_diffusers, installed
 from omni_rollout.base.validation import parse
 from omni_rollout.pipelines.family import Family
 from omni_rollout.sampling.settings import SamplingSettings
@@ -83,7 +83,7 @@ class Trainer(BaseModel):
             )
 
     def lost_timesteps(self, architecture: str | None) -> Iterator[str]:
-        if architecture == BAGEL and self.strategy and installed("verl-omni") == TRIED and not keeps_given_timesteps():
+        if architecture == BAGEL and self.strategy and installed("verl-omni") == TRIED and not has_older_diffusers():
             yield (
                 f"verl-omni's BAGEL trainer cannot find its own timesteps with diffusers {installed('diffusers')}; "
                 "train it in the environment of verl-omni's guide, with vllm-omni 0.27"

@@ -8,6 +8,7 @@ from omni_rollout.pipelines.reference.kinds import (
     MiniMaxH3FromReferencesReference,
     MiniMaxH3Reference,
     WanReference,
+    ZImageReference,
 )
 
 KINDS: dict[str, type[Reference]] = {
@@ -18,6 +19,7 @@ KINDS: dict[str, type[Reference]] = {
     "MiniMaxH3ModularPipeline": MiniMaxH3Reference,
     "WanImageToVideoPipeline": WanReference,
     "WanPipeline": WanReference,
+    "ZImagePipeline": ZImageReference,
 }
 
 

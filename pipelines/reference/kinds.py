@@ -1,5 +1,6 @@
 """The pipelines that are called in a way of their own, or lay their latents out in one."""
 
+import contextlib
 import sys
 from collections.abc import Sequence
 from itertools import chain, repeat
@@ -13,6 +14,7 @@ from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 from torch.nn import functional as F
 
+from omni_rollout.base.upstream import has_older_diffusers
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.pipelines.reference.base import Reference, Settings, call_with_what_it_takes
 
@@ -54,6 +56,14 @@ class _EvenSteps(diffusers.FlowMatchEulerDiscreteScheduler):
         super().set_timesteps(device=device, sigmas=sigmas.tolist())
 
 
+class ZImageReference(Reference):
+    def call(self, offered: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
+        if has_older_diffusers():
+            steps = offered["num_inference_steps"]
+            offered["sigmas"] = torch.linspace(1, 1 / steps, steps).tolist()
+        return super().call(offered)
+
+
 class KleinReference(Reference):
     def starting_from(self, streams: Sequence[Tensor], settings: Settings) -> dict[str, Any]:
         rows = settings["height"] // (2 * self.pipeline.vae_scale_factor)
@@ -90,7 +100,8 @@ class Ltx2Reference(Reference):
             if offered.get(f"audio_{kind}") is None:
                 offered[f"audio_{kind}"] = offered[kind]
         if offered["image"] is None:
-            result = call_with_what_it_takes(self.pipeline, offered)
+            with self._shifting_by_size(offered) if has_older_diffusers() else contextlib.nullcontext():
+                result = call_with_what_it_takes(self.pipeline, offered | {"use_cross_timestep": True})
             return result.frames, result.audio
         pipeline, first = diffusers.LTX2ImageToVideoPipeline(**self.pipeline.components), offered.pop("latents", None)
         # Given latents, it would not read the image, so they go in as its noise.
@@ -102,6 +113,14 @@ class Ltx2Reference(Reference):
         with mock.patch.object(module, "randn_tensor", noise):
             result = call_with_what_it_takes(pipeline, offered)
         return result.frames, result.audio
+
+    def _shifting_by_size(self, settings: Settings) -> contextlib.AbstractContextManager:
+        """As later releases do. That one shifts every video's schedule as it would the longest's."""
+        module, pipeline = sys.modules[type(self.pipeline).__module__], self.pipeline
+        frames = (settings["num_frames"] - 1) // pipeline.vae_temporal_compression_ratio + 1
+        tokens = frames * settings["height"] * settings["width"] // pipeline.vae_spatial_compression_ratio**2
+        usual = module.calculate_shift
+        return mock.patch.object(module, "calculate_shift", lambda _, *rest: usual(tokens, *rest))
 
 
 class MiniMaxH3Reference(Reference):
