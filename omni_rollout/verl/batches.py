@@ -26,6 +26,8 @@ class Batches:
     micro_batches: dict[str, int | None]
     ranks: int | None
     """The trainer's data-parallel ones. None where its batches are not cut into sizes that the config names."""
+    is_paired: bool = False
+    """Whether it trains on a group's best and worst sample alone, as DPO does."""
 
     @classmethod
     def read(cls, whole: DictConfig) -> Self:
@@ -33,10 +35,10 @@ class Batches:
         gpus = (setting(whole, "trainer.nnodes") or 0) * (setting(whole, "trainer.n_gpus_per_node") or 0)
         sequence = setting(whole, "actor_rollout_ref.actor.fsdp_config.ulysses_sequence_parallel_size") or 1
         is_plain = str(actor.get("strategy")).startswith("fsdp") and not actor.get("use_dynamic_bsz")
-        is_plain = is_plain and not setting(whole, "algorithm.paired_preference")
+        is_paired = bool(setting(whole, "algorithm.paired_preference"))
         group, prompts, mini_batch = (setting(whole, key) for key in (GROUP, PROMPTS, MINI_BATCH))
         micro_batches = {key: setting(whole, key) for key in MICRO_BATCHES}
-        return cls(group, prompts, mini_batch, micro_batches, gpus // sequence if is_plain else None)
+        return cls(group, prompts, mini_batch, micro_batches, gpus // sequence if is_plain and not is_paired else None, is_paired)
 
     def faults(self, recomputes: bool) -> Iterator[str]:
         """`recomputes` says whether the trainer makes a pass of its own for the old log-probs."""
@@ -58,7 +60,7 @@ class Batches:
         group = self.group if self.group and self.group > 1 else UNSET_GROUP
         micro = {key: size or UNSET_MICRO_BATCH for key, size in self.micro_batches.items()}
         step = ranks * math.lcm(*micro.values())
-        counts = itertools.count(replicas, replicas)
-        prompts = next(count for count in counts if count >= FEWEST_PROMPTS and count * group % step == 0)
+        counts, trained = itertools.count(replicas, replicas), 2 if self.is_paired else group
+        prompts = next(count for count in counts if count >= FEWEST_PROMPTS and count * trained % step == 0)
         # With one update in a step, every ratio is taken before it, and shows the gap alone.
         return {GROUP: group, PROMPTS: prompts, MINI_BATCH: prompts, **micro}

@@ -97,5 +97,7 @@ patch(platform_manager, "_current_platform", NoGpuPlatform())
 os.environ.setdefault("VERL_ENGINE_DEVICE", "cuda")
 # verl asks for `cpu:gloo,cpu:gloo`, which torch refuses.
 _fix_argument(torch.distributed, "init_process_group", "backend", "gloo")
+# FSDP2 pins the weights of a reference model or a teacher, which needs a GPU's driver.
+patch(torch.Tensor, "pin_memory", lambda tensor, *_: tensor)
 # FSDP1 broadcasts its first weights only between GPUs. Every rank has loaded them anyway.
 _fix_argument(FullyShardedDataParallel, "__init__", "sync_module_states", False)

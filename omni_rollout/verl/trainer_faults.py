@@ -82,6 +82,13 @@ class Trainer(BaseModel):
                 "set actor.shuffle=false, and make rollout.n a multiple of both micro-batch sizes"
             )
 
+    def unsent_ids(self, model: Mapping[str, Any], architecture: str | None) -> Iterator[str]:
+        if architecture == "StableDiffusion3Pipeline" and self.strategy and not model.get("extra_tokenizers"):
+            yield (
+                "SD3 reads ids for each of its encoders, and the trainer would send none; set model.extra_tokenizers="
+                "{clip: {path: tokenizer, max_length: 77}, t5: {path: tokenizer_3, max_length: 256}}"
+            )
+
     def lost_timesteps(self, architecture: str | None) -> Iterator[str]:
         if architecture == BAGEL and self.strategy and installed("verl-omni") == TRIED and not has_older_diffusers():
             yield (

@@ -96,6 +96,7 @@ def _check_diffusion(
         *(trainer.unreplayed_steps(family, settings) if family else ()),
         *trainer.mixed_prompts(rollout, architecture),
         *trainer.lost_timesteps(architecture),
+        *trainer.unsent_ids(model, architecture),
         *_trainer_faults(rollout, settings, architecture),
         *inexact_settings(config, model.get("attn_backend"), architecture, trainer.actor or {}, trainer.bypass_mode),
     ]

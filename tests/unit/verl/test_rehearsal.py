@@ -50,6 +50,11 @@ def test_batches_that_do_not_divide_at_the_real_size_are_faults(changes, recompu
     assert [fault.split()[0] for fault in Batches.read(whole(changes)).faults(recomputes)] == named
 
 
+def test_dpos_pairs_fill_its_micro_batches():
+    paired = {"algorithm.paired_preference": True, batches.GROUP: 16, **dict.fromkeys(batches.MICRO_BATCHES, 8)}
+    assert Batches.read(whole(paired)).scaled(1, 1)[batches.PROMPTS] == 4
+
+
 def failures(changes, steps, fingerprints=("abcd", "abcd"), failed=0):
     logged = [{"step": step, "data": {"actor/grad_norm": 0.1, **own}} for step, own in enumerate(steps, 1)]
     figures = [{"event": "sync", "replica": i, "fingerprint": x} for i, own in enumerate(fingerprints) for x in own]

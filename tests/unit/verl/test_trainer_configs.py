@@ -79,6 +79,11 @@ def test_bagels_micro_batches_must_not_mix_prompts(size, shuffle, faults):
     assert len([*trainer.mixed_prompts({"n": 16}, "OmniBagelForConditionalGeneration")]) == faults
 
 
+def test_sd3s_trainer_must_tokenize_for_each_encoder():
+    models = {}, load_recipe("sd35_flow_grpo")["model"]
+    assert [len([*Trainer(strategy="fsdp").unsent_ids(x, "StableDiffusion3Pipeline")]) for x in models] == [1, 0]
+
+
 @pytest.mark.parametrize(("section", "faults"), [("sampling", 1), ("validation_sampling", 0)])
 def test_guidance_that_the_trainer_cannot_replay_is_for_validation_alone(section, faults):
     rollout = {"val_kwargs": {}, "engine_kwargs": {"omni_rollout": {section: {"stg_scale": 1}}}}
