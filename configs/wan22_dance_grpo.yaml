@@ -22,3 +22,5 @@ rollout:
     guidance_scale: 5.0
     true_cfg_scale: 5.0  # verl-omni's trainer reads the guidance from here
   algo: {sde_type: dance_sde, noise_level: 1.2, sde_window_size: 2, sde_window_range: [0, 5]}
+  engine_kwargs:
+    omni_rollout: {max_batch_tokens: 16384}  # so that videos are decoded one at a time: each takes 20 GiB

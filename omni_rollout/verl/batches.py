@@ -38,7 +38,14 @@ class Batches:
         is_paired = bool(setting(whole, "algorithm.paired_preference"))
         group, prompts, mini_batch = (setting(whole, key) for key in (GROUP, PROMPTS, MINI_BATCH))
         micro_batches = {key: setting(whole, key) for key in MICRO_BATCHES}
-        return cls(group, prompts, mini_batch, micro_batches, gpus // sequence if is_plain and not is_paired else None, is_paired)
+        return cls(
+            group,
+            prompts,
+            mini_batch,
+            micro_batches,
+            gpus // sequence if is_plain and not is_paired else None,
+            is_paired,
+        )
 
     def faults(self, recomputes: bool) -> Iterator[str]:
         """`recomputes` says whether the trainer makes a pass of its own for the old log-probs."""
