@@ -25,7 +25,7 @@ class RequiredHooks(abc.ABC):
         """The sequences of token ids that `encode` reads."""
 
     @abc.abstractmethod
-    def latent_shape(self, settings: SamplingSettings) -> tuple[int,]:
+    def latent_shape(self, settings: SamplingSettings) -> tuple[int, ...]:
         """The shape of one sample's latent."""
 
     @abc.abstractmethod

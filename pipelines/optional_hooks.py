@@ -157,7 +157,7 @@ class OptionalHooks(RequiredHooks):
         """One velocity for each of `latents`, from a batch of them for each branch. By default, `guide` for each."""
         if len(velocities) == 1:
             return velocities[0]
-        return torch.vmap(self.guide, (0, 0, None))(*velocities, guidance.scale)
+        return torch.vmap(self.guide, (0, 0, None))(velocities[0], velocities[1], guidance.scale)
 
     # Outputs
 

@@ -33,9 +33,10 @@ class UnreadClip:
         self.given, self.field = source, field
         self._file = source if isinstance(source, FileBytes) else None
         if self._file is None:
-            waveform, self._rate = source if _has_rate(source) else (source, SAMPLE_RATE)
+            waveform = source[0] if _has_rate(source) else source
+            self._rate: int = source[1] if _has_rate(source) else SAMPLE_RATE
             self._samples = _from_array(waveform, field)
-            _check_size(*self._samples.shape, self._rate, field)
+            _check_size(len(self._samples), self._samples.shape[1], self._rate, field)
             self.seconds = len(self._samples) / self._rate
             return
         with first_stream(self._file, "audio", field) as stream:

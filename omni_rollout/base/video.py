@@ -24,7 +24,8 @@ class UnreadVideo:
 
     def __init__(self, source: Any, field: str) -> None:
         self.given, self.field, self.seconds = source, field, 0.0
-        self.source, self.metadata = (source[0], dict(source[1])) if _has_metadata(source) else (source, None)
+        self.source: Any = source[0] if _has_metadata(source) else source
+        self.metadata: dict[str, Any] | None = dict(source[1]) if _has_metadata(source) else None
         self.is_file = isinstance(self.source, FileBytes)
         if self.is_file:
             with first_stream(self.source, "video", field) as stream:

@@ -34,7 +34,7 @@ class _TorchWithoutStreams:
 def _send_outputs_without_a_stream() -> None:
     """For pipelines that take whole requests, as verl-omni's do, a worker's process copies outputs on a CUDA stream."""
     patch(diffusion_worker, "torch", _TorchWithoutStreams())
-    pack = patch(diffusion_worker, "pack_diffusion_output_shm", lambda output, **_: pack(output))
+    pack: Any = patch(diffusion_worker, "pack_diffusion_output_shm", lambda output, **_: pack(output))
 
 
 @functools.cache

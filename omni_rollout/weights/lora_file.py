@@ -86,4 +86,4 @@ def _inject(module: nn.Module, tensors: Mapping[str, torch.Tensor], settings: Lo
     except (ValueError, RuntimeError) as error:
         raise InputError(f"does not fit the model: {error!s:.300}", "lora") from None
     for layer, scale in () if settings.target_parameters else scales.items():
-        module.get_submodule(layer).scaling["default"] = scale  # type: ignore[operator]
+        module.get_submodule(layer).scaling["default"] = scale  # type: ignore[operator, index]

@@ -145,7 +145,8 @@ class Policy(ModelNames):
         """One hash of this rank's base weights and adapter, as they were read from its memory."""
         if self._parameter_checksums is None and not self.reads_back:
             self._parameter_checksums = to_host([checksum(parameter) for parameter in self.parameters()])
-        base = self._parameter_checksums or sorted((name, held.checksum) for name, held in self.loaded.base.items())
+        by_name = sorted((name, held.checksum) for name, held in self.loaded.base.items())
+        base = self._parameter_checksums or by_name
         adapter = to_host([checksum(x) for _, term in self.terms for x in term.tensors.values()])
         scales = [(name, term.scale) for name, term in self.terms]
         return hashlib.blake2b(repr([base, adapter, scales]).encode(), digest_size=16).hexdigest()

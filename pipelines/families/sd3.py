@@ -75,7 +75,8 @@ class StableDiffusion3(ClipAndT5):
             text = self.zeros_for_t5.shorten(text, CLIP_LENGTH)
         return transformer(
             hidden_states=latents,
-            timestep=timesteps,
+            # Rounded as FSDP rounds a trainer's inputs. In bfloat16 that moves a timestep by up to 2.
+            timestep=timesteps.to(latents.dtype),
             encoder_hidden_states=text,
             pooled_projections=batch["pooled_prompt_embeds"],
         )[0]

@@ -43,10 +43,10 @@ class PromptEncoder:
         self._counts["prompt_cache_hits"] += sum(len(run.prompt_keys) for run in runs) - sum(map(len, wanted.values()))
         for kind, prompts in wanted.items():
             own = self._encode_alike(prompts, settings[kind]) if self._ranks.own == 0 else None
-            for key, each in zip(prompts, self._ranks.share(own, 0), strict=True):
-                found[key] = each
+            for new, each in zip(prompts, self._ranks.share(own, 0), strict=True):
+                found[new] = each
                 if not isinstance(each, str) and self.cache.getsizeof(each) <= self.cache.maxsize:
-                    self.cache[key] = each
+                    self.cache[new] = each
         for run in runs:
             for each in map(found.__getitem__, run.prompt_keys):
                 if isinstance(each, str):

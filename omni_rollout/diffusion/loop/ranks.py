@@ -20,7 +20,8 @@ class Ranks:
     def __init__(self, device: torch.device, world: Any = None) -> None:
         """`world` is vllm-omni's group of them all. Without one, this worker is alone."""
         self.device, self._world = device, world
-        self.count, self.own = (world.world_size, world.rank_in_group) if world else (1, 0)
+        self.count: int = world.world_size if world else 1
+        self.own: int = world.rank_in_group if world else 0
 
     def attempt(self, work: Callable[[], None]) -> list[str]:
         """Do work that has no collective in it. Every rank gets the error of each rank on which it failed."""

@@ -151,6 +151,7 @@ class _ExchangedSdpa(TorchFunctionMode):
 
         def kernel(*heads: Tensor) -> Tensor:
             options["attn_mask"] = _for_all_keys(options.get("attn_mask"), heads[1].shape[TOKENS])
-            return function(*(x.transpose(TOKENS, HEADS) for x in heads), **options).transpose(TOKENS, HEADS)
+            query, key, value = (x.transpose(TOKENS, HEADS) for x in heads)
+            return function(query, key, value, **options).transpose(TOKENS, HEADS)
 
         return self._ulysses.attend(kernel, given, self._has_own_queries).transpose(TOKENS, HEADS)

@@ -34,7 +34,7 @@ def check_room(renderer: Any, media: UnreadMedia) -> None:
 
 
 def _fewest_tokens(processor: Any, kind: str, frames: int, height: int, width: int, options: dict[str, Any]) -> int:
-    part = getattr(processor, f"{kind}_processor", None)
+    part: Any = getattr(processor, f"{kind}_processor", None)
     if not type(part).__name__.startswith("Qwen2VL") or options.get("do_sample_frames"):
         return 1
     patches = max(1, frames // part.temporal_patch_size)

@@ -5,6 +5,7 @@ checkpoint's, which verl-omni's trainer also sends.
 """
 
 import math
+from typing import Any
 
 import torch
 from diffusers import ConfigMixin, ModelMixin
@@ -115,6 +116,7 @@ class BagelTransformer(ModelMixin, ConfigMixin, PeftAdapterMixin):
     def prompt_cache(self, text: Tensor) -> Tensor:
         """The keys and values of embedded text, as (rows, tokens, layers, 2, heads, width)."""
         angles, cached = self._angles(torch.arange(text.shape[1], device=text.device)[None]), []
+        layer: Any
         for layer in self.layers:
             text, own = layer.read_text(text, angles)
             cached.append(own)
@@ -158,5 +160,5 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_c
         return query.flatten(2)
     # Repeated, since not every fused kernel takes fewer key heads beside a mask.
     key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], dim=2) for x in (key, value))
-    heads = (x.transpose(1, 2) for x in (query, key, value))
-    return F.scaled_dot_product_attention(*heads, mask, is_causal=is_causal).transpose(1, 2).flatten(2)
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    return F.scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal).transpose(1, 2).flatten(2)

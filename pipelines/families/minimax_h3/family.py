@@ -7,7 +7,7 @@ flow on the video's schedule, towards data scaled by the ratio of the two shifts
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -33,7 +33,7 @@ WINDOW, CONTEXT = 6 * sizes.CHUNK_LATENTS, (sizes.CHUNK_LATENTS, sizes.LAST_LATE
 
 class MiniMaxH3(Family):
     engine_transformer = "omni_rollout.pipelines.families.minimax_h3.engine.EngineTransformer"
-    settings_class = sizes.MiniMaxH3Settings
+    settings_class: ClassVar[Any] = sizes.MiniMaxH3Settings
     frozen_parts = ("text_encoder", "vae", "audio_vae")
     media, image_counts = ("video", "audio"), range(3)
     size_multiple = sizes.PIXEL_STRIDE * sizes.PATCH
