@@ -56,7 +56,9 @@ def test_the_first_run(tmp_path, monkeypatch, capsys):
     assert "torch.Size([3, 64, 64])" in capsys.readouterr().out
 
 
-def test_every_command_in_the_manual_parses():
+def test_every_command_in_the_manual_parses(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "checkpoints").mkdir()
     commands, found = typer.main.get_command(app).commands, []
     for block in (block for page in PAGES for block in blocks(page, "sh")):
         found += re.findall(r"(?m)^omni-rollout (.*)", block.replace("\\\n", " "))
@@ -69,7 +71,8 @@ def test_every_command_in_the_manual_parses():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub(r"(?s)```.*?```", "", page.read_text())
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:

@@ -19,10 +19,22 @@ def recipe_case(name):
     return recipe["model"].get("path", "Qwen/Qwen-Image"), recipe["model"], recipe["rollout"]
 
 
-CASES = {name: recipe_case(name) for name in shipped_recipes()}
+# BAGEL runs on no module of vllm-omni's.
+CASES = {name: recipe_case(name) for name in shipped_recipes() if name != "bagel_flow_grpo"}
 CASES |= {name: (name, {}, {}) for name in PUBLISHED if name not in [case[0] for case in CASES.values()]}
 # Each has a sibling that runs the same code.
-SLOW = ("demo", "flux_mix", "flux_branch", "stabilityai/", "Qwen/Qwen-Image-Edit", "Wan-AI/", "Lightricks/")
+SLOW = (
+    "demo",
+    "flux_mix",
+    "flux_branch",
+    "ltx2_guided",
+    "minimax_h3_ref2va",
+    "qwen_image_dual",
+    "stabilityai/",
+    "Qwen/Qwen-Image-Edit",
+    "Wan-AI/",
+    "Lightricks/",
+)
 
 
 @pytest.fixture(scope="module")

@@ -22,11 +22,20 @@ from PIL import Image
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
-from omni_rollout import InputError, RolloutClient, RolloutPool, RolloutServer, SamplingError, WeightSyncError
+from omni_rollout import (
+    EngineError,
+    InputError,
+    RolloutClient,
+    RolloutPool,
+    RolloutServer,
+    SamplingError,
+    WeightSyncError,
+)
 from omni_rollout.base.local_ray import guarded_environment
 from omni_rollout.bench.replicas import SimulatedServer
 from omni_rollout.http.app import build_pool_app
 from omni_rollout.routes.service import Service
+from omni_rollout.server import updates
 from omni_rollout.tiny.shapes import TOY_MODEL
 from tests.e2e.pool.chaos import Chaos
 from tests.e2e.pool.probes import assert_same, has_ended, inside, process_of, start_batch, status, worker_of
@@ -44,7 +53,7 @@ ADAPTER = (
     {f"{ADAPTED}.lora_A.weight": torch.eye(4, INPUTS), f"{ADAPTED}.lora_B.weight": torch.eye(OUTPUTS, 4)},
     {"r": 4, "lora_alpha": 4},
 )
-NODE_CPUS = 16
+NODE_CPUS, POISON = 16, 666
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +82,12 @@ def shared_pool(second_node, worker_flag):
             if worker_flag.exists():
                 config["engine_kwargs"]["vllm_omni"] = {"distributed_executor_backend": "mp"}
             super().__init__(config, model_config, replica_rank=replica_rank)
+
+        def _at_this_step(self, request):
+            # Numbers that would fail in the engine are refused before it, so the fault is put in here.
+            if request.sampling_params.get("group_seed") == POISON:
+                raise EngineError("this request is poisoned")
+            return super()._at_this_step(request)
 
     # Two of these do not fit on one node.
     options = {"cpus_per_replica": NODE_CPUS // 2 + 1, "samples_per_replica": 64, "backoff": 0.05}
@@ -182,9 +197,7 @@ def test_an_update_wakes_the_weights_of_a_half_woken_pool(pool, requests, undist
 def test_one_poisoned_request_among_64_fails_alone(pool, grown):
     prompt = pool.tokenize("a green square")
     batch = [prompt | {"sampling_params": TINY | {"seed": seed}} for seed in range(64)]
-    # Guidance overflows only in the step itself.
-    batch[41] |= pool.tokenize("a green square", " ")
-    batch[41]["sampling_params"]["true_cfg_scale"] = 1e300
+    batch[41]["sampling_params"]["group_seed"] = POISON
     with pytest.raises(SamplingError, match="request 41 failed after 4 attempt") as raised:
         pool.generate(batch)
     assert [sample and sample.settings["seed"] for sample in raised.value.samples] == [*range(41), None, *range(42, 64)]
@@ -286,8 +299,8 @@ def test_workers_end_mid_batch_and_mid_update(pool, separate_workers, requests, 
     assert grown("rerouted") == 1
 
     def freeze_as_it_receives(server, pid=workers[1].pid):
-        receive = server._receive
-        server._receive = lambda *arguments: os.kill(pid, signal.SIGSTOP) or receive(*arguments)
+        receive = updates._start_transfer
+        updates._start_transfer = lambda *arguments: os.kill(pid, signal.SIGSTOP) or receive(*arguments)
 
     inside(servers[1], freeze_as_it_receives)
     update = threads.submit(pool.update_weights, WEIGHTS["b"])

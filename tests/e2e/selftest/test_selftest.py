@@ -47,7 +47,9 @@ def test_a_check_fails_on_its_fault_and_only_then(trial, name):
         broken = run(trial, name)
     finally:
         trial.call("collective_rpc", "mend")
-    assert (broken.status, broken.traceback, broken.cure) == ("FAIL", None, suite.CHECKS[name][1]), broken
+    assert (broken.status, broken.cure) == ("FAIL", suite.CHECKS[name][1]), broken
+    # Weights that were not written fail the update itself.
+    assert "arrived whole" in broken.message if name == "full sync" else broken.traceback is None
     mended = run(trial, name)
     assert mended.traceback is None
     assert mended.figures

@@ -8,7 +8,6 @@ from tests.e2e.support import Remote
 
 ENGINE_KWARGS = {
     "max_num_seqs": 24,
-    "vae_use_slicing": True,
     "request_batch_max_wait_ms": 5,
     "mm_processor_cache_gb": 0,
 }

@@ -154,9 +154,9 @@ def test_validation_can_leave_the_trajectory_out(server):
 
 
 def test_settings_reach_the_worker_and_engine_kwargs_win(server):
-    names = "max_num_seqs", "vae_use_slicing", "enforce_eager", "step_execution"
+    names = "max_num_seqs", "enforce_eager", "step_execution"
     [settings] = server.collective_rpc("engine_settings", args=names)
-    assert [settings[name] for name in names] == [24, True, True, True]
+    assert [settings[name] for name in names] == [24, True, True]
 
 
 def test_the_openai_app_is_served_on_loopback(server):
