@@ -19,7 +19,7 @@ PLACES = {"image": ("image",), "video": ("video",), "audio": ("audio", "audio_ur
 Fetch = Callable[[str, MediaIO], Any]
 
 
-class _Unread(MediaIO):
+class _LeftUnread(MediaIO):
     def load_bytes(self, data: bytes) -> bytes:
         return data
 
@@ -61,7 +61,7 @@ def take_media(
         if key == "input_audio":
             item = base64.b64decode(part[key]["data"], validate=True)
         else:
-            item = fetch(_url(part[key]), _Unread()) if key.endswith("_url") else part[key]
+            item = fetch(_url(part[key]), _LeftUnread()) if key.endswith("_url") else part[key]
         media.setdefault(HOLDERS[key], []).append(item)
         return _place(HOLDERS[key])
 

@@ -12,6 +12,7 @@ class Run:
 
     def __init__(self, key, length, window=range(0), position=0, steps=6):
         self.step_key, self.lengths, self.wants_exact = key, [length, length], bool(window)
+        self.step_tokens = 2 * length
         self.job = SimpleNamespace(plan=SimpleNamespace(window=window, steps=range(steps)))
         self.sample = SimpleNamespace(position=position)
 

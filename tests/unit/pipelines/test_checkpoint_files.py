@@ -75,7 +75,7 @@ def test_a_sharded_fp16_variant_loads_and_never_mixes_with_the_plain_one(tmp_pat
     checkpoint = Checkpoint(folder)
     for part in plain:
         torch.testing.assert_close(checkpoint.load(part, dtype=torch.float32).state_dict(), expected[part])
-    pushed = {name.removeprefix("transformer."): tensor for name, tensor in read_files(folder)[0].items()}
+    pushed = {name.removeprefix("transformer."): tensor for name, tensor in read_files(folder).tensors.items()}
     for tensors in (dict(checkpoint.tensors("transformer")), pushed):
         torch.testing.assert_close(tensors, expected["transformer"], check_dtype=False)
 

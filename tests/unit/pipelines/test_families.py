@@ -42,6 +42,10 @@ RECIPES = {
     "flux2_klein_flow_grpo": ("flux2-klein", 16, 10, 2, False),
     "ltx2_flow_grpo": ("ltx2", 8, 24, 3, False),
     "minimax_h3_diffusion_nft": ("minimax-h3", 16, 9, 0, False),
+    "bagel_flow_grpo": ("bagel", 16, 14, 2, False),
+    "qwen_image_dual_grpo": ("qwen-image", 16, 10, 2, False),
+    "ltx2_guided_flow_grpo": ("ltx2", 8, 24, 3, False),
+    "minimax_h3_ref2va_flow_grpo": ("minimax-h3", 8, 9, 2, False),
 }
 
 
@@ -53,9 +57,11 @@ def families(tmp_path_factory):
 
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_every_shipped_recipe_plans_what_was_published(families, name):
-    family, recipe = families[RECIPES[name][0]], load_recipe(name)
+    recipe = load_recipe(name)
     config = ServerConfig.read(recipe["rollout"], recipe["model"] | {"path": "unused"})
-    settings = family.read_settings(config.sampling_defaults)
+    family = open_family(families[RECIPES[name][0]].checkpoint.folder, config.model.architecture)
+    tiny = {"spatio_temporal_guidance_blocks": [0]} if "stg_scale" in config.sampling_defaults else {}
+    settings = family.read_settings(config.sampling_defaults | tiny)
     plan = make_plan(settings, family.schedule(settings), 0, tuple((at, 0) for at in config.options.branch_points))
     assert (recipe["rollout"]["n"], len(plan.steps), len(plan.window), settings.share_start) == RECIPES[name][1:]
     assert not list(disagreements(recipe["rollout"], recipe["model"], family.checkpoint.architecture))

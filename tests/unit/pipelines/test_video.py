@@ -56,7 +56,6 @@ def read(family, images=0, side=64, **settings):
         ("z-image", {"images": 1}, "image_data: .* takes no input"),
         ("z-image", {"task": "t2va"}, "task: unknown key"),
         ("flux2-klein", {"images": 1, "side": 48}, r"image_data\[0\]: 48x48 is outside"),
-        ("ltx2", {"images": 1}, "image_data: .* takes no input"),
         ("ltx2", {"max_sequence_length": 100}, "max_sequence_length: must be a multiple"),
         ("ltx2", {"num_frames": 1, "frame_rate": 120}, "frame_rate: leaves no time"),
         ("minimax-h3", {"task": "fl2va"}, "image_data: task=fl2va takes one image or two"),

@@ -99,7 +99,7 @@ def test_a_partial_state_of_format_1_still_resumes():
         ({"sde_window_size": 2, "sde_window_range": (0, 11)}, "sde_window_range"),
         ({"seed": -1}, "seed"),
         ({"height": "tall"}, "height"),
-        ({"algorithm": "dual_grpo"}, "algorithm"),
+        ({"algorithm": "no_such_grpo"}, "algorithm"),
     ],
 )
 def test_a_bad_setting_is_named_in_an_error_that_survives_pickling(given, field):
