@@ -16,6 +16,8 @@ MAIN_LANE = (
     *(f"tests/e2e/{room}/" for room in ("http", "pool", "selftest", "server", "tokens", "verl")),
     *(f"tests/e2e/test_{name}.py" for name in ("gpu", "manual")),
     *("tests/e2e/diffusion/test_launches.py", "tests/unit/weights/test_protocol.py"),
+    # These only even out the two lanes.
+    *("tests/unit/", "tests/e2e/diffusion/test_counts.py"),
 )
 
 

@@ -121,6 +121,7 @@ def test_a_killed_run_continues_and_a_bad_prompt_fails_alone(demo, tmp_path):
     assert "holds another run" in str(in_process(*command[3:], "noise_level=0.5").exception)
 
 
+@pytest.mark.slow
 def test_a_run_with_an_adapter_records_it_and_ctrl_c_ends_it_quietly(tmp_path):
     add_lora(trained := QwenImageTransformer2DModel.from_pretrained(TOY_MODEL / "transformer"))
     trained.save_lora_adapter(adapter := tmp_path / "adapter")

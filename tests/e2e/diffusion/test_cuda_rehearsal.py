@@ -16,7 +16,9 @@ pytestmark = pytest.mark.skipif(torch.accelerator.is_available(), reason="there 
 
 def recipe_case(name):
     recipe = load_recipe(name)
-    return recipe["model"].get("path", "Qwen/Qwen-Image"), recipe["model"], recipe["rollout"]
+    # Only this process pretends, so there can be no second rank.
+    rollout = recipe["rollout"] | {"tensor_model_parallel_size": 1}
+    return recipe["model"].get("path", "Qwen/Qwen-Image"), recipe["model"], rollout
 
 
 # BAGEL runs on no module of vllm-omni's.

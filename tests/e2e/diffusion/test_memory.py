@@ -29,13 +29,15 @@ from omni_rollout.tiny.size import Size
 from tests.e2e.support import request
 
 FAMILIES = ["qwen-image", "sd3", "flux", "flux2-klein", "z-image", "wan", "ltx2", "minimax-h3"]
+LARGEST = ("minimax_h3_diffusion_nft", "wan22_dance_grpo", "ltx2_flow_grpo", "qwen_image_flow_grpo")
+RECIPES = [pytest.param(x, marks=[pytest.mark.slow] * (x not in LARGEST)) for x in shipped_recipes() if x != "demo"]
 
 
 def options(**ours):
     return {"dtype": "float32", "engine_kwargs": {"omni_rollout": ours}}
 
 
-@pytest.mark.parametrize("name", [name for name in shipped_recipes() if name != "demo"])
+@pytest.mark.parametrize("name", RECIPES)
 def test_every_recipe_fits_80_gb(name, tmp_path):
     recipe = load_recipe(name)
     if name.startswith("bagel"):

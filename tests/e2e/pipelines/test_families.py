@@ -238,6 +238,7 @@ class TestWan(WanTests):
         self.assert_is_diffusers(server, reference, check, guidance_scale_2=6.0, num_inference_steps=8)
 
 
+@pytest.mark.slow
 class TestWanTi2v(WanTests):
     family = "wan-ti2v"
     shapes = {"all_latents": (5, 48, 2, 4, 6)}
