@@ -54,7 +54,8 @@ def test_it_launches_and_every_tensor_has_its_place(found, case):
     launch, (name, _, rollout) = found[case], CASES[case]
     assert "error" not in launch, launch["error"]
     assert (launch["platform"], launch["worker"], launch["state"]) == ("CudaOmniPlatform", "DiffusionWorker", "serving")
-    assert (launch["devices"], launch["max_batch_tokens"]) == (["meta"], 32_768)
+    tokens = rollout.get("engine_kwargs", {}).get("omni_rollout", {}).get("max_batch_tokens", 32_768)
+    assert (launch["devices"], launch["max_batch_tokens"]) == (["meta"], tokens)
     assert launch["attention"] == ("SDPA" if rollout.get("dtype") == "float32" else "FLASH_ATTN")
     assert (launch["compiled_blocks"] == 0) == rollout.get("enforce_eager", False)
     assert launch["graphs_in_a_padded_block"] == (1 if name.startswith("Qwen") else None)
