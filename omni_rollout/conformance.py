@@ -38,6 +38,8 @@ class FamilyConformance:
     guidance_key: str | None = "guidance_scale"
     """None for a model that takes no guidance."""
     image_count = 0
+    most_clips = 0
+    """How many videos, and how many sounds, a prompt may have."""
     tolerance = 2e-4
     """On a pixel or a latent, in float32."""
     architecture: ClassVar[str | None] = None
@@ -200,8 +202,8 @@ class FamilyConformance:
     def test_media_that_the_model_cannot_use_is_refused(self, server: BlockingServer) -> None:
         for field, media in (
             ("image_data", [Image.new("RGB", (32, 32))] * 10),
-            ("video_data", [torch.zeros(2, 3, 8, 8)] * 4),
-            ("audio_data", [torch.zeros(1600)] * 4),
+            ("video_data", [torch.zeros(2, 3, 8, 8)] * (self.most_clips + 1)),
+            ("audio_data", [torch.zeros(1600)] * (self.most_clips + 1)),
         ):
             with pytest.raises(InputError, match=field):
                 server.generate(**self.request(server) | {field: media})

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from omni_rollout.base.errors import InputError
+from omni_rollout.base.media import NOUNS
 from omni_rollout.files.rows import Messages, PromptRow
 
 MOVIE_SUFFIXES = (
@@ -45,7 +46,6 @@ SUFFIXES = {
     ),
     "video": (*MOVIE_SUFFIXES, ".gif"),
 }
-NOUNS = {"image": "images", "audio": "clips", "video": "videos"}
 FRAME_CHOICES = {"fps": 2, "nframes": None, "video_start": 0, "video_end": None}
 """Keys of verl's video entries, each with the value that asks for nothing else than is done."""
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from omni_rollout.api.config import SHORT_DTYPES, ServerConfig
+from omni_rollout.pipelines.storage.model_index import BAGEL_ARCHITECTURE
 
-BAGEL = "OmniBagelForConditionalGeneration"
 HAS_POSITION_TABLES = ("StableDiffusion3Pipeline", "FluxPipeline", "WanPipeline")
 """The trainer rounds them with its stored weights."""
 PADS_EVERY_PROMPT_ALIKE = (*HAS_POSITION_TABLES, "LTX2Pipeline")
@@ -17,7 +17,7 @@ def inexact_settings(
     """Each says what to set. A replica is not told of `actor`, and judges the rest."""
     if (rows := config.options.exact_batch) is None:
         return
-    if architecture == BAGEL and attention is not None:
+    if architecture == BAGEL_ARCHITECTURE and attention is not None:
         yield "verl-omni's BAGEL is a module of its own, whose sums the engine does not repeat; unset exact_batch"
     fsdp, dtype = actor.get("fsdp_config") or {}, config.rollout.dtype
     sizes = {

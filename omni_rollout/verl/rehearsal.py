@@ -19,7 +19,7 @@ from omni_rollout.pipelines.checkpoint import locate
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.verl.batches import FEWEST_PROMPTS, PROMPTS, Batches
 from omni_rollout.verl.replica_memory import ReplicaMemory
-from omni_rollout.verl.scaled_down import listens, scaled_down
+from omni_rollout.verl.scaled_down import fewer_frames, listens, scaled_down
 from omni_rollout.verl.verdict import FIGURES_VARIABLE, Line, Mode, judge, read_records
 from omni_rollout.verl.whole_config import has_log_probs, is_asynchronous, setting
 
@@ -33,6 +33,7 @@ ENVIRONMENT = {
     "RAY_DEDUP_LOGS_ALLOW_REGEX": "omni_rollout replica",
 }
 ROLLOUT = "actor_rollout_ref.rollout"
+TEACHERS = "distillation.teacher_models"
 LINES_SHOWN = 20
 
 
@@ -44,6 +45,8 @@ class Rehearsal:
     gpus: int
     """For each replica."""
     replicas: int
+    family: str | None = None
+    """Of the tiny model, unless the checkpoint was given."""
     memory: ReplicaMemory = field(default_factory=ReplicaMemory)
 
     @classmethod
@@ -64,7 +67,7 @@ class Rehearsal:
             start_local_ray(num_cpus=16 * gpus * replicas, num_gpus=2 * gpus * replicas, log_to_driver=False)
             try:
                 _skip_job_ids()
-                yield cls(folder, scratch, gpus, replicas)
+                yield cls(folder, scratch, gpus, replicas, None if model else family)
             finally:
                 ray.shutdown()
 
@@ -91,6 +94,8 @@ class Rehearsal:
         settings: dict[str, Any] = {
             **small.settings,
             **batches,
+            **fewer_frames(unscaled),
+            **self._teachers(unscaled),
             f"{ROLLOUT}.tensor_model_parallel_size": self.gpus,
             f"{ROLLOUT}.agent.num_workers": min(self.replicas, 2),
             "data.val_max_samples": max(FEWEST_PROMPTS, self.replicas),
@@ -127,6 +132,13 @@ class Rehearsal:
         if not own_reward:
             settings |= small.for_made_up_reward
         return {key: value for key, value in settings.items() if _changes(unscaled, key, value)}
+
+    def _teachers(self, unscaled: DictConfig) -> dict[str, Path]:
+        """Of other weights than the student's, which would otherwise have nothing to learn."""
+        if not (self.family and setting(unscaled, "distillation.enabled")):
+            return {}
+        teacher = build_tiny_model(self.family, self.scratch / "teacher", seed=1)
+        return {f"{TEACHERS}.{name}.model_path": teacher for name in setting(unscaled, TEACHERS) or ()}
 
     def train(self, command: Sequence[str], settings: Mapping[str, Any], overrides: Sequence[str]) -> int:
         """The command's exit status."""

@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from omegaconf import DictConfig
+
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.pipelines.storage.model_index import BAGEL_WEIGHTS, is_checkpoint
 from omni_rollout.verl import rehearsal_data
+from omni_rollout.verl.whole_config import setting
 
 Sections = dict[str, dict[str, Any]]
-SIDE = 64
+SIDE, FRAMES = 64, 9
 RESPONSE_TOKENS = 16
 COMMON: Sections = {
     "actor_rollout_ref.model": {"lora_adapter_path": None},
@@ -72,6 +75,11 @@ def scaled_down(folder: Path) -> ScaledDown:
     write = functools.partial(rehearsal_data.write_questions, with_media=listens(folder))
     reader = _dotted({"data.custom_cls": READS_CLIPS}) if listens(folder) else {}
     return ScaledDown(settings, write, reader, _reward("naive", "register", rehearsal_data.text_hash))
+
+
+def fewer_frames(unscaled: DictConfig) -> dict[str, int]:
+    keys = (f"actor_rollout_ref.rollout.{section}pipeline.num_frames" for section in ("", "val_kwargs."))
+    return {key: FRAMES for key in keys if (setting(unscaled, key) or 0) > FRAMES}
 
 
 def listens(folder: Path) -> bool:

@@ -11,8 +11,8 @@ from omni_rollout.api.config import SHORT_DTYPES, is_dummy
 from omni_rollout.base.upstream import has_older_diffusers, installed
 from omni_rollout.base.validation import parse
 from omni_rollout.pipelines.family import Family
+from omni_rollout.pipelines.storage.model_index import BAGEL_ARCHITECTURE
 from omni_rollout.sampling.settings import SamplingSettings
-from omni_rollout.verl.exactness import BAGEL
 from omni_rollout.verl.versions import TRIED
 from omni_rollout.verl.whole_config import setting
 from omni_rollout.weights.lora_config import ALL_LINEAR, LoraSettings
@@ -73,7 +73,7 @@ class Trainer(BaseModel):
 
     def mixed_prompts(self, rollout: Mapping[str, Any], architecture: str | None) -> Iterator[str]:
         """verl-omni's BAGEL puts each image after the longest prompt of its micro-batch, and not after its own."""
-        if architecture != BAGEL or self.actor is None:
+        if architecture != BAGEL_ARCHITECTURE or self.actor is None:
             return
         sizes = self.actor.get("ppo_micro_batch_size_per_gpu"), rollout.get("log_prob_micro_batch_size_per_gpu")
         if self.actor.get("shuffle") or any((rollout.get("n") or 1) % (size or 1) for size in sizes):
@@ -90,7 +90,12 @@ class Trainer(BaseModel):
             )
 
     def lost_timesteps(self, architecture: str | None) -> Iterator[str]:
-        if architecture == BAGEL and self.strategy and installed("verl-omni") == TRIED and not has_older_diffusers():
+        if (
+            architecture == BAGEL_ARCHITECTURE
+            and self.strategy
+            and installed("verl-omni") == TRIED
+            and not has_older_diffusers()
+        ):
             yield (
                 f"verl-omni's BAGEL trainer cannot find its own timesteps with diffusers {installed('diffusers')}; "
                 "train it in the environment of verl-omni's guide, with vllm-omni 0.27"

@@ -75,8 +75,7 @@ class StableDiffusion3(ClipAndT5):
             text = self.zeros_for_t5.shorten(text, CLIP_LENGTH)
         return transformer(
             hidden_states=latents,
-            # Rounded as FSDP rounds a trainer's inputs. In bfloat16 that moves a timestep by up to 2.
-            timestep=timesteps.to(latents.dtype),
+            timestep=timesteps,
             encoder_hidden_states=text,
             pooled_projections=batch["pooled_prompt_embeds"],
         )[0]

@@ -10,6 +10,7 @@ from omni_rollout.pipelines.reference.kinds import (
     WanReference,
     ZImageReference,
 )
+from omni_rollout.pipelines.storage.model_index import BAGEL_ARCHITECTURE
 
 KINDS: dict[str, type[Reference]] = {
     "Flux2KleinPipeline": KleinReference,
@@ -24,6 +25,6 @@ KINDS: dict[str, type[Reference]] = {
 
 
 def reference_class(architecture: str) -> type[Reference]:
-    if architecture == "OmniBagelForConditionalGeneration":
+    if architecture == BAGEL_ARCHITECTURE:
         raise InputError("diffusers has no pipeline for BAGEL to compare with", "model")
     return KINDS.get(architecture, Reference)

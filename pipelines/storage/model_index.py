@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 INDEX, MODULAR_INDEX = "model_index.json", "modular_model_index.json"
-BAGEL_WEIGHTS = "ema.safetensors"
+BAGEL_ARCHITECTURE, BAGEL_WEIGHTS = "OmniBagelForConditionalGeneration", "ema.safetensors"
 UNUSED_PARTS = ("transformer_ref", "prompt_enhancer")
 """Large ones that are neither downloaded nor loaded unless a family asks for them."""
 

@@ -13,7 +13,7 @@ from omni_rollout.diffusion.loop.passes import pack_passes
 from omni_rollout.diffusion.loop.run import Run
 from omni_rollout.diffusion.model.exact import TrainersModel
 from omni_rollout.diffusion.model.fast_steps import FastSteps
-from omni_rollout.diffusion.trainer.trainer_pass import filled, predict_as_trainer
+from omni_rollout.diffusion.trainer.trainer_pass import filled, predict_as_trainer, predict_with_cast_inputs
 from omni_rollout.pipelines.family import Batch, Family
 from omni_rollout.pipelines.guidance import GuidanceBranch
 
@@ -88,10 +88,10 @@ class ForwardPasses:
             self._counts.update(exact_passes=1, filler_rows=len(computed) - len(rows))
         elif self.fast is not None and first.is_fast:
             with self.fast.switched_on():
-                velocities = family.predict(family.parts[part], *inputs).float()
+                velocities = predict_with_cast_inputs(family, family.parts[part], *inputs).float()
             self._counts["fast_rows"] += len(rows)
         else:
-            velocities = family.predict(family.parts[part], *inputs).float()
+            velocities = predict_with_cast_inputs(family, family.parts[part], *inputs).float()
         padding = sum(rows[0].length - row.length for row in rows)
         self._counts.update(forward_passes=1, forward_rows=len(rows), padding_tokens=padding)
         self._counts["largest_batch"] = max(self._counts["largest_batch"], len(rows))

@@ -16,8 +16,10 @@ class Responder:
         self._family, self._limit, self._ranks = family, BatchLimit(tokens), ranks
 
     def respond(self, runs: Sequence[Run]) -> None:
+        if not self._family.trained_encoders:
+            return
         due = [run for run in runs if run.error is None and run.sample.finished and run.response is None]
-        if not self._family.trained_encoders or not due:
+        if not due:
             return
         errors = self._write(due) if self._ranks.own == 0 else None
         for run, error in zip(due, self._ranks.share(errors, 0), strict=True):

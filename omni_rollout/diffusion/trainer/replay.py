@@ -17,7 +17,7 @@ from omni_rollout.api.outputs import DiffusionOutput, Replay, transitions_of
 from omni_rollout.api.request import Request
 from omni_rollout.base.devices import default_device
 from omni_rollout.base.errors import InputError
-from omni_rollout.diffusion.trainer.trainer_pass import cast_whole, predict_as_trainer
+from omni_rollout.diffusion.trainer.trainer_pass import cast_whole, predict_as_trainer, predict_with_cast_inputs
 from omni_rollout.pipelines.family import Batch, Conditioning, Prompt
 from omni_rollout.pipelines.guidance import GuidanceBranch
 from omni_rollout.pipelines.registry import open_family
@@ -200,7 +200,7 @@ class ReplayCheck:
             batch = replace(Batch.stack([encoded[branch.is_negative]] * rows, prompt), change=branch.change)
             if exact_batch:
                 return predict_as_trainer(family, transformer, *inputs, batch, settings)[:1]
-            return family.predict(transformer, *inputs, batch, settings).float()
+            return predict_with_cast_inputs(family, transformer, *inputs, batch, settings).float()
 
         guidance = family.guidance(settings, timestep, len(encoded) == 2)
         return family.mix([*map(velocity, guidance.branches)], [latent], guidance, settings)[0].float()

@@ -15,6 +15,14 @@ def predict_as_trainer(
     family: Family, transformer: Any, latents: Tensor, timesteps: Tensor, batch: Batch, settings: SamplingSettings
 ) -> Tensor:
     """On diffusers' module, with the mask whether or not a row is padded. The result is in the model's dtype."""
+    latents = family.model_input(latents)
+    return predict_with_cast_inputs(family, transformer, latents, timesteps, replace(batch, padded=True), settings)
+
+
+def predict_with_cast_inputs(
+    family: Family, transformer: Any, latents: Tensor, timesteps: Tensor, batch: Batch, settings: SamplingSettings
+) -> Tensor:
+    """FSDP's mixed precision casts every input. In bfloat16 that moves a timestep by up to 2, so every pass does it."""
 
     def cast(value: Any) -> Any:
         # Only MiniMax-H3's positions are float64, and half precision would merge neighbouring ones.
@@ -22,11 +30,9 @@ def predict_as_trainer(
         return value.to(family.dtype) if is_cast else value
 
     def with_cast_inputs(*args: Any, **kwargs: Any) -> Any:
-        # FSDP's mixed precision does this to every input, the timestep included.
         return transformer(*map(cast, args), **{name: cast(value) for name, value in kwargs.items()})
 
-    latents = family.model_input(latents)
-    return family.predict(with_cast_inputs, latents, timesteps, replace(batch, padded=True), settings)
+    return family.predict(with_cast_inputs, latents, timesteps, batch, settings)
 
 
 def filled(rows: Sequence[Any], size: int) -> list[Any]:

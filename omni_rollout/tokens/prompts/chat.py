@@ -9,9 +9,9 @@ from typing import Any
 from vllm.multimodal.media.base import MediaIO
 
 from omni_rollout.base.errors import InputError
+from omni_rollout.base.media import NOUNS
 
 KINDS = ("audio", "video", "image")
-NOUNS = {"image": "images", "video": "videos", "audio": "clips"}
 HOLDERS = {f"{kind}_{form}": kind for kind in KINDS for form in ("url", "data")}
 HOLDERS |= {"image_pil": "image", "input_audio": "audio"}
 """The keys of a part that hold an item. Those that end in `_data` are ours, and hold it as `generate` takes it."""

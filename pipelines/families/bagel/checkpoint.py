@@ -11,9 +11,9 @@ from torch import Tensor
 
 from omni_rollout.base.errors import InputError
 from omni_rollout.pipelines.checkpoint import Checkpoint
+from omni_rollout.pipelines.storage.model_index import BAGEL_ARCHITECTURE, BAGEL_WEIGHTS
 
-ARCHITECTURE = "OmniBagelForConditionalGeneration"
-FILES = {"transformer": "ema.safetensors", "vae": "ae.safetensors"}
+FILES = {"transformer": BAGEL_WEIGHTS, "vae": "ae.safetensors"}
 LANGUAGE_MODEL = "language_model.model."
 BESIDE_IT = ("time_embedder.", "vae2llm.", "llm2vae.", "latent_pos_embed.")
 LANGUAGE_KEYS = (
@@ -31,7 +31,11 @@ VAE = {
 
 class BagelCheckpoint(Checkpoint):
     def read_index(self) -> dict[str, Any]:
-        return {"_class_name": ARCHITECTURE, "transformer": ["diffusers", ""], "vae": ["diffusers", "AutoencoderKL"]}
+        return {
+            "_class_name": BAGEL_ARCHITECTURE,
+            "transformer": ["diffusers", ""],
+            "vae": ["diffusers", "AutoencoderKL"],
+        }
 
     def config(self, part: str) -> dict[str, Any]:
         if part == "vae":

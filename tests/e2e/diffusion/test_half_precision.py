@@ -193,6 +193,24 @@ def test_there_is_one_copy_of_the_weights(exact_server, trainer, monkeypatch):
     assert engines == trainers
 
 
+def test_steps_that_are_not_exact_get_their_timestep_as_fsdp_rounds_it(exact_server, monkeypatch):
+    from omni_rollout.diffusion.extension import DiffusionExtension
+
+    seen = set()
+
+    def watch(worker):
+        def note(module, args, kwargs):
+            seen.add(kwargs["timestep"].dtype)
+
+        return worker.model_runner.pipeline.transformer.register_forward_pre_hook(note, with_kwargs=True)
+
+    monkeypatch.setattr(DiffusionExtension, "watch", watch, raising=False)
+    [hook] = exact_server.collective_rpc("watch")
+    with hook:
+        exact_server.generate(**request(exact_server, **RECIPE, **WINDOW))
+    assert seen == {torch.bfloat16}
+
+
 def test_a_batch_that_cannot_be_computed_is_refused(exact_server, trainer):
     one, other = (exact_server.generate(**request(exact_server, **RECIPE, **WINDOW, height=h)) for h in (64, 32))
     for outputs, step, message in (

@@ -340,6 +340,7 @@ class TestMiniMaxH3(BuiltIn):
 class TestMiniMaxH3FromReferences(BuiltIn):
     family, guidance_key, image_count, pixels = "minimax-h3", None, 2, (22, 3, 64, 96)
     architecture = feature = "MiniMaxH3Ref2VA"
+    most_clips = 3
     settings = {"num_frames": 20, "reference_image_short_edge": 64, "reference_video_short_edge": 64}
     shapes = {"all_latents": (4, 7 * 6 * 96 + 2 * 37 * 32), "reference_shapes": (2, 3), "audio": (2, 37 * 800)}
     test_in_exact_mode_diffusers_module_alone_gives_the_log_probs = None

@@ -92,6 +92,38 @@ def test_exact_mode_gives_the_log_probs_of_a_trainer_on_one_rank(tmp_path, famil
     assert gap <= 1e-6
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("family", ["qwen-image", "wan-ti2v"])
+def test_compiled_blocks_replay_and_compile_nothing_late(tmp_path, family):
+    folder = build_tiny_model(family, tmp_path, Size(heads=3))
+    check, pipeline = ReplayCheck(folder), ODD | SETTINGS[family]
+    config = {"dtype": "float32", "ulysses_degree": 2, "engine_kwargs": {"omni_rollout": {"compile_on_cpu": True}}}
+    config["pipeline"] = {key: value for key, value in pipeline.items() if key not in ("logprobs", "seed")}
+    with BlockingServer(config, {"path": folder}) as server:
+        train(check, server)
+        requests = [sent(server, family, text) for text in TEXTS]
+        for output, request in zip(generate_together(server, requests), requests, strict=True):
+            assert check(output, **request).cause is None
+        stats = server.get_stats()
+    assert stats["compiled_graphs"] > 0
+    assert (stats["late_compiles"], stats["eager_blocks"]) == (0, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(0 < torch.accelerator.device_count() < 4, reason="four ranks need four devices, or none")
+def test_it_works_beside_tensor_parallelism(tmp_path):
+    folder = build_tiny_model("qwen-image", tmp_path, Size(heads=6))
+    check, options = ReplayCheck(folder), {"vllm_omni": {"ulysses_degree": 2}}
+    config = {"dtype": "float32", "tensor_model_parallel_size": 4, "engine_kwargs": options}
+    with BlockingServer(config, {"path": folder}) as server:
+        assert len(server.collective_rpc("ping")) == 4
+        train(check, server)
+        requests = [sent(server, "qwen-image", text) for text in TEXTS]
+        for output, request in zip(generate_together(server, requests), requests, strict=True):
+            assert check(output, **request).cause is None
+
+
 @pytest.mark.parametrize("family", ["sd3", "flux2-klein"])
 def test_a_family_without_it_is_refused_by_name(tmp_path, family):
     model = {"path": build_tiny_model(family, tmp_path)}
