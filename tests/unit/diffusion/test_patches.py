@@ -70,7 +70,7 @@ def test_a_workers_name_is_taken_off_the_programs_lines(monkeypatch):
         print("during")
     print("after")
     during, after = sys.stdout.buffer.getvalue().decode().splitlines()
-    assert ("Worker" in during, after) == (True, "after")
+    assert ("Worker" in during, after) == (release() < Version("0.32"), "after")
 
 
 def test_upstreams_attention_has_no_branch_for_a_cpu():
