@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from omni_rollout.base.errors import EngineError, InputError
 
-TESTED = ("0.27", "0.28", "0.30")
+TESTED = ("0.27", "0.28", "0.30", "0.32")
 """Oldest first. `make test-upstream` runs each."""
 OLDEST_TESTED_RAY = "2.61"
 NEEDED = {
@@ -20,6 +20,8 @@ NEEDED = {
     **{"MiniMaxH3Ref2VA": "0.30", "LTX-2 from an image": "0.28"},
 }
 """The oldest release that serves each."""
+BROKEN_FROM = {"A policy that writes tokens": "0.32"}
+"""vLLM 0.32 has moved its chat helpers and the config of routed experts."""
 PLACES: dict[str, dict[str, str | None]] = {
     "build_app": {"0.27": "vllm.entrypoints.openai.api_server", "0.30": "vllm.entrypoints.launchers.app"},
     "output_loop": {
@@ -59,7 +61,8 @@ def fault() -> str | None:
 
 
 def serves(feature: str) -> bool:
-    return feature not in NEEDED or release() >= Version(NEEDED[feature])
+    is_too_new = feature in BROKEN_FROM and release() >= Version(BROKEN_FROM[feature])
+    return not is_too_new and release() >= Version(NEEDED.get(feature, "0"))
 
 
 def require(feature: str, field: str) -> None:

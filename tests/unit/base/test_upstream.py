@@ -39,6 +39,13 @@ def test_what_an_older_release_lacks_is_refused_with_the_version_that_has_it(ins
         upstream.require("MiniMaxH3Pipeline", "model")
 
 
+def test_token_policies_are_refused_on_a_release_that_breaks_them(install):
+    install("0.32.0", "0.32.0rc1")
+    upstream.require("MiniMaxH3Pipeline", "model")
+    with pytest.raises(InputError, match=r"writes tokens needs .* 0\.30, and this has 0\.32\.0"):
+        upstream.require("A policy that writes tokens", "model")
+
+
 def test_a_patch_whose_target_has_gone_fails():
     with pytest.raises(EngineError, match="has no interval to patch"):
         upstream.patch(SimpleNamespace(), "interval", 1)
