@@ -41,6 +41,8 @@ class DualSettings(SamplingSettings):
 class QwenImageDual(QwenImage):
     settings_class = DualSettings
     trained_encoders = (ENCODER,)
+    # `compute_log_probs` tells this family's outputs by their algorithm.
+    defaults = {**QwenImage.defaults, "algorithm": "dual_grpo"}
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         if (found := checkpoint.index.get("_class_name")) != "QwenImagePipeline":

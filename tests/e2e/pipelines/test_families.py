@@ -138,7 +138,6 @@ class TestDualGrpo(BuiltIn):
     family, guidance_key, architecture = "qwen-image", "true_cfg_scale", "QwenImageDualGrpo"
     settings, shapes = {"max_new_tokens": 6}, {"all_latents": (5, 24, 64), "llm_response_ids": (6,)}
     test_in_exact_mode_diffusers_module_alone_gives_the_log_probs = None
-    test_in_exact_mode_a_trainer_gets_the_same_log_probs = None
 
     def test_the_response_has_transformers_log_probs(self, checkpoint, server):
         encoder = Qwen2_5_VLForConditionalGeneration.from_pretrained(checkpoint / "text_encoder")
