@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from omni_rollout.base.errors import InputError
+from omni_rollout.base.quiet import set_upstream_level
 from omni_rollout.cli.checks import Finding, findings_of, show
 
 if TYPE_CHECKING:
@@ -31,6 +32,8 @@ def rehearse(
     """Check a verl or verl-omni recipe, train a few steps of it on a tiny model without a GPU, and judge them."""
     if shutil.which(command[0]) is None:
         raise InputError(f"{command[0]!r} is not a program; for a script, put bash before it", "command")
+
+    set_upstream_level(verbose=False)
 
     from omegaconf import OmegaConf
 

@@ -4,6 +4,7 @@ import pkgutil
 from pathlib import Path
 
 from omni_rollout.base.errors import InputError
+from omni_rollout.base.quiet import NO_LOADING_BARS
 from omni_rollout.tiny.size import TINY, Size
 
 BUILDERS = {
@@ -36,7 +37,7 @@ def build_tiny_model(family: str, out: Path, size: Size = TINY, seed: int = 0) -
 
     import torch
 
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), NO_LOADING_BARS.held():
         torch.manual_seed(seed)
         pkgutil.resolve_name(f"omni_rollout.tiny.{BUILDERS[family]}")(size).save_pretrained(out)
     return out
