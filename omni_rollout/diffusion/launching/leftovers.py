@@ -1,7 +1,7 @@
 """What the engine's shutdown leaves behind, above all when a worker has died."""
 
 import gc
-import multiprocessing
+import multiprocessing.util
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -21,5 +21,10 @@ def clear_leftovers(segments: Iterable[Path]) -> None:
     # The first reaps dead workers, and the second lets Python remove what it still knows of.
     multiprocessing.active_children()
     gc.collect()
+    finalizers = list(multiprocessing.util._finalizer_registry.values())  # type: ignore[attr-defined]
     for segment in segments:
+        # Python would remove a semaphore of this process again at the exit, and print a traceback for each.
+        for finalizer in finalizers:
+            if finalizer._args == (segment.name.replace("sem.", "/", 1),):
+                finalizer()
         segment.unlink(missing_ok=True)
