@@ -43,7 +43,8 @@ def check_versions() -> Iterator[Finding]:
     if upstream.release("ray") < Version(upstream.OLDEST_TESTED_RAY):
         yield Finding("warn", "versions", f"ray is at {installed('ray')}, and {upstream.OLDEST_TESTED_RAY} is tested")
     if unserved := [feature for feature in upstream.NEEDED if not upstream.serves(feature)]:
-        yield Finding("ok", "versions", "; ".join(f"{x} would need vllm-omni {upstream.NEEDED[x]}" for x in unserved))
+        needs = ", ".join(f"{feature} ({upstream.NEEDED[feature]})" for feature in unserved)
+        yield Finding("ok", "versions", f"only these need another vllm-omni: {needs}")
 
 
 def check_device() -> Iterator[Finding]:
