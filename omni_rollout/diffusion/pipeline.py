@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm_omni.diffusion.data import DiffusionOutput
-from vllm_omni.diffusion.distributed.parallel_state import get_sp_group, get_world_group
+from vllm_omni.diffusion.distributed.parallel_state import get_world_group
 from vllm_omni.platforms import current_omni_platform
 
 from omni_rollout.api.command_line import refuse_changes
@@ -67,10 +67,9 @@ class LogProbPipeline(nn.Module):
         exact = TrainersModel(family, self.policy, rows) if (rows := self.options.exact_batch) else None
         if (degree := od_config.parallel_config.ulysses_degree) > 1:
             for part, transformer in family.transformers.items():
-                Ulysses(sequence_split_of(family), get_sp_group().ulysses_group).split_engines(transformer)
+                Ulysses(sequence_split_of(family)).split_engines(transformer)
                 if exact is not None:
-                    plan = sequence_split_of(exact.family)
-                    Ulysses(plan, get_sp_group().ulysses_group).split_trainers(exact.modules[part])
+                    Ulysses(sequence_split_of(exact.family)).split_trainers(exact.modules[part])
         self._make_denoiser = partial(
             Denoiser, family, self.options, given["max_batch_tokens"], ranks, visiting=visiting, ulysses_degree=degree
         )

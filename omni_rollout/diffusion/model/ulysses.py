@@ -13,26 +13,26 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
-from vllm_omni.diffusion.distributed.comm import all_to_all_4D
+from vllm_omni.diffusion.distributed.parallel_state import get_sp_group
 
+from omni_rollout.base.quiet import hide
+from omni_rollout.diffusion.model.all_to_all import HEADS, TOKENS, by_head, by_token
 from omni_rollout.pipelines.sequence_split import SequenceSplit
-
-TOKENS, HEADS = 1, 2
-"""Axes of queries, keys and values."""
 
 
 class Ulysses:
     """Of one transformer."""
 
-    def __init__(self, plan: SequenceSplit, group: Any) -> None:
-        self._plan, self._group = plan, group
-        self._degree, self._rank = torch.distributed.get_world_size(group), torch.distributed.get_rank(group)
+    def __init__(self, plan: SequenceSplit) -> None:
+        self._plan, self._group = plan, get_sp_group().ulysses_group
+        self._degree, self._rank = self._group.size(), self._group.rank()
         # Compiled blocks read the counts off these shapes. Integers would be constants of their graphs.
         self._all = self._own = torch.empty(0)
         self._cut_arguments: dict[str, Any] = {}
 
     def split_engines(self, transformer: Any) -> None:
         transformer._sp_plan = None
+        hide("vllm_omni.diffusion.registry", "no transformer with _sp_plan found")
         for module in transformer.modules():
             if hasattr(module, "skip_sequence_parallel"):
                 module.skip_sequence_parallel = True
@@ -49,24 +49,9 @@ class Ulysses:
         query, key, value = heads
         split = self._own.shape[0], self._all.shape[0]
         of_queries = split if has_own_queries else (0, 0)
-        answer = kernel(self._by_head(query, *of_queries), self._by_head(key, *split), self._by_head(value, *split))
-        return self._by_token(answer, query.shape[TOKENS], *of_queries)[:, :, : query.shape[HEADS]]
-
-    def _by_head(self, heads: Tensor, own: int, total: int) -> Tensor:
-        """Each rank sends what all ranks have, such as the text, and then its own tokens."""
-        sent = heads.shape[TOKENS]
-        if spare := -heads.shape[HEADS] % self._degree:
-            heads = F.pad(heads, (0, 0, 0, spare))
-        places = torch.arange(sent - own + total, device=heads.device)
-        if total:
-            places = places + (places - (sent - own)).clamp(min=0) // own * (sent - own)
-        return all_to_all_4D(heads, HEADS, TOKENS, self._group).index_select(TOKENS, places)
-
-    def _by_token(self, answer: Tensor, sent: int, own: int, total: int) -> Tensor:
-        places = torch.arange(sent, device=answer.device)
-        starts = torch.arange(self._degree, device=answer.device)[:, None] * own
-        places = (places + starts * (places >= sent - own)).clamp(max=sent - own + total - 1)
-        return all_to_all_4D(answer.index_select(TOKENS, places.flatten()), TOKENS, HEADS, self._group)
+        degree = self._degree
+        answer = kernel(by_head(query, *of_queries, degree), *(by_head(x, *split, degree) for x in (key, value)))
+        return by_token(answer, query.shape[TOKENS], *of_queries, degree)[:, :, : query.shape[HEADS]]
 
     def _split_blocks(self, transformer: nn.Module) -> list[tuple[Any, bool]]:
         """Hooks run outside a block's compiled `forward`. Returns the attention layers that must exchange."""

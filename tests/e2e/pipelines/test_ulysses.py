@@ -94,7 +94,7 @@ def test_exact_mode_gives_the_log_probs_of_a_trainer_on_one_rank(tmp_path, famil
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("family", ["qwen-image", "wan-ti2v"])
+@pytest.mark.parametrize("family", ["qwen-image", "wan"])
 def test_compiled_blocks_replay_and_compile_nothing_late(tmp_path, family):
     folder = build_tiny_model(family, tmp_path, Size(heads=3))
     check, pipeline = ReplayCheck(folder), ODD | SETTINGS[family]
