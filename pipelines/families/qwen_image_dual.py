@@ -1,7 +1,7 @@
 """Qwen-Image for dual GRPO: its text encoder is a policy too, and writes a response to each sample's prompt."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import torch
 import transformers
@@ -42,7 +42,7 @@ class QwenImageDual(QwenImage):
     settings_class = DualSettings
     trained_encoders = (ENCODER,)
     # `compute_log_probs` tells this family's outputs by their algorithm.
-    defaults = {**QwenImage.defaults, "algorithm": "dual_grpo"}
+    defaults: ClassVar = {**QwenImage.defaults, "algorithm": "dual_grpo"}
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         if (found := checkpoint.index.get("_class_name")) != "QwenImagePipeline":
