@@ -7,6 +7,7 @@ from omegaconf import OmegaConf
 
 from omni_rollout.verl import batches
 from omni_rollout.verl.batches import Batches
+from omni_rollout.verl.scaled_down import fewer_frames
 from omni_rollout.verl.verdict import Mode, judge
 
 ROLLOUT = "actor_rollout_ref.rollout"
@@ -96,3 +97,9 @@ def test_what_else_fails_a_rehearsal():
     assert failures({}, fine, ()) == ["syncs"]
     assert failures({}, fine, failed=1) == ["samples"]
     assert failures({"actor_rollout_ref.model.algorithm": "diffusion_nft"}, [{}] * 3) == []
+
+
+def test_only_a_long_video_is_cut_for_training_and_for_validation_apart():
+    training, validation = f"{ROLLOUT}.pipeline.num_frames", f"{ROLLOUT}.val_kwargs.pipeline.num_frames"
+    assert fewer_frames(whole({})) == {}
+    assert fewer_frames(whole({training: 5, validation: 81})) == {validation: 9}
