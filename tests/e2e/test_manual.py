@@ -14,6 +14,7 @@ import typer
 
 from omni_rollout.cli.main import app
 from omni_rollout.files.recipes import load_recipe
+from omni_rollout.tiny.shapes import TOY_MODEL
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -54,6 +55,14 @@ def test_the_first_run(tmp_path, monkeypatch, capsys):
     in_a_shell(blocks("first-run.md", "sh")[1])
     exec(blocks("first-run.md", "python")[0], {})
     assert "torch.Size([3, 64, 64])" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_savings_are_measured_on_a_reward(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    in_a_shell(blocks("exact-and-fast.md", "sh")[1].replace("omni_rollout/tiny/toy", str(TOY_MODEL)))
+    assert re.search(r"\| guide_tail=false +\| [\d.]+ +\| [\d.]+ ± ", capfd.readouterr().out)
+    assert "<img" in (tmp_path / "tune/tune.html").read_text()
 
 
 def test_every_command_in_the_manual_parses(tmp_path, monkeypatch):
