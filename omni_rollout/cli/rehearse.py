@@ -73,7 +73,7 @@ def _check(whole: "DictConfig", stand_in: Path) -> list[Finding]:
 def _list_overrides(unscaled: "DictConfig", settings: Mapping[str, Any], own: Sequence[str]) -> None:
     from omni_rollout.verl.whole_config import setting
 
-    print("\nThe rehearsal says nothing of these keys, which it overrides:")
+    print("\nThe rehearsal overrides these keys, so it does not test your values:")
     for key, value in sorted(settings.items()):
         if (theirs := setting(unscaled, key)) != value:
             print(f"  {key}: {'unset' if theirs is None else theirs} -> {'unset' if value is None else value}")
