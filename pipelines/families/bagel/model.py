@@ -140,7 +140,8 @@ class BagelTransformer(ModelMixin, ConfigMixin, PeftAdapterMixin):
         when = self.time_embedder["mlp"](torch.cat([phases.cos(), phases.sin()], dim=1).to(latents.dtype))
         image = self.vae2llm(latents) + when[:, None] + where
         marks = self.embed_tokens(lengths.new_tensor(self.config.image_marks).expand(len(latents), 2))
-        cache = self.prompt_cache(text) if cache is None else cache
+        # A given cache has been cast with the other inputs, but attention is always in bfloat16.
+        cache = self.prompt_cache(text) if cache is None else cache.bfloat16()
         is_text = torch.arange(cache.shape[1], device=places.device) < lengths[:, None]
         mask = F.pad(is_text, (0, len(places) + 2), value=True)[:, None, None] if is_padded else None
         # All of an image's tokens have the position that follows the text.
