@@ -3,6 +3,9 @@
 import difflib
 from collections.abc import Iterable
 
+NOUNS = {"image": "images", "audio": "clips", "video": "videos"}
+"""What messages call several items of each kind of media."""
+
 
 class RolloutError(Exception):
     """The base of them all. `field` names the input at fault, where there is one."""

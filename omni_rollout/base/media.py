@@ -15,7 +15,6 @@ MAX_TOTAL_PIXELS = 400_000_000
 MAX_ASPECT = 20
 MAX_ITEMS = 999
 """Of one kind in one request, as in vLLM."""
-NOUNS = {"image": "images", "audio": "clips", "video": "videos"}
 
 
 class UnreadImage:

@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from omni_rollout.base.errors import InputError
-from omni_rollout.base.media import NOUNS
+from omni_rollout.base.errors import NOUNS, InputError
 from omni_rollout.files.rows import Messages, PromptRow
 
 MOVIE_SUFFIXES = (

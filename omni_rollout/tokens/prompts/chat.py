@@ -8,8 +8,7 @@ from typing import Any
 
 from vllm.multimodal.media.base import MediaIO
 
-from omni_rollout.base.errors import InputError
-from omni_rollout.base.media import NOUNS
+from omni_rollout.base.errors import NOUNS, InputError
 
 KINDS = ("audio", "video", "image")
 HOLDERS = {f"{kind}_{form}": kind for kind in KINDS for form in ("url", "data")}
