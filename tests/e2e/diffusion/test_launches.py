@@ -21,6 +21,7 @@ from safetensors.torch import load_file, save_file
 
 from omni_rollout import EngineError, InputError, ReplayCheck, RolloutServer, UnavailableError, push_weights
 from omni_rollout.api.config import ServerConfig
+from omni_rollout.cpu.heap import return_freed_memory
 from omni_rollout.pipelines.families.qwen_image import QwenImage
 from omni_rollout.server.blocking import BlockingServer
 from omni_rollout.tiny.build import build_tiny_model
@@ -354,11 +355,15 @@ def test_a_pass_is_capped_by_its_tokens_and_sleep_frees_the_weights(tmp_path):
         server.generate_group(**request(server, "a", None, num_inference_steps=2), n=12)
         assert 1 < counts["largest_batch"] <= 100 // 16
         if not torch.accelerator.is_available():
+            # The process also holds other tests' garbage, and freed memory that waking could reuse unseen.
+            gc.collect()
+            return_freed_memory()
+            awake = memory()
             server.sleep()
-            asleep = memory()
+            freed = awake - memory()
             server.wake_up()
-            print(f"sleep freed {(memory() - asleep) / 2**20:.0f} MiB of weights of {size / 2**20:.0f} MiB")
-            assert memory() - asleep > 0.9 * size
+            print(f"sleep freed {freed / 2**20:.0f} MiB of weights of {size / 2**20:.0f} MiB")
+            assert freed > 0.9 * size
 
 
 @pytest.mark.skipif(torch.accelerator.device_count() == 1, reason="two ranks need two accelerators, or none")
