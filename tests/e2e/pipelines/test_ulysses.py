@@ -34,8 +34,8 @@ def families(usual):
     return [pytest.param(name, marks=[] if name == usual else [pytest.mark.slow]) for name in SETTINGS]
 
 
-def sent(server, family, text, **settings):
-    images = [Image.radial_gradient("L").convert("RGB")] * (family in ("qwen-image-edit-plus", "wan-ti2v"))
+def sent(server, family, text, from_images=("qwen-image-edit-plus", "wan-ti2v"), **settings):
+    images = [Image.radial_gradient("L").convert("RGB")] * (family in from_images)
     arguments = server.tokenize(text, None if family == "minimax-h3" else " ", images)
     return arguments | {"sampling_params": ODD | SETTINGS[family] | settings, "request_id": uuid.uuid4().hex}
 
@@ -94,7 +94,7 @@ def test_exact_mode_gives_the_log_probs_of_a_trainer_on_one_rank(tmp_path, famil
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("family", ["qwen-image", "wan"])
+@pytest.mark.parametrize("family", ["qwen-image", "wan", "wan-ti2v"])
 def test_compiled_blocks_replay_and_compile_nothing_late(tmp_path, family):
     folder = build_tiny_model(family, tmp_path, Size(heads=3))
     check, pipeline = ReplayCheck(folder), ODD | SETTINGS[family]
@@ -102,7 +102,8 @@ def test_compiled_blocks_replay_and_compile_nothing_late(tmp_path, family):
     config["pipeline"] = {key: value for key, value in pipeline.items() if key not in ("logprobs", "seed")}
     with BlockingServer(config, {"path": folder}) as server:
         train(check, server)
-        requests = [sent(server, family, text) for text in TEXTS]
+        # From text, as verl-omni trains TI2V. The launch does not compile for an optional image.
+        requests = [sent(server, family, text, from_images=()) for text in TEXTS]
         for output, request in zip(generate_together(server, requests), requests, strict=True):
             assert check(output, **request).cause is None
         stats = server.get_stats()
