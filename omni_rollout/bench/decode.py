@@ -1,6 +1,5 @@
 """The memory that decoding a video takes, at its usual length and at ten times that."""
 
-import ctypes
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import nn
 from omni_rollout.base.devices import default_device
 from omni_rollout.bench.meter import PeakMemory
 from omni_rollout.bench.work import Work
+from omni_rollout.cpu.heap import return_freed_memory
 from omni_rollout.diffusion.loop.pixels import finish_pixels
 from omni_rollout.pipelines.registry import open_family
 
@@ -25,7 +25,7 @@ def measure(work: Work) -> dict[str, Any]:
         )
         latents = torch.randn(1, *family.latent_shape(settings), device=family.device)
         # Memory that the allocator has kept would hide the next peak.
-        ctypes.CDLL(None).malloc_trim(0)
+        return_freed_memory()
         meter.reset_peak_memory()
         before = meter.peak_memory()
         pixels = finish_pixels(family.decode(latents, settings), settings.num_frames, "uint8")[0].nbytes
