@@ -4,7 +4,6 @@
 model:
   path: Qwen/Qwen-Image
   algorithm: flow_grpo
-  attn_backend: native
   lora_rank: 64
   lora_alpha: 128
   target_modules: [to_q, to_k, to_v, to_out.0, add_q_proj, add_k_proj, add_v_proj, to_add_out,
@@ -19,7 +18,6 @@ rollout:
   n: 16
   log_prob_micro_batch_size_per_gpu: 16
   load_format: safetensors
-  rollout_attn_backend: TORCH_SDPA
   tensor_model_parallel_size: 1
   pipeline: {height: 512, width: 512, num_inference_steps: 10, true_cfg_scale: 4.0, max_sequence_length: 256}
   algo: {sde_type: sde, noise_level: 1.2, sde_window_size: 2, sde_window_range: [0, 5]}

@@ -45,7 +45,10 @@ class Options(Strict):
     branch_points: list[int] = []
     """The default of `generate_group`."""
     exact_batch: PositiveInt | None = None
-    """The trainer's micro-batch size. It turns on exact mode."""
+    """The trainer's micro-batch size. It turns on exact mode. In a trainer's config, `auto` takes the actor's, and
+    `bypass_mode` in half precision implies that."""
+    accept_gap: bool = False
+    """Keep `bypass_mode` on even if the trainer's log-probs are not far inside its clip range of the rollout's."""
     fast_steps: Literal["merged", "fp8"] | None = None
     """`merged` or `fp8`: cheaper arithmetic outside the window."""
     fast_validation: bool = False
@@ -118,7 +121,7 @@ class RolloutConfig(BaseModel, frozen=True):
     """Must be 1."""
     rollout_attn_backend: str | None = None
     """By default the engine chooses. float32 and passes with padded prompts always use `TORCH_SDPA`. In exact mode,
-    `TORCH_SDPA` holds only for the window."""
+    `TORCH_SDPA` is passed over."""
     enable_sleep_mode: bool = True
     """Without it, `sleep` frees no weights."""
     free_cache_engine: bool = True
@@ -172,6 +175,8 @@ class ModelConfig(BaseModel, frozen=True):
     """It can say that such an algorithm is sampled as DiffusionNFT or DPO instead."""
     trust_remote_code: bool = False
     """Passed to the engine."""
+    attn_backend: str | None = None
+    """The trainer's attention, by diffusers' name for it. Exact mode's window uses it. The default is `native`."""
     lora_rank: Any = None
     """Sizes the adapter in the estimate of memory."""
     target_modules: Annotated[Any, BeforeValidator(plain)] = None
@@ -204,6 +209,9 @@ class ServerConfig:
             if getattr(rollout, key) > 1:
                 raise InputError("must be 1: use tensor_model_parallel_size, or more replicas", key)
         options = as_dict(rollout.engine_kwargs.get("omni_rollout"), "engine_kwargs.omni_rollout")
+        if options.get("exact_batch") == "auto":
+            message = "is auto, and no actor.ppo_micro_batch_size_per_gpu is known here; give the number"
+            raise InputError(message, "engine_kwargs.omni_rollout.exact_batch")
         overrides = as_dict(rollout.engine_kwargs.get("vllm_omni"), "engine_kwargs.vllm_omni")
         overrides = {str(key).replace("-", "_"): value for key, value in overrides.items()}
         read = cls(

@@ -129,7 +129,7 @@ class _EngineWithoutModels(DiffusionEngine):
             with_mask(torch.zeros(len(prompt.ids[MAIN]) - family.template_length, 1)) for prompt in prompts
         ]
         family.parts["transformer"], rows = None, self.config.options.exact_batch
-        exact: Any = SimpleNamespace(family=family, rows=rows, transformer=lambda part: None, release=lambda: None)
+        exact: Any = SimpleNamespace(rows=rows, predict=family.predict, release=lambda: None)
         self._denoiser = Denoiser(family, self.config.options, MAX_BATCH_TOKENS, exact=exact if rows else None)
         self._workshop = Workshop(self._denoiser, str)
 

@@ -64,6 +64,7 @@ class DiffusionEngine(Engine):
             "folder": str(self.family.checkpoint.folder),
             "architecture": self.family.checkpoint.architecture,
             "options": config.options.model_dump(exclude={"sampling", "validation_sampling"}),
+            "attn_backend": config.model.attn_backend,
             "max_batch_tokens": tokens,
             "weights_arrive_by_sync": config.weights_arrive_by_sync,
         }

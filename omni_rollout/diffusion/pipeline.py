@@ -64,7 +64,8 @@ class LogProbPipeline(nn.Module):
         visiting = VisitingEncoders(away.values(), ranks.device, self.options.encoders == "layers") if visits else None
         awaited = ["transformer"] if given["weights_arrive_by_sync"] else []
         self.policy = TransformerPolicy(family, awaited, od_config.parallel_config.tensor_parallel_size > 1)
-        exact = TrainersModel(family, self.policy, rows) if (rows := self.options.exact_batch) else None
+        rows = self.options.exact_batch
+        exact = TrainersModel(family, self.policy, rows, given["attn_backend"]) if rows else None
         if (degree := od_config.parallel_config.ulysses_degree) > 1:
             for part, transformer in family.transformers.items():
                 Ulysses(sequence_split_of(family)).split_engines(transformer)

@@ -50,6 +50,11 @@ def recipe_of(config: DictConfig, model: str | None = None) -> dict[str, Any]:
     local_path = recipe["model"].pop("local_path", None)
     if model or local_path:
         recipe["model"]["path"] = model or local_path
+    engine_kwargs = recipe["rollout"].get("engine_kwargs")
+    options = engine_kwargs.get("omni_rollout") if isinstance(engine_kwargs, dict) else None
+    if isinstance(options, dict) and options.get("exact_batch") == "auto":
+        micro_batch = f"{_root(config)}actor.ppo_micro_batch_size_per_gpu"
+        options["exact_batch"] = OmegaConf.select(config, micro_batch, throw_on_resolution_failure=False) or "auto"
     return recipe
 
 

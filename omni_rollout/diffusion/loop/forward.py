@@ -13,7 +13,7 @@ from omni_rollout.diffusion.loop.passes import pack_passes
 from omni_rollout.diffusion.loop.run import Run
 from omni_rollout.diffusion.model.exact import TrainersModel
 from omni_rollout.diffusion.model.fast_steps import FastSteps
-from omni_rollout.diffusion.trainer.trainer_pass import filled, predict_as_trainer, predict_with_cast_inputs
+from omni_rollout.diffusion.trainer.trainer_pass import filled, predict_with_cast_inputs
 from omni_rollout.pipelines.family import Batch, Family
 from omni_rollout.pipelines.guidance import GuidanceBranch
 
@@ -84,7 +84,7 @@ class ForwardPasses:
         inputs = latents, timesteps, batch, first.job.settings
         if exact:
             # It stays in the model's dtype, in which the trainer mixes guidance.
-            velocities = predict_as_trainer(exact.family, exact.transformer(part), *inputs)[: len(rows)]
+            velocities = exact.predict(part, *inputs)[: len(rows)]
             self._counts.update(exact_passes=1, filler_rows=len(computed) - len(rows))
         elif self.fast is not None and first.is_fast:
             with self.fast.switched_on():

@@ -3,22 +3,29 @@
 import copy
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
+from diffusers.models.attention_dispatch import attention_backend
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from omni_rollout.diffusion.model.transformer_policy import TransformerPolicy
-from omni_rollout.diffusion.trainer.trainer_pass import cast_whole
-from omni_rollout.pipelines.family import Family
+from omni_rollout.diffusion.trainer.attention import usable_backend
+from omni_rollout.diffusion.trainer.trainer_pass import cast_whole, predict_as_trainer
+from omni_rollout.pipelines.family import Batch, Family
+from omni_rollout.sampling.settings import SamplingSettings
+from omni_rollout.weights.lora import Term
 
 
 class TrainersModel:
     """Its parameters are views of the engine's, taken when they are first needed."""
 
-    def __init__(self, family: Family, policy: TransformerPolicy, rows: int) -> None:
+    def __init__(self, family: Family, policy: TransformerPolicy, rows: int, attention: str | None = None) -> None:
+        """`attention` is the trainer's backend, by diffusers' name."""
+        self.attention = usable_backend(attention)
         self.family, self.rows, self._policy = copy.copy(family), rows, policy
         self.family.in_engine, policy.keeps_adapter_dtype = False, True
         self.modules, self._is_bound = {}, False
@@ -29,6 +36,13 @@ class TrainersModel:
             self.modules[part] = cast_whole(module, family.dtype).eval()
             for name, buffer in module.named_buffers():
                 _assign(module, name, buffer.to(family.device))
+
+    def predict(
+        self, part: str, latents: Tensor, timesteps: Tensor, batch: Batch, settings: SamplingSettings
+    ) -> Tensor:
+        # For this pass alone, since the encoders and the VAE are diffusers' modules too.
+        with attention_backend(self.attention), torch.no_grad():
+            return predict_as_trainer(self.family, self.transformer(part), latents, timesteps, batch, settings)
 
     def transformer(self, part: str) -> nn.Module:
         if not self._is_bound:
@@ -45,23 +59,26 @@ class TrainersModel:
         self._is_bound = False
 
     def _bind(self) -> None:
-        for name in self._policy.layout:
-            part, inner = self._policy.split(name)
-            if part in self.modules and (tensor := self._policy.tensor(name)) is not None:
-                _assign(
-                    self.modules[part], inner, tensor.to(self.family.dtype) if tensor.is_floating_point() else tensor
-                )
-        terms = defaultdict(list)
-        for layer, term in self._policy.terms:
-            terms[layer].append(term)
+        policy, terms = self._policy, defaultdict(list)
+        for layer, term in policy.terms:
+            trained: dict[str, Any] = {name: _parameter(tensor, True) for name, tensor in term.tensors.items()}
+            terms[layer].append(replace(term, **trained))
+        # Under an adapter a trainer freezes the base, but for the tensors that the adapter replaces.
+        frozen_parts, replaced = {policy.split(layer)[0] for layer in terms}, set(policy.loaded.replaced)
+        for name in policy.layout:
+            part, inner = policy.split(name)
+            if part in self.modules and (tensor := policy.tensor(name)) is not None:
+                if tensor.is_floating_point():
+                    tensor = tensor.to(self.family.dtype)
+                _assign(self.modules[part], inner, tensor, is_trained=part not in frozen_parts or name in replaced)
         for layer, own in terms.items():
-            part, inner = self._policy.split(layer)
+            part, inner = policy.split(layer)
             if part in self.modules:
                 self._hooks.append(self.modules[part].get_submodule(inner).register_forward_hook(_as_peft_does(own)))
         self._is_bound = True
 
 
-def _as_peft_does(terms: Sequence[Any]) -> Any:
+def _as_peft_does(terms: Sequence[Term]) -> Any:
     """Each product and each sum is rounded, where the engine's own layers scale and add in one step."""
 
     def add_terms(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
@@ -75,7 +92,16 @@ def _as_peft_does(terms: Sequence[Any]) -> Any:
     return add_terms
 
 
-def _assign(module: nn.Module, name: str, tensor: Tensor) -> None:
+def _assign(module: nn.Module, name: str, tensor: Tensor, is_trained: bool = False) -> None:
     path, _, attribute = name.rpartition(".")
     owner = module.get_submodule(path)
-    setattr(owner, attribute, nn.Parameter(tensor, requires_grad=False) if attribute in owner._parameters else tensor)
+    setattr(owner, attribute, _parameter(tensor, is_trained) if attribute in owner._parameters else tensor)
+
+
+def _parameter(tensor: Tensor, is_trained: bool) -> nn.Parameter:
+    """On the same memory. `matmul` chooses between `mm` and `bmm` by `requires_grad`, even without gradients."""
+    # A tensor that was made in inference mode would lose the flag when `linear` transposes it.
+    with torch.inference_mode(False):
+        alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        alias.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+        return nn.Parameter(alias, requires_grad=is_trained and tensor.is_floating_point())

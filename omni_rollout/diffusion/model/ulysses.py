@@ -10,12 +10,12 @@ from functools import partial
 from typing import Any
 
 import torch
+from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 from torch import Tensor, nn
-from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 from vllm_omni.diffusion.distributed.parallel_state import get_sp_group
 
 from omni_rollout.base.quiet import hide
+from omni_rollout.base.upstream import patched
 from omni_rollout.diffusion.model.all_to_all import HEADS, TOKENS, by_head, by_token
 from omni_rollout.pipelines.sequence_split import SequenceSplit
 
@@ -42,7 +42,7 @@ class Ulysses:
 
     def split_trainers(self, transformer: nn.Module) -> None:
         for layer, has_own_queries in self._split_blocks(transformer):
-            layer.forward = partial(_ExchangedSdpa(self, has_own_queries).run, layer.forward)
+            layer.forward = partial(_with_exchanged_backend, self, has_own_queries, layer.forward)
 
     def attend(self, kernel: Callable[..., Tensor], heads: tuple[Tensor, ...], has_own_queries: bool) -> Tensor:
         """`kernel` sees each token once, in its usual place, so no sum changes its order."""
@@ -112,31 +112,26 @@ class _ExchangedKernel(nn.Module):
         return self.ulysses.attend(kernel, (query, key, value), self.has_own_queries)
 
 
-class _ExchangedSdpa(TorchFunctionMode):
-    """diffusers' attention has no module to replace, and ends in this one function of PyTorch's."""
+def _with_exchanged_backend(
+    ulysses: Ulysses, has_own_queries: bool, forward: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    """diffusers' attention has no module to replace, and looks its backend up at each call."""
+    name, usual = _AttentionBackendRegistry.get_active_backend()
+    has_attended = False
 
-    def __init__(self, ulysses: Ulysses, has_own_queries: bool) -> None:
-        super().__init__()
-        self._ulysses, self._has_own_queries, self._has_attended = ulysses, has_own_queries, False
-
-    def run(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._has_attended = False
-        with self:
-            result = forward(*args, **kwargs)
-        if not self._has_attended:
-            raise RuntimeError("exact mode with ulysses_degree needs PyTorch's attention; unset DIFFUSERS_ATTN_BACKEND")
-        return result
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is not F.scaled_dot_product_attention:
-            return function(*args, **kwargs or {})
-        self._has_attended = True
-        options = dict(zip(("query", "key", "value", "attn_mask"), args, strict=False)) | (kwargs or {})
-        given = tuple(options.pop(name).transpose(TOKENS, HEADS) for name in ("query", "key", "value"))
+    def exchanged(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        nonlocal has_attended
+        has_attended = True
 
         def kernel(*heads: Tensor) -> Tensor:
-            options["attn_mask"] = _for_all_keys(options.get("attn_mask"), heads[1].shape[TOKENS])
-            query, key, value = (x.transpose(TOKENS, HEADS) for x in heads)
-            return function(query, key, value, **options).transpose(TOKENS, HEADS)
+            if "attn_mask" in options:
+                options["attn_mask"] = _for_all_keys(options["attn_mask"], heads[1].shape[TOKENS])
+            return usual(*heads, **options)
 
-        return self._ulysses.attend(kernel, given, self._has_own_queries).transpose(TOKENS, HEADS)
+        return ulysses.attend(kernel, (query, key, value), has_own_queries)
+
+    with patched(_AttentionBackendRegistry, "_backends", _AttentionBackendRegistry._backends | {name: exchanged}):
+        result = forward(*args, **kwargs)
+    if not has_attended:
+        raise RuntimeError("exact mode with ulysses_degree needs an attention layer that uses diffusers' backends")
+    return result

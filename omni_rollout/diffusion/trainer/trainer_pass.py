@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from omni_rollout.diffusion.trainer.attention import WITHOUT_CUDNN, without_cudnn_in_backward
 from omni_rollout.pipelines.family import Batch, Family
 from omni_rollout.sampling.settings import SamplingSettings
 
@@ -15,8 +16,11 @@ def predict_as_trainer(
     family: Family, transformer: Any, latents: Tensor, timesteps: Tensor, batch: Batch, settings: SamplingSettings
 ) -> Tensor:
     """On diffusers' module, with the mask whether or not a row is padded. The result is in the model's dtype."""
-    latents = family.model_input(latents)
-    return predict_with_cast_inputs(family, transformer, latents, timesteps, replace(batch, padded=True), settings)
+    latents, batch = family.model_input(latents), replace(batch, padded=True)
+    with WITHOUT_CUDNN.held():
+        velocities = predict_with_cast_inputs(family, transformer, latents, timesteps, batch, settings)
+    without_cudnn_in_backward(velocities)
+    return velocities
 
 
 def predict_with_cast_inputs(

@@ -13,7 +13,7 @@ from omni_rollout.base.upstream import serves
 from omni_rollout.conformance import EXACT, NEGATIVE, PROMPT, FamilyConformance
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.tiny.build import build_tiny_model
-from tests.e2e.pipelines import by_hand
+from tests.e2e.pipelines import by_hand, operators
 from tests.e2e.pipelines.bagel_oracle import BagelOracle
 from tests.e2e.support import add_lora, disturb, generate_together
 
@@ -61,6 +61,28 @@ class BuiltIn(FamilyConformance):
             log_probs = torch.distributions.Normal(mean, 0.7 * (sigma - next_sigma) ** 0.5).log_prob(after)
             stored = torch.stack([sample.log_probs[step] for sample in samples])
             torch.testing.assert_close(log_probs.flatten(1).mean(1).float().cpu(), stored, atol=3e-6, rtol=0)
+
+    @pytest.mark.parametrize("server", [EXACT], ids=["bfloat16"], indirect=True)
+    @pytest.mark.parametrize("training", ["full", "lora"])
+    def test_exact_mode_calls_the_trainers_operators(self, checkpoint, server, training, monkeypatch):
+        from omni_rollout.diffusion.extension import DiffusionExtension
+
+        def watch(worker):
+            exact = worker.model_runner.pipeline.denoiser.passes.exact
+            return operators.watch_first_pass(exact.modules["transformer"], monkeypatch)
+
+        trainer = ReplayCheck(checkpoint, dtype="bfloat16", architecture=self.architecture).transformer
+        trainer.requires_grad_(True)
+        if training == "lora":
+            trainer.add_adapter(LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
+            server.update_weights(trainer, component="transformer")
+        monkeypatch.setattr(DiffusionExtension, "watch", watch, raising=False)
+        [(arguments, engines)] = server.collective_rpc("watch")
+        server.generate_group(**self.request(server, output_type="latent", num_inference_steps=3), n=3)
+        server.remove_lora()
+        assert any("attention" in name for name, *_ in engines)
+        assert engines == operators.of_a_trainer(trainer, arguments, with_gradients=False)
+        assert engines == operators.of_a_trainer(trainer, arguments, with_gradients=True)
 
     def assert_is_diffusers(self, server, reference, check, **settings):
         request = self.request(server, **settings)
