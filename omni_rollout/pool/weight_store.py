@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from omni_rollout.base.errors import UpdateRefused
+from omni_rollout.weights.fingerprint import digest_of
 from omni_rollout.weights.report import SyncReport
 from omni_rollout.weights.sources import Source
 from omni_rollout.weights.update import belongs_to_adapter
@@ -80,4 +81,4 @@ def copy_to_disk(source: Source, folder: str) -> Source:
 
 def fingerprint_of(report: SyncReport) -> str:
     """Tensors that were never loaded hold anything, and the server does not sample from them."""
-    return "incomplete" if report["missing"] else report["fingerprint"]
+    return "incomplete" if report["missing"] else digest_of(report["fingerprint"])

@@ -7,9 +7,9 @@ from typing import NamedTuple, NoReturn
 from torch import Tensor
 
 from omni_rollout.base.errors import WeightSyncError
-from omni_rollout.weights.lora import Site
 from omni_rollout.weights.lora_config import LORA_NAME, LoraSettings
 from omni_rollout.weights.names import ModelNames, check_fit
+from omni_rollout.weights.shards import Site
 
 LAYERS_NAMED = 8
 

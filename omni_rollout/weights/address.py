@@ -1,10 +1,13 @@
-"""Where a trainer and a worker meet, by verl's convention."""
+"""Where a trainer and a worker meet: at verl's kind of socket, under a name that no other cluster has."""
 
 import contextlib
+import hashlib
 import os
 import re
+import secrets
 import socket
 import stat
+import sys
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +15,8 @@ from pathlib import Path
 from omni_rollout.base.errors import WeightSyncError
 
 PROBE_SECONDS = 10
+JOB_ID_BYTES = 6
+"""A socket's path has at most 107 characters."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,19 @@ class SyncLink:
             raise WeightSyncError("must be up to 40 letters, digits, dots or dashes", "zmq_update_id")
         update = "" if self.update_id is None else f"-update-{self.update_id}"
         return Path(f"/tmp/rl-colocate-zmq-{self.job_id}-replica-{self.replica_rank}-rank-{rank}{update}.sock")
+
+
+def unique_job_id() -> str:
+    """The same in every process of one Ray job on one node. Without Ray, it is new each time.
+
+    Every cluster counts its jobs from 1, so the number alone would let two trainers on one machine swap weights.
+    """
+    ray = sys.modules.get("ray")
+    if ray is None or not ray.is_initialized():
+        return secrets.token_hex(JOB_ID_BYTES)
+    context = ray.get_runtime_context()
+    job_on_node = f"{context.get_job_id()} {context.get_node_id()}"
+    return hashlib.blake2b(job_on_node.encode(), digest_size=JOB_ID_BYTES).hexdigest()
 
 
 def remove_dead_sockets(link: SyncLink) -> None:

@@ -1,12 +1,13 @@
-"""Which weights a sample was made with, a block at a time, in the trainer's names.
+"""Which weights an engine holds, or a sample was made with, a block at a time.
 
-It is made from checksums of whole tensors in the engine's dtype, so fusing and sharding do not show in it.
+A diffusion model's is made from checksums of whole tensors, in the trainer's names and the engine's dtype. So fusing
+and sharding do not show in it, and a trainer can compute it too.
 """
 
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -21,6 +22,7 @@ from omni_rollout.weights.sharded import whole
 
 BLOCK = re.compile(r"[^.]+\.[^.]+(\.\d+(?=\.))?")
 """A transformer's name, then one of its layers or one block of a list."""
+DIGEST_LENGTH = 12
 
 
 @dataclass(frozen=True)
@@ -57,16 +59,23 @@ class Fingerprint:
                 terms.append((layer, Term(*matrices, scale, 0, None if bias is None else whole(bias))))
         return cls.of(dtype, checksums, checksums_of_terms(terms, dtype))
 
+    @classmethod
+    def of_ranks(cls, ranks: Sequence["Fingerprint"]) -> Self:
+        """A replica's. It is each rank's own wherever they agree."""
+        return cls(ranks[0].dtype, _joined([x.base for x in ranks]), _joined([x.adapter for x in ranks]))
+
     def __str__(self) -> str:
-        """A string passes through any trainer's batch."""
-        blocks = (f"{name}={digest}+{self.adapter.get(name, '')}" for name, digest in self.base.items())
-        return " ".join([self.dtype, *blocks])
+        """A string passes through any trainer's batch. It begins with a digest of the rest, which logs show."""
+        blocks = [f"{name}={self.base.get(name, '')}+{self.adapter.get(name, '')}" for name in self.base | self.adapter]
+        return " ".join([_digest([self.dtype, *sorted(blocks)], DIGEST_LENGTH), self.dtype, *blocks])
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        blocks = re.findall(r" (\S+)=(\w+)\+(\w*)", text)
-        base, adapter = {name: x for name, x, _ in blocks}, {name: x for name, _, x in blocks if x}
-        return cls(text.partition(" ")[0], base, adapter)
+        """Stored outputs may have one without the digest."""
+        blocks = re.findall(r" (\S+)=(\w*)\+(\w*)", text)
+        base, adapter = {name: x for name, x, _ in blocks if x}, {name: x for name, _, x in blocks if x}
+        dtype = [word for word in text.split() if "=" not in word][-1]
+        return cls(dtype, base, adapter)
 
     def difference(self, trainers: "Fingerprint") -> str | None:
         """Where the rollout's weights first differ from the trainer's."""
@@ -85,13 +94,24 @@ class Fingerprint:
         return not self.adapter and bool(changed) and changed == trainers.adapter.keys()
 
 
+def digest_of(fingerprint: str) -> str:
+    return fingerprint.partition(" ")[0]
+
+
 def _by_block(entries: Iterable[tuple]) -> dict[str, str]:
     blocks = defaultdict(list)
     for entry in entries:
         blocks[block[0] if (block := BLOCK.match(entry[0])) else entry[0]].append(entry)
-    return {
-        name: hashlib.blake2b(repr(sorted(own)).encode(), digest_size=5).hexdigest() for name, own in blocks.items()
-    }
+    return {name: _digest(sorted(own)) for name, own in blocks.items()}
+
+
+def _joined(ranks: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    by_block = {name: [rank.get(name, "") for rank in ranks] for rank in ranks for name in rank}
+    return {name: own[0] if len(set(own)) == 1 else _digest(own) for name, own in by_block.items()}
+
+
+def _digest(values: list, length: int = 10) -> str:
+    return hashlib.blake2b(repr(values).encode(), digest_size=length // 2).hexdigest()
 
 
 def _and_more(blocks: list[str]) -> str:

@@ -34,10 +34,13 @@ class Loaded:
     """Names that have never been written."""
     doubted: set[str] = field(default_factory=set)
     """Names that an update has written, and has not ended well."""
+    unchecked: set[str] = field(default_factory=set)
+    """Names that were written, and could not be read back."""
     base: dict[str, Held] = field(default_factory=dict)
     adapter: list[AdaptedLayer] = field(default_factory=list)
     changes: int = 0
     """It grows before anything is written, so a failed update that leaves it alone has done no harm."""
+    base_changes: int = 0
 
     @property
     def untrusted(self) -> set[str]:
@@ -55,6 +58,7 @@ class Loaded:
 
     def begin_writing(self, names: set[str]) -> None:
         self.changes += 1
+        self.base_changes += 1
         self.awaited -= names
         self.doubted |= names
 

@@ -13,17 +13,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from omni_rollout.base.upstream import patch
+from omni_rollout.weights.shards import Site, first_output, is_linear, own_inputs, own_outputs
 
 _LAYERS: WeakValueDictionary[int, Any] = WeakValueDictionary()
-
-
-@dataclass(frozen=True)
-class Site:
-    """Where one of the trainer's linear layers is in the engine, which fuses some of them and shards most."""
-
-    layer: Any
-    part: int | None = 0
-    """Which of a fused layer's outputs. None where the trainer's layer is the whole of the engine's."""
 
 
 @dataclass(frozen=True)
@@ -39,30 +31,20 @@ class Term:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
 
-def is_linear(layer: Any) -> bool:
-    return isinstance(layer, nn.Linear) or hasattr(layer, "input_size") and hasattr(layer, "quant_method")  # noqa: RUF021
-
-
 def make_term(
     site: Site, down: Tensor, up: Tensor, scale: float, bias: Tensor | None = None, dtype: torch.dtype | None = None
 ) -> Term:
     """This rank's share of an adapter's two matrices."""
     layer = site.layer
-    widths = getattr(layer, "output_partition_sizes", [len(up)])
-    inputs = getattr(layer, "input_size_per_partition", down.shape[1])
     like = {"dtype": dtype or getattr(layer, "params_dtype", None) or layer.weight.dtype, "device": layer.weight.device}
+    own_down, own_up = own_inputs(site, down).to(**like).contiguous(), own_outputs(site, up).to(**like, copy=True)
+    own_bias = own_outputs(site, bias).to(**like, copy=True) if bias is not None and adds_bias(site, down) else None
+    return Term(own_down, own_up, scale, first_output(site), own_bias)
 
-    def own_rows(matrix: Tensor) -> Tensor:
-        if site.part is not None:
-            return _shard(layer, matrix, 0, widths[site.part]).to(**like, copy=True)
-        pieces = zip(matrix.split(getattr(layer, "output_sizes", None) or len(matrix)), widths, strict=True)
-        return torch.cat([_shard(layer, piece, 0, width) for piece, width in pieces]).to(**like)
 
-    # Where the inputs are sharded, the ranks' outputs are summed, so only one may add the bias.
-    adds_bias = inputs == down.shape[1] or layer.tp_rank == 0
-    own_bias = own_rows(bias) if bias is not None and adds_bias else None
-    own_down = _shard(layer, down, 1, inputs).to(**like).contiguous()
-    return Term(own_down, own_rows(up), scale, sum(widths[: site.part or 0]), own_bias)
+def adds_bias(site: Site, down: Tensor) -> bool:
+    """Where the inputs are sharded, the ranks' outputs are summed, so only one may add it."""
+    return own_inputs(site, down).shape == down.shape or site.layer.tp_rank == 0
 
 
 def expect_adapter(module: nn.Module) -> None:
@@ -167,10 +149,3 @@ def _lora_change(handle: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 torch.library.impl("omni_rollout::lora_change", "CompositeExplicitAutograd", _lora_change)
-
-
-def _shard(layer: Any, matrix: Tensor, axis: int, size: int) -> Tensor:
-    shards = matrix.shape[axis] // size
-    # With fewer key heads than ranks, neighbouring ranks hold the same shard.
-    index = layer.tp_rank * shards // layer.tp_size if shards > 1 else 0
-    return matrix.narrow(axis, index * size, size)

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from torch import Tensor
 
 from omni_rollout.base.errors import WeightSyncError, did_you_mean
-from omni_rollout.weights.lora import Site, is_linear
 from omni_rollout.weights.lora_config import LORA_NAME
+from omni_rollout.weights.shards import Site, is_linear
 
 WRAPPERS = re.compile(
     r"^(module\.)+|base_model\.model\.|_fsdp_wrapped_module\.|_checkpoint_wrapped_module\.|_orig_mod\.|base_layer\."

@@ -1,7 +1,6 @@
 """The weights that a trainer may change, and the proof that it changed them."""
 
 import abc
-import hashlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -16,15 +15,16 @@ from omni_rollout.weights.checksums import (
     cast_checksums,
     check_arrival,
     checked_checksums,
-    checksum,
     checksums_of_terms,
-    to_host,
 )
+from omni_rollout.weights.fingerprint import Fingerprint
 from omni_rollout.weights.loaded import AdaptedLayer, Loaded
 from omni_rollout.weights.lora import Term, make_term, set_terms
 from omni_rollout.weights.lora_config import LORA_NAME, LoraSettings, changes_base
 from omni_rollout.weights.manifest import HeldWeights
 from omni_rollout.weights.names import ModelNames
+from omni_rollout.weights.read_back import check_installed
+from omni_rollout.weights.shards import ReadBack
 
 
 class Policy(ModelNames):
@@ -34,12 +34,12 @@ class Policy(ModelNames):
     components: Sequence[str] = ()
     keeps_adapter_dtype = False
     """Otherwise an adapter is cast to the base's dtype, in which it is faster."""
-    reads_back = False
-    """Whether `tensor` gives every tensor whole, as it was written."""
+    reads_back_whole = False
+    """Whether `read_back` gives every tensor whole."""
 
     def __init__(self, layout: Mapping[str, Tensor], dtype: torch.dtype, awaited: Iterable[str] = ()) -> None:
         self.layout, self.dtype, self.loaded = layout, dtype, Loaded(set(awaited))
-        self._parameter_checksums: list[int] | None = None
+        self._fingerprinted = -1, ""
 
     @abc.abstractmethod
     def write(self, tensors: Mapping[str, Tensor]) -> None:
@@ -48,9 +48,13 @@ class Policy(ModelNames):
     @abc.abstractmethod
     def parameters(self) -> Iterable[Tensor]: ...
 
-    def tensor(self, name: str) -> Tensor | None:
-        """A view of the engine's memory under the trainer's name."""
-        return None
+    @abc.abstractmethod
+    def read_back(self, name: str, sent: Tensor) -> ReadBack | None:
+        """None where it is not known how the engine's loader stores the tensor."""
+
+    def base_checksums(self) -> Mapping[str, int | None]:
+        """For the fingerprint."""
+        return {name: held.checksum for name, held in self.loaded.base.items()}
 
     def stored(self, names: set[str]) -> Iterable[dict[str, Tensor]]:
         """These tensors as the checkpoint has them, in buckets. By default, none can be had."""
@@ -91,7 +95,7 @@ class Policy(ModelNames):
         tensors = {sent: tensor.to(self.device) for sent, tensor in bucket.items()}
         if checksums is None:
             checksums = checked_checksums(tensors.items(), self.dtype)
-        elif not (self.reads_back and self.loaded.doubted):
+        elif not (self.reads_back_whole and self.loaded.doubted):
             # Once the old weights are lost, reading back finds the same faults.
             check_arrival(tensors, checksums, self.dtype)
         return self._write_checked(tensors, names, checksums)
@@ -129,8 +133,15 @@ class Policy(ModelNames):
         # Under an adapter the base is frozen, so whatever a trainer has not sent of it is the checkpoint's.
         if settings is not None:
             self.load_stored(set(self.loaded.awaited))
-        kept = [each for each in self.loaded.adapter if not is_leaving(each.name)]
+        previous = self.loaded.adapter
+        kept = [each for each in previous if not is_leaving(each.name)]
         self._install(sorted([*kept, *adapted], key=lambda each: each.name))
+        try:
+            check_installed(layers)
+        except WeightSyncError:
+            # A later update of the base alone must not put the wrong adapter to work.
+            self._install(previous)
+            raise
 
     def move_adapter(self, device: torch.device) -> None:
         """An adapter arrives after the launch, and so lies outside the memory that sleep frees."""
@@ -141,34 +152,38 @@ class Policy(ModelNames):
 
         self._install([each._replace(term=moved(each.term)) for each in self.loaded.adapter])
 
-    def memory_digest(self) -> str:
-        """One hash of this rank's base weights and adapter, as they were read from its memory."""
-        if self._parameter_checksums is None and not self.reads_back:
-            self._parameter_checksums = to_host([checksum(parameter) for parameter in self.parameters()])
-        by_name = sorted((name, held.checksum) for name, held in self.loaded.base.items())
-        base = self._parameter_checksums or by_name
-        adapter = to_host([checksum(x) for _, term in self.terms for x in term.tensors.values()])
-        scales = [(name, term.scale) for name, term in self.terms]
-        return hashlib.blake2b(repr([base, adapter, scales]).encode(), digest_size=16).hexdigest()
+    def fingerprint(self) -> str:
+        """Of the base weights and the adapter. An update's report and each diffusion output carry it."""
+        if self._fingerprinted[0] != self.loaded.changes:
+            terms = (each.checksums for each in self.loaded.adapter)
+            self._fingerprinted = self.loaded.changes, str(Fingerprint.of(self.dtype, self.base_checksums(), terms))
+        return self._fingerprinted[1]
 
     def _write_checked(
         self, tensors: Mapping[str, Tensor], names: Mapping[str, str], checksums: Mapping[str, int]
     ) -> set[str]:
         if written := {piece for name in names.values() for piece in self.pieces(name)}:
             self.loaded.begin_writing(written)
-            self._parameter_checksums = None
             for sent, name in names.items():
                 # A piece's checksum is not its whole's, so a sender that has the whole will send it again.
                 self.loaded.note(self.whole(name), checksum=checksums[sent], replaced=None)
             self.write({names[sent]: tensor for sent, tensor in tensors.items()})
-            if self.reads_back:
-                self._read_back(tensors, names, checksums)
+            self._check_written(tensors, names, checksums)
         return written
 
-    def _read_back(self, tensors: Mapping[str, Tensor], names: Mapping[str, str], checksums: Mapping[str, int]) -> None:
-        views = {sent: view for sent, name in names.items() if (view := self.tensor(name)) is not None}
-        for sent, found in zip(views, cast_checksums(views.values(), self.dtype), strict=True):
-            if found != checksums[sent]:
+    def _check_written(
+        self, tensors: Mapping[str, Tensor], names: Mapping[str, str], checksums: Mapping[str, int]
+    ) -> None:
+        pairs = {}
+        for sent, name in names.items():
+            if (pair := self.read_back(name, tensors[sent])) is None:
+                self.loaded.unchecked.add(self.whole(name))
+            else:
+                pairs[sent] = pair
+        shards = {sent: pair.due for sent, pair in pairs.items() if pair.due is not tensors[sent]}
+        due = {**checksums, **dict(zip(shards, cast_checksums(shards.values(), self.dtype), strict=True))}
+        for sent, found in zip(pairs, cast_checksums((x.held for x in pairs.values()), self.dtype), strict=True):
+            if found != due[sent]:
                 check_arrival(tensors, checksums, self.dtype)
                 raise WeightSyncError(f"{sent} arrived whole, and the engine's loader stored other values for it")
 

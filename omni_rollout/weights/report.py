@@ -1,10 +1,10 @@
 """What a weight update returns."""
 
-import hashlib
 from typing import Any, Literal, TypedDict
 
 from omni_rollout.base.errors import TransferFailed, UpdateRefused, WeightSyncError
 from omni_rollout.base.validation import read_integer
+from omni_rollout.weights.fingerprint import Fingerprint
 
 
 class SyncReport(TypedDict):
@@ -14,8 +14,10 @@ class SyncReport(TypedDict):
     buckets: int
     missing: int
     """Tensors that a dummy load or a failed update has left without a trusted value."""
+    unchecked: int
+    """Base tensors that were written, by this update or before, and could not be read back from the engine's memory."""
     fingerprint: str
-    """A hash of the base weights and the adapter, read back from every worker's memory."""
+    """Of the base weights and the adapter, as in a diffusion output's `weights_fingerprint`."""
     policy_version: int
 
 
@@ -41,6 +43,7 @@ def combine_reports(reports: list[dict[str, Any]], policy_version: int) -> SyncR
         bytes=first["bytes"],
         buckets=first["buckets"],
         missing=max(report["missing"] for report in reports),
-        fingerprint=hashlib.blake2b("".join(r["fingerprint"] for r in reports).encode(), digest_size=16).hexdigest(),
+        unchecked=max(report["unchecked"] for report in reports),
+        fingerprint=str(Fingerprint.of_ranks([Fingerprint.parse(report["fingerprint"]) for report in reports])),
         policy_version=policy_version,
     )

@@ -76,5 +76,6 @@ def report_of(policy: Policy, kind: str, buckets: list[list[int]]) -> dict[str, 
         "bytes": sum(map(sum, buckets)),
         "buckets": sum(map(bool, buckets)),
         "missing": len(policy.loaded.untrusted),
-        "fingerprint": policy.memory_digest(),
+        "unchecked": len(policy.loaded.unchecked),
+        "fingerprint": policy.fingerprint(),
     }

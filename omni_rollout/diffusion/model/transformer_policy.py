@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from omni_rollout.base.errors import WeightSyncError
 from omni_rollout.pipelines.family import Family
-from omni_rollout.weights.fingerprint import Fingerprint
-from omni_rollout.weights.lora import Site
 from omni_rollout.weights.policy import Policy
+from omni_rollout.weights.shards import ReadBack, Site, memory_of, read_back
 
 RENAMED = {
     r"\.to_out\.0(?=\.|$)": ".to_out",
@@ -29,12 +28,13 @@ TENSORS_IN_A_LOAD = 32
 
 
 class TransformerPolicy(Policy):
-    def __init__(self, family: Family, awaited: Sequence[str] = (), is_sharded: bool = False) -> None:
-        """`awaited` lists the transformers that start with no weights."""
+    def __init__(self, family: Family, awaited: Sequence[str] = (), tensor_rank: int | None = None) -> None:
+        """`awaited` lists the transformers that start with no weights. Only sharded ones have a `tensor_rank`."""
         self.transformers: dict[str, nn.Module] = family.policies
         self._checkpoint, self._has_one_transformer = family.checkpoint, len(family.transformers) == 1
         # The loader of someone else's family may rearrange a tensor.
-        self.reads_back = not is_sharded and type(family).__module__.startswith("omni_rollout.")
+        self._knows_the_loader = type(family).__module__.startswith("omni_rollout.")
+        self._tensor_rank, self.reads_back_whole = tensor_rank or 0, self._knows_the_loader and tensor_rank is None
         self.architecture, self.components = family.checkpoint.architecture, list(self.transformers)
         layout: dict[str, Tensor] = {}
         self._required: set[str] = set()
@@ -42,7 +42,7 @@ class TransformerPolicy(Policy):
             reference = family.checkpoint.empty(part)
             layout |= reference.state_dict(prefix=f"{part}.")
             self._required |= {name for name, _ in reference.named_parameters(prefix=part)}
-        self._awaited, self._described = awaited, (-1, "")
+        self._awaited = awaited
         super().__init__(layout, family.dtype, self._required)
         self._targets = {
             part: {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
@@ -90,36 +90,34 @@ class TransformerPolicy(Policy):
                     raise WeightSyncError(f"vllm-omni's transformer did not load {part}.{name}")
 
     def locate(self, layer: str) -> Site | None:
-        part, inner = self.split(layer)
-        for target, index in _spellings(self.transformers[part], f"{inner}.weight"):
-            if target in self._targets[part]:
-                return Site(self.transformers[part].get_submodule(target.removesuffix(".weight")), index)
-        return None
+        place = self._place(f"{layer}.weight")
+        return place[0] if place else None
 
     def tensor(self, name: str) -> Tensor | None:
-        """A view of the engine's memory under the trainer's name. It is whole only without tensor parallelism."""
-        part, inner = self.split(name)
-        for target, index in _spellings(self.transformers[part], inner):
-            if target in self._targets[part]:
-                path, _, attribute = target.rpartition(".")
-                layer, shape = self.transformers[part].get_submodule(path), self.layout[name].shape
-                held = getattr(layer, attribute).data
-                if index is not None:
-                    held = held.split(layer.output_partition_sizes)[index]
-                return held.view(shape)
-        return None
+        """A view of the engine's memory under the trainer's name, without tensor parallelism."""
+        place = self._place(name)
+        return memory_of(*place).view(self.layout[name].shape) if place else None
 
-    def fingerprint(self) -> str:
-        """What each output carries."""
-        if self._described[0] != (loaded := self.loaded).changes:
-            checksums = {name: held.checksum for name, held in loaded.base.items() if name in self._required}
-            terms = (each.checksums for each in loaded.adapter)
-            self._described = loaded.changes, str(Fingerprint.of(self.dtype, checksums, terms))
-        return self._described[1]
+    def read_back(self, name: str, sent: Tensor) -> ReadBack | None:
+        place = self._place(name) if self._knows_the_loader else None
+        return read_back(*place, sent, self._tensor_rank) if place else None
+
+    def base_checksums(self) -> Mapping[str, int | None]:
+        """A trainer need not send its buffers."""
+        return {name: value for name, value in super().base_checksums().items() if name in self._required}
 
     def parameters(self) -> Iterator[Tensor]:
         for transformer in self.transformers.values():
             yield from transformer.parameters()
+
+    def _place(self, name: str) -> tuple[Site, str] | None:
+        """The engine's layer that holds the tensor, and its name for it."""
+        part, inner = self.split(name)
+        for target, index in _spellings(self.transformers[part], inner):
+            if target in self._targets[part]:
+                path, _, attribute = target.rpartition(".")
+                return Site(self.transformers[part].get_submodule(path), index), attribute
+        return None
 
 
 def _load(module: Any, tensors: Mapping[str, Tensor]) -> set[str]:

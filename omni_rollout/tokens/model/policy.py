@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 from vllm.config import CompilationMode, CUDAGraphMode
+from vllm.distributed import get_tensor_model_parallel_rank
 
 from omni_rollout.base.errors import WeightSyncError
 from omni_rollout.tokens.model.expert_adapter import read_expert_adapter, targets_of
@@ -16,14 +17,17 @@ from omni_rollout.tokens.model.experts import Experts, by_expert, is_stack
 from omni_rollout.tokens.model.loader import LOAD_FORMAT
 from omni_rollout.tokens.replay import auto_class
 from omni_rollout.weights.adapter import LoraLayer
-from omni_rollout.weights.lora import Site
+from omni_rollout.weights.checksums import checksum, to_host
 from omni_rollout.weights.lora_config import LORA_NAME, LoraSettings
 from omni_rollout.weights.manifest import HeldWeights
 from omni_rollout.weights.policy import Policy
+from omni_rollout.weights.shards import ReadBack, Site, read_back
 
 THINKER = "thinker."
 """A trainer may hold the thinker alone, whose names then lack this."""
 PARTS = {"q": 0, "k": 1, "v": 2}
+READ_BACK = ("llama", "qwen2", "qwen2_5_vl", "qwen3", "qwen3_moe", "qwen3_omni_moe")
+"""By `model_type`. vLLM's loaders of some other models permute or transform a tensor."""
 
 
 class TokenPolicy(Policy):
@@ -35,6 +39,7 @@ class TokenPolicy(Policy):
         everywhere = reference.named_parameters(remove_duplicate=False)
         self._tied = {name: owners[parameter] for name, parameter in everywhere if owners[parameter] != name}
         self._thinkers_parts = {name.split(".")[1] for name in owners.values() if name.startswith(THINKER)}
+        self._read_after = -1, dict[str, int]()
         self._targets = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
         layout = {name: tensor for name, tensor in reference.state_dict().items() if name not in self._tied}
         self._experts, pieces = self._find_experts(reference), by_expert(reference)
@@ -106,7 +111,6 @@ class TokenPolicy(Policy):
             # A failure on the way would leave them half merged.
             at_risk = self._experts.matrices.keys() - self.loaded.untrusted
             self.loaded.begin_writing(at_risk)
-            self._parameter_checksums = None
             self._experts.set_adapter(terms)
             self.loaded.trust(at_risk)
 
@@ -115,6 +119,25 @@ class TokenPolicy(Policy):
         if target is None or target[0] not in self._targets:
             return None
         return Site(self._model.get_submodule(target[0].removesuffix(".weight")), target[1])
+
+    def read_back(self, name: str, sent: Tensor) -> ReadBack | None:
+        if name in self._left_out:
+            return ReadBack(sent, sent)
+        if self._config.model_config.hf_config.model_type not in READ_BACK or self._experts.has(name):
+            return None
+        if (target := self._find(name)) is None or target[0] not in self._targets:
+            return None
+        path, _, attribute = target[0].rpartition(".")
+        site = Site(self._model.get_submodule(path), target[1])
+        return read_back(site, attribute, sent, get_tensor_model_parallel_rank())
+
+    def base_checksums(self) -> Mapping[str, int | None]:
+        """Of this rank's parameters, under vLLM's names. vLLM loaded the checkpoint, so no update announced them."""
+        if self._read_after[0] != self.loaded.base_changes:
+            named = dict(self._model.named_parameters())
+            values = to_host([checksum(parameter) for parameter in named.values()])
+            self._read_after = self.loaded.base_changes, dict(zip(named, values, strict=True))
+        return self._read_after[1]
 
     def parameters(self) -> Iterator[Tensor]:
         return self._model.parameters()

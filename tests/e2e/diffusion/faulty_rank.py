@@ -13,6 +13,16 @@ class FaultyExtension(DiffusionExtension):
         overrides = vars(self.model_runner.pipeline.family)
         overrides.update({method: fail}) if self.rank == rank else overrides.pop(method, None)
 
+    def store_wrongly_once(self, rank):
+        policy = self.rollout_policy()
+
+        def write_doubled(tensors):
+            del policy.write
+            policy.write({name: 2 * tensor for name, tensor in tensors.items()})
+
+        if self.rank == rank:
+            policy.write = write_doubled
+
     def run_out_of_memory_once(self, rank):
         """Between two blocks, and so between two collectives."""
 

@@ -19,7 +19,15 @@ import ray
 import torch
 from safetensors.torch import load_file, save_file
 
-from omni_rollout import EngineError, InputError, ReplayCheck, RolloutServer, UnavailableError, push_weights
+from omni_rollout import (
+    EngineError,
+    InputError,
+    ReplayCheck,
+    RolloutServer,
+    UnavailableError,
+    WeightSyncError,
+    push_weights,
+)
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.cpu.heap import return_freed_memory
 from omni_rollout.pipelines.families.qwen_image import QwenImage
@@ -374,8 +382,14 @@ def test_two_ranks_from_a_dummy_load_to_a_workers_death(ray_cluster, tiny_qwen):
     check, sent = ReplayCheck(tiny_qwen), request(server)
     with pytest.raises(UnavailableError, match="no weights have been synced"):
         server.generate(**sent)
-    assert push_weights(server.handle, check.transformer, bucket_bytes=2**16)["buckets"] > 2
+    server.collective_rpc("store_wrongly_once", args=(1,))
+    sharded = "transformer_blocks.0.attn.to_k.weight"
+    with pytest.raises(WeightSyncError, match=r"to_k.weight arrived whole, .* stored other values for it \(on rank 1"):
+        push_weights(server.handle, {sharded: check.transformer.get_parameter(sharded)})
+    report = push_weights(server.handle, check.transformer, bucket_bytes=2**16)
+    assert (report["buckets"] > 2, report["unchecked"]) == (True, 0)
     output = server.generate(**sent)
+    assert output.extra_fields["weights_fingerprint"] == report["fingerprint"]
     assert check(output, **sent).cause is None
     for tensor in filter(torch.is_tensor, [output.diffusion_output, *output.extra_fields.values()]):
         assert (tensor.untyped_storage().nbytes(), tensor.is_inference()) == (tensor.nbytes, False)

@@ -34,7 +34,9 @@ def test_a_full_sync_proves_itself(server, check, original, checkpoint):
     assert (report["kind"], report["tensors"], report["bytes"], report["missing"]) == ("full", len(weights), size, 0)
     assert report["buckets"] > 3
     assert report["fingerprint"] != before["fingerprint"]
-    assert assert_serves(server, check, original).policy_version == before["policy_version"] + 1
+    output = assert_serves(server, check, original)
+    assert output.policy_version == before["policy_version"] + 1
+    assert (output.extra_fields["weights_fingerprint"], report["unchecked"]) == (report["fingerprint"], 0)
     assert push_weights(server.handle, checkpoint)["fingerprint"] == before["fingerprint"]
 
 

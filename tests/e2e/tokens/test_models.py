@@ -138,7 +138,8 @@ def test_two_ranks_start_empty_and_take_weights_and_a_lora(tmp_path):
         prompt = server.tokenize("What is this?", None, red_disc())
         with pytest.raises(UnavailableError, match="dummy"):
             server.generate(**prompt, request_id="early")
-        assert server.update_weights(check.policy)["missing"] == 0
+        report = server.update_weights(check.policy)
+        assert (report["missing"], report["unchecked"]) == (0, 0)
         assert gap(server, check, prompt) < 1e-4
         adapted = with_lora(check.policy)
         server.update_weights(adapted)

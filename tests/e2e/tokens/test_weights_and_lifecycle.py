@@ -29,6 +29,7 @@ def test_a_full_update_resets_the_prefix_and_encoder_caches(token_server, token_
         parameter.data += 0.05 * torch.randn_like(parameter)
     report = push_weights(token_server.handle, trained, bucket_bytes=2**17)
     after = token_server.write(prompt)
+    assert report["unchecked"] == 0
     assert report["buckets"] > 1 and after.policy_version == before.policy_version + 1
     assert TokenReplayCheck(token_model, policy=trained)(after, **prompt).ok and not token_replay(after, **prompt).ok
 

@@ -10,7 +10,7 @@ from fastapi import FastAPI
 from omni_rollout import EngineError, TokenOutput
 from omni_rollout.api.engine import Engine
 
-REPORT = {"kind": "lora", "tensors": 0, "bytes": 0, "buckets": 0, "missing": 0, "fingerprint": "stub"}
+REPORT = {"kind": "lora", "tensors": 0, "bytes": 0, "buckets": 0, "missing": 0, "unchecked": 0, "fingerprint": "stub"}
 
 
 class StubEngine(Engine):

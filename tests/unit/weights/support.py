@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from omni_rollout.weights.address import SyncLink, machine_id
-from omni_rollout.weights.lora import Site
 from omni_rollout.weights.policy import Policy
 from omni_rollout.weights.report import combine_reports
 from omni_rollout.weights.sending import BUCKET_BYTES, send_update
+from omni_rollout.weights.shards import ReadBack, Site
 from omni_rollout.weights.sources import open_source
 from omni_rollout.weights.transports import Transfer
 from omni_rollout.weights.worker import ColocatedWorker
@@ -42,7 +42,7 @@ class Model(nn.Module):
 
 class PlainPolicy(Policy):
     def __init__(self, model, reads_back=True):
-        self.reads_back = reads_back
+        self.reads_back_whole = reads_back
         self.model, self._checkpoint = model, {name: x.clone() for name, x in model.state_dict().items()}
         super().__init__({name: x.to("meta") for name, x in self._checkpoint.items()}, next(model.parameters()).dtype)
         self.load_stored(set(self.layout))
@@ -53,8 +53,8 @@ class PlainPolicy(Policy):
     def write(self, tensors):
         self.model.load_state_dict(tensors, strict=False)
 
-    def tensor(self, name):
-        return self.model.state_dict()[name]
+    def read_back(self, name, sent):
+        return ReadBack(self.model.state_dict()[name], sent) if self.reads_back_whole else None
 
     def locate(self, layer):
         return Site(self.model.get_submodule(layer))

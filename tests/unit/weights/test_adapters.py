@@ -1,6 +1,7 @@
 """A policy's adapter, on a model of plain layers, against PEFT."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from omni_rollout.base.errors import WeightSyncError
+from omni_rollout.weights import policy as policy_module
 from omni_rollout.weights.lora_config import LoraSettings, plain_lora_config
 from tests.unit.weights.support import Model, PlainPolicy
 
@@ -107,3 +109,29 @@ def test_a_bucket_is_checked_with_one_wait_and_its_bad_tensor_is_named(value, mo
     with CountReads(), pytest.raises(WeightSyncError, match=r"blocks\.1\.to_q\.weight holds NaN"):
         policy.load(bucket)
     assert reads == ["tolist"]
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda term: [replace(term, up=2 * term.up)],
+        lambda term: [replace(term, down=term.down.flip(0))],
+        lambda term: [replace(term, scale=2 * term.scale)],
+        lambda term: [replace(term, bias=term.up[:, 0])],
+        lambda term: [term, term],
+        lambda term: [],
+    ],
+)
+def test_an_adapter_that_is_stored_wrongly_fails_and_the_old_one_stays(monkeypatch, spoil):
+    policy, x, set_terms = PlainPolicy(Model()), torch.ones(4), policy_module.set_terms
+    policy.set_adapter(*adapted(Model(), target_modules=["proj"])[1:])
+    before, spoilt = (policy.model(x), policy.fingerprint()), policy.model.blocks[1].to_q
+
+    def set_wrongly(layer, terms):
+        set_terms(layer, spoil(*terms) if layer is spoilt and terms else terms)
+
+    monkeypatch.setattr(policy_module, "set_terms", set_wrongly)
+    with pytest.raises(WeightSyncError, match=r"stored other values for its layer blocks\.1\.to_q"):
+        policy.set_adapter(*adapted(Model(), target_modules=["to_q"])[1:])
+    assert policy.model(x).equal(before[0])
+    assert policy.fingerprint() == before[1]

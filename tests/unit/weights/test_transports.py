@@ -50,10 +50,10 @@ def holds(worker, weights):
 )
 def test_a_fault_in_the_last_bucket_is_refused_before_the_first_is_written(transport, change, config, message):
     policy = PlainPolicy(Model().half())
-    before = policy.loaded.changes, policy.memory_digest()
+    before = policy.loaded.changes, policy.fingerprint()
     with pytest.raises(RolloutError, match=message):
         push(policy, change if config else Model().state_dict() | change, config, transport=transport, bucket_bytes=1)
-    assert (policy.loaded.changes, policy.memory_digest()) == before
+    assert (policy.loaded.changes, policy.fingerprint()) == before
 
 
 @TRANSPORTS
@@ -103,11 +103,11 @@ def test_a_sender_that_is_interrupted_spoils_only_what_it_wrote(transport, bucke
 def test_a_harmed_bucket_never_counts_and_is_sent_again(transport, reads_back, harm, bucket):
     module = broadcast if transport == "broadcast" else shared_memory
     worker, weights = Worker(PlainPolicy(Model(), reads_back)), Model().state_dict()
-    before = worker.policy.memory_digest()
+    before = worker.policy.fingerprint()
     with harming(module, harm, bucket, times=99):
         [call] = send([worker], weights, transport=transport, bucket_bytes=1)
     assert isinstance(call.exception(), TransferFailed)
-    assert worker.policy.loaded.untrusted if bucket else worker.policy.memory_digest() == before
+    assert worker.policy.loaded.untrusted if bucket else worker.policy.fingerprint() == before
     with harming(module, harm, bucket, times=1):
         [call] = send([worker], weights, transport=transport, bucket_bytes=1)
     assert (call.result()["missing"], holds(worker, weights)) == (0, True)

@@ -1,0 +1,43 @@
+"""Comparing an adapter, as the engine's layers now hold it, with the one that was sent."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from omni_rollout.base.errors import WeightSyncError
+from omni_rollout.weights.adapter import LoraLayer
+from omni_rollout.weights.checksums import to_host
+from omni_rollout.weights.lora import adds_bias
+from omni_rollout.weights.shards import ReadBack, first_output, own_inputs, own_outputs
+
+
+def check_installed(sent: Sequence[LoraLayer]) -> None:
+    """`sent` is in the order in which its terms were installed. This reads what a forward pass reads."""
+    by_layer: dict[Any, list[LoraLayer]] = defaultdict(list)
+    for each in sent:
+        by_layer[each.site.layer].append(each)
+    names, matches = [], []
+    for layer, own in by_layer.items():
+        terms = getattr(layer, "lora_terms", [])
+        if len(terms) != len(own):
+            raise _stored_wrongly(own[0].name)
+        joined_downs = layer.lora_down.split([len(term.down) for term in terms])
+        for each, term, joined_down in zip(own, terms, joined_downs, strict=True):
+            site, down = each.site, own_inputs(each.site, each.down)
+            pairs = [ReadBack(term.down, down), ReadBack(joined_down, down)]
+            pairs.append(ReadBack(term.up, own_outputs(site, each.up)))
+            bias = own_outputs(site, each.bias) if each.bias is not None and adds_bias(site, each.down) else None
+            if term.bias is not None and bias is not None:
+                pairs.append(ReadBack(term.bias, bias))
+            held_as = term.scale, term.first_column, term.bias is None, [held.shape for held, _ in pairs]
+            if held_as != (each.scale, first_output(site), bias is None, [due.shape for _, due in pairs]):
+                raise _stored_wrongly(each.name)
+            names += [each.name] * len(pairs)
+            matches += [(held == due.to(held)).all() for held, due in pairs]
+    for name, is_equal in zip(names, to_host(matches), strict=True):
+        if not is_equal:
+            raise _stored_wrongly(name)
+
+
+def _stored_wrongly(layer: str) -> WeightSyncError:
+    return WeightSyncError(f"the adapter arrived whole, and the engine stored other values for its layer {layer}")
