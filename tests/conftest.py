@@ -6,12 +6,14 @@ import pytest
 from omni_rollout.base.local_ray import LOOPBACK_ONLY
 
 os.environ.update(LOOPBACK_ONLY)
+# Otherwise a call of Ray's without a cluster starts one, and not through `start_local_ray`.
+os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
 
 hypothesis.settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
 
-# Two Ray clusters would share sockets for weights, and some tests watch /dev/shm, so all of those keep to one lane.
+# Some tests watch /dev/shm, so all that start Ray or send weights between processes keep to one lane.
 MAIN_LANE = (
     *(f"tests/e2e/{room}/" for room in ("http", "pool", "selftest", "server", "tokens", "verl")),
     *(f"tests/e2e/test_{name}.py" for name in ("gpu", "manual")),

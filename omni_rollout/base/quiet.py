@@ -19,6 +19,35 @@ def set_upstream_level(verbose: bool) -> str:
     return level
 
 
+@contextlib.contextmanager
+def kept_log_levels() -> Iterator[None]:
+    """A library that vLLM's app imports sets the root logger to ERROR, which would hide every warning."""
+    root = logging.getLogger()
+    level, levels = root.level, {handler: handler.level for handler in root.handlers}
+    try:
+        yield
+    finally:
+        root.setLevel(level)
+        for handler in root.handlers:
+            handler.setLevel(levels.get(handler, logging.NOTSET))
+
+
+def show_warnings() -> None:
+    """Ours, whatever becomes of the root logger. A trainer's vLLM reward model imports that library too."""
+    logger = logging.getLogger("omni_rollout")
+    logger.setLevel(min(logger.getEffectiveLevel(), logging.WARNING))
+    if not logger.handlers:
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(levelname)s omni_rollout: %(message)s"))
+        handler.addFilter(lambda record: not _is_printed_by_the_root(record))
+        logger.addHandler(handler)
+
+
+def _is_printed_by_the_root(record: logging.LogRecord) -> bool:
+    printing = (handler for handler in logging.getLogger().handlers if type(handler) is logging.StreamHandler)
+    return any(record.levelno >= handler.level and handler.filter(record) for handler in printing)
+
+
 def hide(logger: str, message: str) -> None:
     """Drop the records of one logger that match this pattern."""
     logging.getLogger(logger).addFilter(lambda record: not re.search(message, record.getMessage()))

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from omni_rollout.cli.checks import Finding, findings_of, show
+from omni_rollout.base.findings import Finding
+from omni_rollout.cli.checks import findings_of, show
 from omni_rollout.cli.options import Overrides
 from omni_rollout.cli.quiet import quiet_libraries
 
@@ -35,8 +36,9 @@ def doctor(
         "verl": machine.check_verl,
         "shared memory": machine.check_shared_memory,
         "checkpoint": functools.partial(job.check_checkpoint, recipe),
-        "config": functools.partial(job.check_config, recipe, whole),
-        "memory": functools.partial(memory.check_memory, recipe, device_memory),
+        "config": functools.partial(job.check_config, whole, model),
+        # After the config's check, which may have turned exact mode on.
+        "memory": functools.partial(memory.check_memory, whole, model, device_memory),
     }
     if not show(finding for topic, check in checks.items() for finding in findings_of(topic, check)):
         raise typer.Exit(1)

@@ -1,5 +1,6 @@
 """`omni-rollout rehearse`."""
 
+import copy
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from omni_rollout.base.errors import InputError
+from omni_rollout.base.findings import Finding
 from omni_rollout.base.quiet import set_upstream_level
-from omni_rollout.cli.checks import Finding, findings_of, show
+from omni_rollout.cli.checks import findings_of, show
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -51,7 +53,7 @@ def rehearse(
         settings = rehearsal.overrides(unscaled, steps, own_data, own_reward, compiles)
         _list_overrides(unscaled, settings, overrides or ())
         status = rehearsal.train(command, settings, overrides or ())
-        verdict = [Finding("ok" if line.is_good else "FAIL", line.topic, line.message) for line in rehearsal.verdict()]
+        verdict = rehearsal.verdict()
     print("\nVerdict:")
     if status:
         verdict.insert(0, Finding("FAIL", "trainer", f"it ended with status {status}; its error is above"))
@@ -61,13 +63,14 @@ def rehearse(
 def _check(whole: "DictConfig", stand_in: Path) -> list[Finding]:
     """As `doctor` does. The real checkpoint may be elsewhere, and the stand-in has its architecture."""
     from omni_rollout.cli.checks.job import check_config
-    from omni_rollout.files.recipes import recipe_of
     from omni_rollout.pipelines.checkpoint import open_checkpoint
     from omni_rollout.pipelines.storage.model_index import is_checkpoint
 
+    # The trainer's own launch will change its config, and the overrides are worked out from the one that it is given.
+    whole = copy.deepcopy(whole)
     if is_checkpoint(stand_in):
-        return list(check_config(recipe_of(whole), whole, open_checkpoint(stand_in).architecture))
-    return list(check_config(recipe_of(whole, str(stand_in)), whole))
+        return list(check_config(whole, architecture=open_checkpoint(stand_in).architecture))
+    return list(check_config(whole, str(stand_in)))
 
 
 def _list_overrides(unscaled: "DictConfig", settings: Mapping[str, Any], own: Sequence[str]) -> None:

@@ -29,26 +29,25 @@ def selftest(
 
     import torch
 
-    from omni_rollout.api.config import writes_tokens
     from omni_rollout.cli.ray_setup import ray_cluster
     from omni_rollout.files.recipes import compose, recipe_of
     from omni_rollout.selftest.suite import Result, run_suite
     from omni_rollout.selftest.trial import Trial, at_small_size
     from omni_rollout.tiny.two_blocks import build_two_blocks
-    from omni_rollout.verl.batches import TRAINING
-    from omni_rollout.verl.settings import with_output_mode
-    from omni_rollout.verl.trainer_faults import Trainer
-    from omni_rollout.verl.whole_config import setting
+    from omni_rollout.verl.following import follow_trainer
+    from omni_rollout.verl.trainer_config import TrainerConfig
 
-    whole = compose(config, overrides or ())
-    recipe = recipe_of(whole, model)
-    if not (path := recipe["model"].get("path")):
+    given = TrainerConfig.read(whole := compose(config, overrides or ()), model)
+    if not (path := given.model.get("path")):
         raise InputError("is needed: give --model, or a --config that names one", "model")
-    if writes_tokens(with_output_mode(recipe["rollout"], recipe["model"])):
+    if not given.is_diffusion:
         raise InputError("is for a policy that writes tokens, and selftest covers diffusion models", "config")
+    for finding in follow_trainer(given):
+        print(f"As in the trainer's launch, {finding.message}.")
+    recipe = recipe_of(whole, model)
     has_gpu, report = torch.accelerator.is_available(), {"machine": _machine(), "config": recipe, "checks": []}
     tested = recipe if has_gpu else recipe | {"rollout": at_small_size(recipe["rollout"])}
-    trainer = {"micro_batch": setting(whole, TRAINING), "bypass_mode": Trainer.read(whole).bypass_mode}
+    trainer = {"micro_batch": given.actor("ppo_micro_batch_size_per_gpu"), "bypass_mode": given.bypasses}
     results: list[Result] = []
 
     def write_report() -> None:

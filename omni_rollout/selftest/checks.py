@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
+from diffusers.models.attention_dispatch import attention_backend
 from peft import LoraConfig, get_peft_model_state_dict
 from torch import nn
 
@@ -15,12 +16,13 @@ from omni_rollout.bench import adapter
 from omni_rollout.bench.baselines import DiffusersLoop
 from omni_rollout.bench.work import PROMPTS, Work
 from omni_rollout.diffusion.model.fast_steps import arithmetics_for
+from omni_rollout.diffusion.trainer.attention import usable_backend
 from omni_rollout.diffusion.trainer.log_probs import compute_log_probs
 from omni_rollout.diffusion.trainer.replay import ReplayCheck
 from omni_rollout.selftest.sender import send_as_verl
 from omni_rollout.selftest.stopwatch import Stopwatch
 from omni_rollout.selftest.trial import Sample, Trial
-from omni_rollout.verl.verdict import NORMAL_GAPS
+from omni_rollout.verl.gaps import NORMAL_GAPS
 from omni_rollout.weights.made_up import lora_config_of
 
 STALE_OVER_FRESH = 3
@@ -96,9 +98,11 @@ def exactness(trial: Trial) -> Judgement:
     samples = trial.with_log_probs({PROMPTS[0]: rows})
     outputs, gaps = [output for output, _ in samples], []
     modules = nn.ModuleList(check.transformers.values()).train()
+    attention = usable_backend(trial.config.model.attn_backend)
     for step in range(len(outputs[0].extra_fields["all_timesteps"])):
-        log_probs = compute_log_probs(trial.folder, check.transformers, outputs, step)
-        log_probs.sum().backward()
+        with attention_backend(attention):
+            log_probs = compute_log_probs(trial.folder, check.transformers, outputs, step)
+            log_probs.sum().backward()
         gaps.append(log_probs.detach().cpu() - torch.stack([output.log_probs[step] for output in outputs]))  # type: ignore[index]
     gap = torch.cat(gaps).abs().max().item()
     gradients = [weight.grad for weight in modules.parameters() if weight.grad is not None]
@@ -109,7 +113,12 @@ def exactness(trial: Trial) -> Judgement:
     else:
         bound = _replays(check, samples[:1])[0].tolerance
     mode = f"exact_batch={exact}" if exact else "exact mode off"
-    message = f"a gap of {gap:.1e} with gradients on, against {bound:.0e} (micro-batches of {rows}, {mode})"
+    if exact and (degree := trial.config.parallelism.ulysses_degree) > 1:
+        mode += f", ulysses_degree={degree} against a trainer on one rank"
+    message = (
+        f"a gap of {gap:.1e} with gradients on and {attention.value} attention, against {bound:.0e} "
+        f"(micro-batches of {rows}, {mode})"
+    )
     return Judgement(gap < bound, message, {"gap": gap, "bound": bound})
 
 

@@ -22,7 +22,7 @@ CHECKS: dict[str, tuple[Callable[[Trial], Judgement], str]] = {
     "sleep": (checks.sleep, "Set enable_sleep_mode=true, and test on a GPU that nothing else is using"),
     "exactness": (
         checks.exactness,
-        "Set engine_kwargs.omni_rollout.exact_batch to the trainer's micro-batch; if it is, leave bypass_mode off",
+        "Set engine_kwargs.omni_rollout.exact_batch=auto, and no ulysses_degree; if that fails, leave bypass_mode off",
     ),
     "speed": (checks.speed, "Leave enforce_eager off, and try another rollout_attn_backend or max_batch_tokens"),
     "compile": (

@@ -4,8 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
-import sys
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +15,7 @@ from omni_rollout.api.engine import Unread
 from omni_rollout.api.outputs import GroupOutput
 from omni_rollout.api.request import Request, read_group_size
 from omni_rollout.base.errors import InputError, RolloutError
-from omni_rollout.base.quiet import set_upstream_level
+from omni_rollout.base.quiet import kept_log_levels, set_upstream_level
 from omni_rollout.base.validation import as_dict, check_text, plain
 from omni_rollout.routes.embedded import WebServer, free_ports, replica_host
 from omni_rollout.sampling.settings import overlay
@@ -28,6 +27,7 @@ from omni_rollout.server.supervisor import Supervisor
 from omni_rollout.server.syncing import WeightSyncing
 from omni_rollout.server.tensor_bytes import send_tensors_as_bytes
 from omni_rollout.server.token_methods import TokenMethods
+from omni_rollout.weights.address import unique_job_id
 from omni_rollout.weights.lora_file import LoraFile
 
 MAX_CONCURRENCY = 100_000
@@ -51,7 +51,7 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
     ) -> None:
         # Nothing is checked until the launch: an error in an actor's constructor reaches its caller as a dead actor.
         self._config, self._model_config, self._mode, self._nnodes = config, model_config, rollout_mode, nnodes
-        self._replica_rank, self._job_id = replica_rank, _ray_job_id()
+        self._replica_rank, self._job_id = replica_rank, unique_job_id()
         self._supervisor, self._sending = Supervisor(replica_rank), asyncio.Lock()
         self._web = WebServer(replica_host(replica_rank))
         self._scraped: WebServer | None = None
@@ -74,7 +74,7 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
         if plain(self._mode) not in modes:
             raise InputError(f"must be one of {', '.join(modes)}, not {self._mode!r}", "rollout_mode")
         send_tensors_as_bytes()
-        with _kept_log_levels():
+        with kept_log_levels():
             config, is_first = ServerConfig.read(self._config, self._model_config), not self._supervisor.life.launched
             # A program that has set up logging, or asked vLLM for errors alone, decides for itself.
             if set_upstream_level(config.options.verbose) != "ERROR" and not logging.getLogger().handlers:
@@ -220,23 +220,3 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
             return request
         given = as_dict(request.sampling_params, "sampling_params")
         return replace(request, sampling_params=overlay({"global_steps": step}, given))
-
-
-@contextlib.contextmanager
-def _kept_log_levels() -> Iterator[None]:
-    """A library that vLLM's app imports sets the root logger to ERROR, which would hide every warning."""
-    root = logging.getLogger()
-    level, levels = root.level, {handler: handler.level for handler in root.handlers}
-    try:
-        yield
-    finally:
-        root.setLevel(level)
-        for handler in root.handlers:
-            handler.setLevel(levels.get(handler, logging.NOTSET))
-
-
-def _ray_job_id() -> str:
-    ray = sys.modules.get("ray")
-    if ray is not None and ray.is_initialized():
-        return ray.get_runtime_context().get_job_id()
-    return os.environ.get("VERL_RAY_JOB_ID", "0")

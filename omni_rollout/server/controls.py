@@ -89,6 +89,10 @@ class Controls:
         counters = await self._supervisor.read_counters()
         return await self.get_status() | counters
 
+    async def get_totals(self) -> dict[str, float]:
+        """The counters as they were last read, and the seconds in sleep, wake and sync. This never waits."""
+        return self._supervisor.figures.totals()
+
     async def do_log_stats(self) -> None:
         """Log the state and the counters."""
         logger.info("replica %s: %s", self._replica_rank, await self.get_stats())

@@ -4,20 +4,23 @@ import contextlib
 import json
 import logging
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from omni_rollout.api.engine import Job, Ticket
 from omni_rollout.server.gate import Call
+from omni_rollout.weights.fingerprint import digest_of
 from omni_rollout.weights.report import SyncReport
 
 logger = logging.getLogger(__name__)
 
+FIGURES_VARIABLE = "OMNI_ROLLOUT_FIGURES"
+"""Names a file to which each of a trainer's replicas adds its figures."""
 OUTCOMES = ("truncated", "aborted", "failed")
-WASTE = ("filler_rows", "late_compiles", "eager_blocks")
-"""Counters that only an exact or a compiled engine has."""
+OPTIONAL_COUNTERS = ("filler_rows", "fast_rows", "late_compiles", "eager_blocks")
+"""Only an engine that is exact, has `fast_steps` or is compiled has these."""
 
 
 @dataclass
@@ -40,6 +43,7 @@ class Figures:
         self.engine_counters: dict[str, float] = {}
         """As last read, since reading them waits for a step to end."""
         self.update_seconds = 0.0
+        self._seconds: dict[str, float] = defaultdict(float)
         self.phases: dict[str, Phase] = {}
         """By `Call.purpose`. An asynchronous trainer has both at once."""
         self._last_step: int | None = None
@@ -57,6 +61,15 @@ class Figures:
         finally:
             phase.seconds = time.monotonic() - phase.began
 
+    @contextlib.contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self._seconds[name] += time.monotonic() - started
+
+    def totals(self) -> dict[str, float]:
+        return {**self.engine_counters, **self.counts, **self._seconds}
+
     def count(self, call: Call, **outcomes: int) -> None:
         self.counts.update(outcomes)
         if call.purpose in self.phases:
@@ -65,16 +78,20 @@ class Figures:
     def count_output(self, call: Call, output: Any) -> None:
         is_truncated = bool(getattr(output, "extra_fields", {}).get("truncated"))
         self.count(call, **{output.stop_reason: 1}, truncated=int(is_truncated))
+        if output.stop_reason != "aborted":
+            self.counts[f"{call.purpose}_samples"] += 1
 
     def count_update(self, report: SyncReport, seconds: float) -> None:
         self.counts["weight_updates"] += 1
         self.update_seconds = seconds
+        self._seconds["sync_s"] += seconds
+        digest = digest_of(report["fingerprint"])
         line = (
             f"{report['kind']}, version {report['policy_version']}, {report['tensors']} tensors, "
             f"{report['bytes'] / 2**20:.1f} MiB in {seconds:.2f} s, {report['missing']} missing, "
-            f"fingerprint {report['fingerprint'][:12]}"
+            f"fingerprint {digest}"
         )
-        self._log("sync", line, kind=report["kind"], fingerprint=report["fingerprint"])
+        self._log("sync", line, kind=report["kind"], fingerprint=digest)
 
     def log_progress(self, running: int, waiting: int) -> None:
         for phase in self.phases.values():
@@ -101,7 +118,7 @@ class Figures:
             *(f"{done[name]} {name}" for name in OUTCOMES),
             steps and (f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"),
             f"{len(phase.prompts)} prompts",
-            *(f"{done[name]} {name.replace('_', ' ')}" for name in WASTE if name in done),
+            *(f"{done[name]} {name.replace('_', ' ')}" for name in OPTIONAL_COUNTERS if name in done),
         ]
         return ", ".join(part for part in parts if isinstance(part, str))
 

@@ -188,8 +188,9 @@ class Supervisor:
         self.gate.enter(self.life.sleep())
         await self._end_phase()
         async with self._fatal("sleep"):
-            await self.drop_caches()
-            await self.ask("sleep", self.engine.sleep())
+            with self.figures.timing("sleep_s"):
+                await self.drop_caches()
+                await self.ask("sleep", self.engine.sleep())
 
     @_in_turn
     async def wake(self, tags: Iterable[str] | None) -> None:
@@ -198,7 +199,8 @@ class Supervisor:
     async def _wake(self, tags: frozenset[str]) -> None:
         if tags:
             async with self._fatal("wake_up"):
-                await self.ask("wake_up", self.engine.wake(tags))
+                with self.figures.timing("wake_s"):
+                    await self.ask("wake_up", self.engine.wake(tags))
             self.gate.enter(self.life.wake(tags))
 
     @_in_turn

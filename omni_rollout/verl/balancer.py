@@ -13,7 +13,7 @@ from omni_rollout.base.upstream import patch
 from omni_rollout.sampling.noise import key_of
 from omni_rollout.verl.group_order import train_group_by_group
 from omni_rollout.verl.placement import GroupPlacement, StepShape
-from omni_rollout.verl.whole_config import setting
+from omni_rollout.verl.whole_config import NAME, setting
 
 GROUP = "group"
 # In the commit of verl that verl-omni pins, this is already an actor's class.
@@ -63,7 +63,7 @@ def step_shape(config: Any) -> StepShape | None:
     def rollout(key: str) -> Any:
         return setting(config, f"actor_rollout_ref.rollout.{key}")
 
-    is_ours = rollout("name") == "omni_rollout" and rollout("val_kwargs.pipeline") is not None
+    is_ours = rollout("name") == NAME and rollout("val_kwargs.pipeline") is not None
     groups = setting(config, "data.gen_batch_size") or setting(config, "data.train_batch_size")
     if not is_ours or not groups or (rollout("n") or 1) == 1 or rollout("router_config_path"):
         return None

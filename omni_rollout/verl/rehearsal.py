@@ -13,15 +13,17 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from omni_rollout.base.findings import Finding
 from omni_rollout.base.local_ray import environment_to_join, start_local_ray
 from omni_rollout.files.recipes import compose
 from omni_rollout.pipelines.checkpoint import locate
+from omni_rollout.server.figures import FIGURES_VARIABLE
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.verl.batches import FEWEST_PROMPTS, PROMPTS, Batches
 from omni_rollout.verl.replica_memory import ReplicaMemory
 from omni_rollout.verl.scaled_down import fewer_frames, listens, scaled_down
-from omni_rollout.verl.verdict import FIGURES_VARIABLE, Line, Mode, judge, read_records
-from omni_rollout.verl.whole_config import has_log_probs, is_asynchronous, setting
+from omni_rollout.verl.verdict import Mode, judge, read_records
+from omni_rollout.verl.whole_config import ROLLOUT, bypasses, has_log_probs, is_asynchronous, setting
 
 START_SECONDS = 900
 """Each of the trainer's processes imports for most of a minute, and all of them do so at once."""
@@ -32,7 +34,6 @@ ENVIRONMENT = {
     # Ray would fold the lines of like replicas into one.
     "RAY_DEDUP_LOGS_ALLOW_REGEX": "omni_rollout replica",
 }
-ROLLOUT = "actor_rollout_ref.rollout"
 TEACHERS = "distillation.teacher_models"
 LINES_SHOWN = 20
 
@@ -63,10 +64,9 @@ class Rehearsal:
             os.environ.update(ENVIRONMENT, VERL_USE_EXTERNAL_MODULES=",".join(modules))
             os.environ.update({FIGURES_VARIABLE: f"{scratch}/figures", "VERL_FILE_LOGGER_PATH": f"{scratch}/metrics"})
             # The workers mostly wait for each other, so they need not have a core each.
-            # An asynchronous trainer takes the second half of the GPUs for its replicas.
-            start_local_ray(num_cpus=16 * gpus * replicas, num_gpus=2 * gpus * replicas, log_to_driver=False)
+            # An asynchronous trainer takes as many GPUs again for its replicas, and a reward model may take one.
+            start_local_ray(num_cpus=32 * gpus * replicas, num_gpus=2 * gpus * replicas + 1, log_to_driver=False)
             try:
-                _skip_job_ids()
                 yield cls(folder, scratch, gpus, replicas, None if model else family)
             finally:
                 ray.shutdown()
@@ -118,7 +118,8 @@ class Rehearsal:
                 settings[key] = math.gcd(degree, self.gpus)
         if setting(unscaled, "data.gen_batch_size"):
             settings["data.gen_batch_size"] = batches[PROMPTS]
-        if has_log_probs(unscaled):
+        # Under bypass_mode the launch must see to this itself.
+        if has_log_probs(unscaled) and not bypasses(unscaled):
             settings[f"{ROLLOUT}.calculate_log_probs"] = True
         if compiles:
             settings[f"{ROLLOUT}.engine_kwargs.omni_rollout.compile_on_cpu"] = True
@@ -131,6 +132,8 @@ class Rehearsal:
             settings |= {"data.train_files": prompts, "data.val_files": prompts, **small.for_made_up_data}
         if not own_reward:
             settings |= small.for_made_up_reward
+        elif setting(unscaled, "reward.reward_model.enable_resource_pool"):
+            settings |= {"reward.reward_model.nnodes": 1, "reward.reward_model.n_gpus_per_node": 1}
         return {key: value for key, value in settings.items() if _changes(unscaled, key, value)}
 
     def _teachers(self, unscaled: DictConfig) -> dict[str, Path]:
@@ -147,12 +150,14 @@ class Rehearsal:
         with self.memory.watched():
             return subprocess.run(arguments, env=environment_to_join()).returncode
 
-    def verdict(self) -> list[Line]:
+    def verdict(self) -> list[Finding]:
         if not (path := self.scratch / "scaled.yaml").exists():
-            return [Line("steps", "none, since Hydra composed no config", False)]
+            return [Finding("FAIL", "steps", "none, since Hydra composed no config")]
         logged, figures = (read_records(self.scratch / name) for name in ("metrics", "figures"))
-        memory = Line("memory", f"{self.memory.peak / 2**30:.2f} GiB at the peak, in the replicas and their workers")
-        return [*judge(Mode.read(compose(path)), logged, figures), *[memory] * bool(self.memory.peak)]
+        findings = list(judge(Mode.read(compose(path)), logged, figures))
+        if peak := self.memory.peak / 2**30:
+            findings.append(Finding("ok", "memory", f"{peak:.2f} GiB at the peak, in the replicas and their workers"))
+        return findings
 
 
 def _with_half_encoders(folder: Path) -> Path:
@@ -177,11 +182,3 @@ def _saving_config(path: Path, then_exit: bool) -> dict[str, Any]:
 
 def _as_hydra_overrides(settings: Mapping[str, Any]) -> list[str]:
     return [f"++{key}={json.dumps(value, default=str, ensure_ascii=False)}" for key, value in settings.items()]
-
-
-def _skip_job_ids() -> None:
-    """verl names its socket for weights by the Ray job, and every cluster on a machine counts its jobs from 1."""
-    from ray._private.state import next_job_id
-
-    for _ in range(100 + os.getpid() % 4096):
-        next_job_id()

@@ -1,6 +1,5 @@
 """verl's handle on one replica: a `RolloutServer` actor on the GPUs of the trainer's workers."""
 
-import logging
 import os
 from typing import Any
 
@@ -11,17 +10,13 @@ from verl.workers.rollout.replica import RolloutReplica
 
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.base.errors import InputError
+from omni_rollout.base.quiet import show_warnings
 from omni_rollout.server.actor import MAX_CONCURRENCY, RolloutServer
-from omni_rollout.server.figures import show_figures
-from omni_rollout.verl.agreement import disagreements, dummy_load_doubts, inexact_in_a_replica
+from omni_rollout.server.figures import FIGURES_VARIABLE, show_figures
 from omni_rollout.verl.balancer import keep_groups_together
-from omni_rollout.verl.keys import unknown_keys
 from omni_rollout.verl.reachable import reward_routes
 from omni_rollout.verl.settings import server_config
-from omni_rollout.verl.verdict import FIGURES_VARIABLE
-from omni_rollout.verl.versions import misfits
-
-logger = logging.getLogger(__name__)
+from omni_rollout.verl.training_run import TrainingRun
 
 # verl's manager loads this module before it makes its balancer.
 keep_groups_together()
@@ -29,6 +24,7 @@ keep_groups_together()
 
 class OmniRolloutReplica(RolloutReplica):
     async def launch_servers(self) -> None:
+        show_warnings()
         if self.nnodes != 1:
             raise InputError("a replica must fit on one node: lower it", "tensor_model_parallel_size")
         config = server_config(self.config, self.rollout_mode, self.model_config)
@@ -36,14 +32,9 @@ class OmniRolloutReplica(RolloutReplica):
         if (ranks := read.parallelism.ranks) > self.world_size:
             message = f"must be {ranks}, since verl gives a replica that many GPUs, and ulysses_degree shares them"
             raise InputError(message, "tensor_model_parallel_size")
-        for disagreement in disagreements(config, self.model_config):
-            logger.warning("The trainer's log-probs will not match the rollout's: %s", disagreement)
-        for setting in inexact_in_a_replica(config, self.model_config):
-            logger.warning("The trainer's log-probs will not be exactly the rollout's: %s", setting)
-        for doubt in (*unknown_keys(config), *misfits(), *dummy_load_doubts(config, self.model_config)):
-            logger.warning("%s", doubt)
-        places = [await worker.__ray_call__.remote(_place) for worker in self.workers]
         role = "reward_" if self.is_reward_model else "teacher_" if self.is_teacher_model else ""
+        run = None if role else TrainingRun.joined_by(config, self.model_config)
+        places = [await worker.__ray_call__.remote(_place) for worker in self.workers]
         is_open, key = False, None
         if self.is_reward_model:
             is_open, key = reward_routes(read.options, places[0][0] == ray.get_runtime_context().get_node_id())
@@ -71,8 +62,10 @@ class OmniRolloutReplica(RolloutReplica):
         )
         self.servers.append(server)
         # Ray copies what the actor prints to the trainer's log.
-        await server.__ray_call__.remote(lambda _: show_figures(os.environ.get(FIGURES_VARIABLE)))
+        await server.__ray_call__.remote(_show_logs)
         await server.launch_server.remote(api_key=key)
+        if run is not None:
+            run.servers[self.replica_rank] = server
         node = await server.__ray_call__.remote(lambda _: ray.util.get_node_ip_address())
         if is_open:
             address = server.serve_routes.remote(node)
@@ -92,6 +85,11 @@ class OmniRolloutReplica(RolloutReplica):
     async def release_kv_cache(self) -> None:
         await self._server_handle.wait_for_requests_to_drain.remote()
         await super().release_kv_cache()
+
+
+def _show_logs(server: Any) -> None:
+    show_warnings()
+    show_figures(os.environ.get(FIGURES_VARIABLE))
 
 
 def _place(worker: Any) -> tuple[str, list[str]]:

@@ -25,7 +25,6 @@ COMMON: Sections = {
     "data": {"dataloader_num_workers": 0},
     "reward": {
         "num_workers": 1,
-        "reward_model.enable_resource_pool": False,
         "reward_model.rollout.tensor_model_parallel_size": 1,
     },
     "transfer_queue": {"backend.SimpleStorage.num_data_storage_units": 1},
@@ -96,6 +95,7 @@ def _language_config(folder: Path) -> dict[str, Any]:
 def _reward(manager: str, source: str, function: Callable[..., float]) -> dict[str, Any]:
     own = {"path": f"pkg://{function.__module__}", "name": function.__name__}
     rest = {"reward_model.enable": False, "reward_manager.name": manager, "reward_manager.source": source}
+    rest["reward_model.enable_resource_pool"] = False
     return _dotted({"reward": rest, "reward.custom_reward_function": own})
 
 

@@ -2,9 +2,11 @@
 
 import glob
 import json
+import tempfile
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import Any
 
 import httpx
 import huggingface_hub
@@ -25,16 +27,37 @@ def download(name: str, field: str) -> Path:
             return folder
         parts = [""]
         if INDEX in files or MODULAR_INDEX in files:
-            index = read_index(
-                lambda file: json.loads(Path(huggingface_hub.hf_hub_download(name, file)).read_bytes()),
-                files.__contains__,
-            )
-            parts = parts_of(index)
+            parts = parts_of(_download_index(name, files))
         patterns = [INDEX, MODULAR_INDEX, *map(glob.escape, files_to_load(files, parts))]
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
     except (OSError, ValueError, httpx.HTTPError) as error:
         reason = str(error).strip().splitlines()[0]
         raise InputError(f"{name!r} is no folder, and the hub did not supply it: {reason}", field) from None
+
+
+def architecture_on_the_hub(name: str) -> str | None:
+    """From its index alone. None if the hub does not say, as when the machine is offline."""
+    try:
+        files = huggingface_hub.list_repo_files(name)
+        if INDEX not in files and MODULAR_INDEX not in files:
+            return None
+        # In the usual cache, an index would pass for a whole checkpoint.
+        with tempfile.TemporaryDirectory() as cache:
+            return _download_index(name, files, cache).get("_class_name")
+    except (OSError, ValueError, httpx.HTTPError):
+        return None
+
+
+def _download_index(name: str, files: Collection[str], cache: str | None = None) -> dict[str, Any]:
+    def read(file: str) -> dict[str, Any]:
+        return json.loads(Path(huggingface_hub.hf_hub_download(name, file, cache_dir=cache)).read_bytes())
+
+    return read_index(read, files.__contains__)
+
+
+def is_hub_name(path: str) -> bool:
+    parts = Path(path).parts
+    return len(parts) == 2 and not path.startswith((".", "/", "~")) and not Path(parts[0]).is_dir()
 
 
 def cached(name: str) -> Path | None:

@@ -11,6 +11,7 @@ import ray
 
 from omni_rollout import RolloutError, push_weights
 from omni_rollout.base.local_ray import guarded_environment
+from omni_rollout.weights.address import unique_job_id
 from omni_rollout.weights.transports import shared_memory
 
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -21,7 +22,7 @@ def leftovers():
     return {
         # Any process in the other lane may hold a semaphore, as for a progress bar.
         *(path for path in Path("/dev/shm").iterdir() if not path.name.startswith("sem.")),
-        *Path("/tmp").glob(f"rl-colocate-zmq-{ray.get_runtime_context().get_job_id()}-*"),
+        *Path("/tmp").glob(f"rl-colocate-zmq-{unique_job_id()}-*"),
     }
 
 

@@ -1,18 +1,9 @@
 """What `doctor` checks. Each check yields lines of its report."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Literal
 
 from omni_rollout.base.errors import RolloutError
-
-
-@dataclass(frozen=True)
-class Finding:
-    level: Literal["ok", "warn", "FAIL"]
-    topic: str
-    message: str
-    """Unless all is well, it ends by saying what to do."""
+from omni_rollout.base.findings import Finding
 
 
 def findings_of(topic: str, check: Callable[[], Iterable[Finding]]) -> list[Finding]:

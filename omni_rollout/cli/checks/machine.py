@@ -10,8 +10,8 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from omni_rollout.base import upstream
+from omni_rollout.base.findings import Finding
 from omni_rollout.base.upstream import installed
-from omni_rollout.cli.checks import Finding
 from omni_rollout.verl.versions import TRIED, misfits
 
 PACKAGE = "omni-rollout"

@@ -3,28 +3,27 @@
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+
+from omegaconf import DictConfig
 
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.base.errors import InputError
-from omni_rollout.cli.checks import Finding
-from omni_rollout.cli.checks.job import family_at_hand
+from omni_rollout.base.findings import Finding
 from omni_rollout.diffusion.launching.fitting import GIB, HOMES, USABLE, check_fit, lay_out
 from omni_rollout.diffusion.launching.launch import device_memory, pass_tokens
 from omni_rollout.pipelines.family import Family
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.tiny.published import PUBLISHED, without_weights
-from omni_rollout.verl.settings import with_output_mode
+from omni_rollout.verl.trainer_config import TrainerConfig
 
 
-def check_memory(recipe: dict[str, Any], gib: float | None) -> Iterator[Finding]:
+def check_memory(whole: DictConfig, path: str | None, gib: float | None) -> Iterator[Finding]:
     """`gib` is the memory of a GPU that this machine need not have."""
-    rollout, model = recipe["rollout"], recipe["model"]
-    if not rollout or not model.get("path"):
+    trainer = TrainerConfig.read(whole, path)
+    if not trainer.rollout or not trainer.model.get("path"):
         return
     try:
-        config = ServerConfig.read(with_output_mode(rollout, model), model)
-        family = family_at_hand(config) if config.output_mode == "diffusion" else None
+        config, family = trainer.server, trainer.family
     except InputError:
         # The config's own check has said why.
         return

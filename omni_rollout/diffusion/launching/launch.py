@@ -82,6 +82,6 @@ def _attention_backend(config: ServerConfig) -> str | None:
     if config.rollout.dtype == "float32":
         # FlashAttention has no such kernel.
         return "TORCH_SDPA"
-    # verl-omni demands this one beside exact mode's trainer, but exact steps are not taken by these blocks.
+    # verl-omni demands this one beside a trainer's `native`, but exact steps are not taken by these blocks.
     is_demanded = config.options.exact_batch and config.rollout.rollout_attn_backend == "TORCH_SDPA"
     return None if is_demanded else config.rollout.rollout_attn_backend

@@ -9,7 +9,6 @@ from omni_rollout.sampling.settings import SamplingSettings
 
 def check_trainer_requests(config: ServerConfig, family: Family | None) -> None:
     """Without a family, only what holds for any model is checked."""
-    room = config.given.get("max_prompt_embed_length") or config.rollout.pipeline.get("max_sequence_length")
     for section, given in config.trainer_requests.items():
         try:
             settings = read_settings(given, family)
@@ -17,9 +16,6 @@ def check_trainer_requests(config: ServerConfig, family: Family | None) -> None:
                 continue
             checked_tokens(family, settings, config.options)
             family.cached_schedule(settings)
-            # The trainer pads embeddings to one length, and fails on a longer one.
-            if room and room < (length := family.padded_length(settings)):
-                raise InputError(f"embeddings have {length} tokens; set rollout.max_prompt_embed_length={length}")
         except InputError as error:
             raise InputError(str(error), section) from None
 

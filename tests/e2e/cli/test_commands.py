@@ -16,6 +16,7 @@ import psutil
 import pytest
 import torch
 from diffusers import QwenImageTransformer2DModel
+from omegaconf import OmegaConf
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
@@ -26,6 +27,7 @@ from omni_rollout.tiny.shapes import COLOURS, TOY_MODEL
 from tests.e2e.pool.probes import has_ended
 from tests.e2e.support import add_lora, wait_until
 from tests.sounds import encoded, sound
+from tests.unit.verl.configs import BYPASS, script
 
 COMMAND = [sys.executable, "-m", "omni_rollout"]
 EXAMPLE = Path(__file__).parents[3] / "examples" / "flow_grpo.py"
@@ -183,11 +185,12 @@ def test_doctor_passes_a_sound_setup_and_says_how_to_mend_another(tmp_path):
 
 
 def test_doctor_reads_the_rest_of_a_trainers_config(tmp_path):
-    whole = {"algorithm": {"rollout_correction": {"bypass_mode": True}}, "actor_rollout_ref": {"rollout": {"n": 4}}}
-    (tmp_path / "whole.yaml").write_text(json.dumps(whole))
-    online = in_process("doctor", "--config", tmp_path / "whole.yaml")
-    assert (online.exit_code, "set rollout.calculate_log_probs=true" in online.stdout) == (1, True)
-    assert in_process("doctor", "--config", tmp_path / "whole.yaml", "algorithm.sample_source=offline").exit_code == 0
+    OmegaConf.save(script(BYPASS), whole := tmp_path / "whole.yaml")
+    sound = in_process("doctor", "--config", whole)
+    assert (sound.exit_code, "exact mode is on, with the actor's micro-batch of 16" in sound.stdout) == (0, True)
+    online = in_process("doctor", "--config", whole, shuffled := "actor_rollout_ref.actor.shuffle=true")
+    assert (online.exit_code, "actor.shuffle is on" in online.stdout) == (1, True)
+    assert in_process("doctor", "--config", whole, shuffled, "algorithm.sample_source=offline").exit_code == 0
 
 
 def test_doctor_knows_verls_config_for_a_language_model(tmp_path):

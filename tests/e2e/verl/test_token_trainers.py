@@ -1,5 +1,6 @@
 """Token policies in the real trainers: GRPO in verl's own, and GSPO on Qwen3-Omni in verl-omni's."""
 
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,6 +24,12 @@ pytestmark = pytest.mark.timeout(1800)
 GRPO = ["algorithm.adv_estimator=grpo", f"{ROLLOUT}.calculate_log_probs=true"]
 LORA = [f"{MODEL}.lora_rank=8"]
 TEXT_RUNS = {"full": [], "lora": [*LORA, f"{ROLLOUT}.temperature=0.7"]}
+# The engine's log-probs are then those of five tokens, and the trainer's those of all.
+INEXACT = [
+    "algorithm.rollout_correction.bypass_mode=true",
+    f"{ROLLOUT}.top_k=5",
+    f"{ROLLOUT}.calculate_log_probs=false",
+]
 
 GSPO = [*GRPO, f"{ACTOR}.policy_loss.loss_mode=gspo", f"{ROLLOUT}.load_format=safetensors"]
 ON_ATTENTION = [
@@ -56,12 +63,14 @@ def assert_within_rounding(name, log, is_float32):
 def text_runs(tmp_path_factory):
     """Side by side, since each spends its time importing, on one core."""
 
+    runs = TEXT_RUNS | {"inexact": INEXACT}
+
     def run(name, folder):
-        overrides = [*GRPO, *FLOAT32, *TEXT_RUNS[name]]
+        overrides = [*GRPO, *FLOAT32, *runs[name]]
         return name, rehearsed(sys.executable, folder, ["--family=qwen-text"], "verl.trainer.main_ppo", overrides)
 
     with ThreadPoolExecutor() as threads:
-        return dict(threads.map(run, TEXT_RUNS, [tmp_path_factory.mktemp(name) for name in TEXT_RUNS]))
+        return dict(threads.map(run, runs, [tmp_path_factory.mktemp(name) for name in runs]))
 
 
 @pytest.mark.parametrize("kind", TEXT_RUNS)
@@ -69,6 +78,15 @@ def test_verl_trains_a_text_policy(text_runs, kind):
     status, log = text_runs[kind]
     assert_trained(status, log, kind)
     assert_within_rounding(kind, log, is_float32=True)
+
+
+def test_under_bypass_mode_verl_recomputes_the_log_probs_of_an_inexact_engine(text_runs):
+    status, log = text_runs["inexact"]
+    assert logged(log, "omni_rollout/bypassed") == [0] * STEPS, log[-6000:]
+    assert logged(log, "actor/pg_clipfrac") == [0] * STEPS
+    assert min(logged(log, "omni_rollout/gap")) > 0.2
+    assert log.count("From now on the trainer recomputes them") == 1
+    assert (status, re.findall(r"FAIL +(\w+)", log)) == (1, ["gap", "bypass"])
 
 
 @pytest.mark.parametrize("name", OMNI_RUNS)

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -35,9 +36,8 @@ NFT = [
 ]
 DUMMY = [f"{ROLLOUT}.load_format=dummy"]
 EXACT = ["+configs=qwen_image_flow_grpo_exact"]
-NATIVE = [f"{MODEL}.attn_backend=native", f"{ROLLOUT}.rollout_attn_backend=TORCH_SDPA"]
 IN_TWOS = [f"{ACTOR}.ppo_micro_batch_size_per_gpu=2", f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu=2"]
-EXACT_IN_TWOS = [*BFLOAT16, *NATIVE, *IN_TWOS, f"+{ROLLOUT}.engine_kwargs.omni_rollout.exact_batch=2"]
+EXACT_IN_TWOS = [*BFLOAT16, *IN_TWOS, f"+{ROLLOUT}.engine_kwargs.omni_rollout.exact_batch=auto"]
 ULYSSES = [f"{ROLLOUT}.tensor_model_parallel_size=2", f"+{ROLLOUT}.engine_kwargs.vllm_omni.ulysses_degree=2"]
 V1 = ["trainer.use_v1=true"]
 ASYNCHRONOUS = [
@@ -94,15 +94,31 @@ def test_three_steps(rehearse, name):
         assert max(gaps) < (1e-6 if "exact" in name else 1e-5 if FLOAT32[0] in overrides else 1e-3)
 
 
+BYPASS = [
+    *(*QWEN, *SUMMON, *BFLOAT16, f"{ACTOR}.ppo_micro_batch_size_per_gpu=16", f"{ROLLOUT}.calculate_log_probs=false"),
+    *("algorithm.rollout_correction.bypass_mode=true", f"{ACTOR}.diffusion_loss.clip_ratio=1e-5"),
+]
+
+
 def test_under_bypass_mode_no_ratio_is_clipped_before_an_update(rehearse):
     """A step has one mini-batch, so each of its ratios comes before its update."""
-    bypass = ["algorithm.rollout_correction.bypass_mode=true", f"{ACTOR}.diffusion_loss.clip_ratio=1e-5"]
-    status, log = rehearse([], [*EXACT, *SUMMON, *bypass])
+    status, log = rehearse([], BYPASS)
     assert status == 0, log[-6000:]
     assert min(logged(log, "actor/grad_norm")) > 0
-    assert logged(log, "actor/pg_clipfrac") == [0] * STEPS
-    assert "timing_s/old_log_prob" not in log
-    assert re.search(r"ok +gap .* by actor/ppo_kl", log)
+    assert logged(log, "actor/pg_clipfrac") == logged(log, "omni_rollout/first_update_clipfrac") == [0] * STEPS
+    assert logged(log, "omni_rollout/bypassed") == [0, 1, 1]
+    assert len(logged(log, "timing_s/old_log_prob")) == 1
+
+
+def test_under_bypass_mode_the_trainer_recomputes_the_log_probs_of_an_inexact_engine(rehearse, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3]))
+    modules = "'omni_rollout.verl.no_gpu,tests.e2e.verl.inexact_engine'"
+    status, log = rehearse(
+        [f"--set=++ray_kwargs.ray_init.runtime_env.env_vars.VERL_USE_EXTERNAL_MODULES={modules}"], BYPASS
+    )
+    assert logged(log, "omni_rollout/bypassed") == logged(log, "actor/pg_clipfrac") == [0] * STEPS, log[-6000:]
+    assert min(logged(log, "omni_rollout/gap")) > 1e-5
+    assert (status, re.findall(r"FAIL +(\w+)", log)) == (1, ["gap", "bypass"])
 
 
 @pytest.mark.parametrize("options", [[], V1, ASYNCHRONOUS], ids=["v0", "v1", "v1-asynchronous"])
@@ -125,22 +141,23 @@ def test_a_run_resumes_from_its_checkpoint_on_the_trained_weights(rehearse, tmp_
 
 
 def test_a_fault_that_scaling_down_would_mend_ends_the_rehearsal(rehearse):
-    status, log = rehearse([], [*EXACT, f"{MODEL}.attn_backend=_flash_3_varlen_hub", f"{ROLLOUT}.n=8"])
+    status, log = rehearse([], [*EXACT, f"{ROLLOUT}.tensor_model_parallel_size=2"])
     assert status == 1
-    assert re.search(r"FAIL .* set model.attn_backend=native\nFAIL .* rollout.n is 8", log)
+    assert re.search(r"FAIL .* tensor_model_parallel_size: cannot be 2 with exact_batch", log)
     assert "Verdict" not in log
 
 
-def test_a_bad_gap_fails_a_run_that_the_trainer_ends_well(rehearse):
+def test_a_fault_that_the_rehearsals_first_check_does_not_see_ends_the_launch(rehearse):
     status, log = rehearse([f"--set={MODEL}.algo.noise_level=0.7"], [*QWEN, *SUMMON, *BFLOAT16])
     assert status == 1
-    assert re.findall(r"FAIL +(\w+)", log) == ["gap"]
+    assert "model.algo.noise_level is 0.7" in log
+    assert "ray init" not in log
 
 
 def test_an_adapter_that_the_trainer_sends_in_part_ends_the_run_before_its_first_step(rehearse):
     status, log = rehearse([f"--set={MODEL}.target_modules=all-linear"], [*QWEN, *SUMMON])
     assert status != 0
-    assert re.search(r"the adapter lacks 6 of the layers .*img_in", log)
+    assert re.search(r"the LoRA also targets .*img_in", log)
     assert not logged(log, "actor/grad_norm")
 
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 import pytest
 from omegaconf import OmegaConf
+from omni_rollout.verl.agreement import disagreements
 
 from omni_rollout import InputError, RolloutMode
 from omni_rollout.api.config import ServerConfig
-from omni_rollout.verl.agreement import disagreements
 from omni_rollout.verl.settings import server_config
 
 

@@ -11,6 +11,7 @@ import torch
 from diffusers.pipelines.qwenimage.pipeline_qwenimage import calculate_shift
 from hypothesis import given
 from hypothesis import strategies as st
+from omni_rollout.verl.agreement import disagreements
 from PIL import Image
 
 from omni_rollout.api.config import ServerConfig
@@ -26,7 +27,6 @@ from omni_rollout.sampling.plan import make_plan
 from omni_rollout.sampling.settings import resolve_settings
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tiny.shapes import TOY_MODEL
-from omni_rollout.verl.agreement import disagreements
 
 RECIPES = {
     "demo": ("qwen-image", 8, 10, 2, False),

@@ -17,7 +17,9 @@ SCRIPT = {
     **{f"{ROLLOUT}.pipeline.height": 512, f"{ROLLOUT}.dtype": "bfloat16"},
 }
 EXACT = {f"{ROLLOUT}.engine_kwargs.omni_rollout.exact_batch": 16}
-BYPASS = {"algorithm.rollout_correction.bypass_mode": True}
+BYPASS = {"algorithm.rollout_correction.bypass_mode": True, batches.MINI_BATCH: 32}
+CLIP = "actor_rollout_ref.actor.diffusion_loss.clip_ratio"
+TOKENS = {f"{ROLLOUT}.pipeline": "null", "actor_rollout_ref.model.hf_config_path": "null"}
 ASYNCHRONOUS = {"trainer.use_v1": True, "trainer.v1.trainer_mode": "separate_async"}
 FLOAT32 = {f"{ROLLOUT}.dtype": "float32", "actor_rollout_ref.actor.fsdp_config.mixed_precision.param_dtype": "fp32"}
 GAP = "rollout_corr/logprob_abs_diff_max"
@@ -56,11 +58,11 @@ def test_dpos_pairs_fill_its_micro_batches():
     assert Batches.read(whole(paired)).scaled(1, 1)[batches.PROMPTS] == 4
 
 
-def failures(changes, steps, fingerprints=("abcd", "abcd"), failed=0):
+def failures(changes, steps, fingerprints=("abcd", "abcd"), failed=0, level="FAIL"):
     logged = [{"step": step, "data": {"actor/grad_norm": 0.1, **own}} for step, own in enumerate(steps, 1)]
     figures = [{"event": "sync", "replica": i, "fingerprint": x} for i, own in enumerate(fingerprints) for x in own]
     figures.append({"event": "rollout", "replica": 0, "completed": 8, "failed": failed})
-    return [line.topic for line in judge(Mode.read(whole(changes)), logged, figures) if not line.is_good]
+    return [line.topic for line in judge(Mode.read(whole(changes)), logged, figures) if line.level == level]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +73,7 @@ def failures(changes, steps, fingerprints=("abcd", "abcd"), failed=0):
         (EXACT, GAP, 2e-7, 2e-6),
         (EXACT, GAP, 0.0, None),
         (EXACT | BYPASS, "actor/ppo_kl", -2e-7, -2e-6),
-        ({f"{ROLLOUT}.pipeline": "null"}, "training/rollout_probs_diff_max", 5e-3, 0.1),
+        (TOKENS, "training/rollout_probs_diff_max", 5e-3, 0.1),
     ],
 )
 def test_a_gap_is_held_to_what_is_normal_for_its_mode(changes, metric, good, bad):
@@ -83,6 +85,33 @@ def test_a_gap_is_held_to_what_is_normal_for_its_mode(changes, metric, good, bad
 def test_under_bypass_mode_errors_that_cancel_in_the_mean_show_in_the_deviation():
     assert failures(EXACT | BYPASS, [{"actor/ppo_kl": 0.0, "actor/ratio_std": 1e-4}]) == ["gap"]
     assert failures(EXACT | BYPASS, [{"actor/ppo_kl": 0.0, "actor/ratio_std": None}]) == []
+
+
+def test_under_bypass_mode_a_normal_gap_must_also_be_far_inside_the_clip_range():
+    shuffled = BYPASS | {"actor_rollout_ref.actor.shuffle": True}
+    assert failures(shuffled | {CLIP: 1e-2}, [{GAP: 2e-4}]) == failures({CLIP: 1e-5}, [{GAP: 2e-4}]) == []
+    assert failures(shuffled | {CLIP: 1e-5}, [{GAP: 2e-4}]) == ["gap"]
+    accepted = shuffled | {CLIP: 1e-5, f"{ROLLOUT}.engine_kwargs.omni_rollout.accept_gap": True}
+    assert (failures(accepted, [{GAP: 2e-4}]), failures(accepted, [{GAP: 2e-4}], level="warn")) == ([], ["gap"])
+
+
+def test_the_launch_turns_exact_mode_on_and_the_verdict_knows():
+    assert Mode.read(whole(BYPASS)).name == "exact mode"
+    assert Mode.read(whole(BYPASS | {f"{ROLLOUT}.name": "vllm_omni"})).name == "half precision"
+
+
+def test_a_ratio_that_is_clipped_before_any_update_is_a_fault():
+    clipped = [{GAP: 1e-7, "actor/pg_clipfrac": 0.0}, {GAP: 1e-7, "actor/pg_clipfrac": 0.02}]
+    one_update = {batches.MINI_BATCH: 32}
+    assert failures(BYPASS, clipped) == failures(EXACT | one_update, clipped) == ["clipped"]
+    assert (failures(one_update, clipped), failures(one_update, clipped, level="warn")) == ([], ["clipped"])
+    # With two updates in a step, the trainer's own figure includes the second.
+    assert failures(EXACT, clipped) == []
+    assert failures(EXACT, [{GAP: 1e-7, "omni_rollout/first_update_clipfrac": 0.02}]) == ["clipped"]
+
+
+def test_a_run_that_gave_bypass_mode_up_fails():
+    assert failures(BYPASS, [{GAP: 1e-7, "omni_rollout/bypassed": 0, "omni_rollout/bypass_given_up": 1}]) == ["bypass"]
 
 
 def test_an_asynchronous_trainer_is_judged_by_its_first_step():

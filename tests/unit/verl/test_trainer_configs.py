@@ -16,18 +16,14 @@ from omni_rollout.api.request import Request
 from omni_rollout.base.errors import InputError
 from omni_rollout.diffusion.job import DiffusionJobMaker
 from omni_rollout.diffusion.launching.refusals import INEXACT, UNSERVED
-from omni_rollout.files.recipes import load_recipe
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.pipelines.requests import tokenize_prompts
 from omni_rollout.sampling.plan import choose_window
 from omni_rollout.sampling.settings import resolve_settings
-from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tiny.shapes import TOY_MODEL
-from omni_rollout.verl import keys, versions
-from omni_rollout.verl.agreement import disagreements, inexact_in_a_replica
-from omni_rollout.verl.exactness import inexact_settings
+from omni_rollout.verl import versions
+from omni_rollout.verl.rules import keys
 from omni_rollout.verl.settings import server_config
-from omni_rollout.verl.trainer_faults import Trainer
 
 FAMILY = open_family(TOY_MODEL)
 WINDOW = {"sde_window_size": 2, "sde_window_range": [0, 5]}
@@ -71,23 +67,6 @@ def test_an_algorithm_that_only_changes_the_loss_is_sampled_as_its_kind(model, a
 def test_an_algorithm_that_needs_another_rollout_is_refused():
     with pytest.raises(InputError, match=r"algorithm: .*dual_grpo"):
         job({}, algorithm="dual_grpo")
-
-
-@pytest.mark.parametrize(("size", "shuffle", "faults"), [(8, False, 0), (32, False, 1), (8, True, 1)])
-def test_bagels_micro_batches_must_not_mix_prompts(size, shuffle, faults):
-    trainer = Trainer(actor={"ppo_micro_batch_size_per_gpu": size, "shuffle": shuffle})
-    assert len([*trainer.mixed_prompts({"n": 16}, "OmniBagelForConditionalGeneration")]) == faults
-
-
-def test_sd3s_trainer_must_tokenize_for_each_encoder():
-    models = {}, load_recipe("sd35_flow_grpo")["model"]
-    assert [len([*Trainer(strategy="fsdp").unsent_ids(x, "StableDiffusion3Pipeline")]) for x in models] == [1, 0]
-
-
-@pytest.mark.parametrize(("section", "faults"), [("sampling", 1), ("validation_sampling", 0)])
-def test_guidance_that_the_trainer_cannot_replay_is_for_validation_alone(section, faults):
-    rollout = {"val_kwargs": {}, "engine_kwargs": {"omni_rollout": {section: {"stg_scale": 1}}}}
-    assert len([*disagreements(rollout, {})]) == faults
 
 
 @given(st.integers(2, 8), st.integers(0, 9), st.integers(0, 9), st.integers(1, 9), st.integers(0, 99))
@@ -163,42 +142,6 @@ def test_the_trainers_profiler_says_which_replicas_record(profiler, replicas):
     assert list(filter(ProfilerConfig(**profiler).records, range(3))) == replicas
 
 
-SUMMON = {"layered_summon": True}
-
-
-@pytest.mark.parametrize(
-    ("strategy", "rollout", "model", "message"),
-    [
-        ("fsdp", SUMMON, {}, None),
-        ("fsdp", {}, {"target_modules": "all-linear"}, None),
-        ("fsdp2", {"load_format": "dummy"}, {}, None),
-        ("fsdp", SUMMON, {"target_modules": "all-linear"}, "also targets time_text_embed"),
-        ("fsdp2", {}, {"target_modules": ["to_q", "proj_out"]}, "also targets proj_out;"),
-        ("fsdp", SUMMON, {"fsdp_layer_prefixes": ["blocks."]}, "also targets transformer_blocks.0.attn.to_q"),
-        ("fsdp2", SUMMON | {"load_format": "dummy"}, {}, "set rollout.load_format=safetensors"),
-        ("fsdp", {"load_format": "dummy"}, {}, "set rollout.load_format=safetensors"),
-        ("fsdp2", {"dtype": "fp32"}, {"lora_rank": 0}, "rounds full weights to bfloat16"),
-        ("fsdp2", {"dtype": "bf16"}, {"lora_rank": 0}, None),
-        ("fsdp", {"dtype": "float32"}, {"lora_rank": 0}, None),
-    ],
-)
-def test_a_lora_that_the_trainer_cannot_send_is_found(strategy, rollout, model, message):
-    trainer = Trainer.read(OmegaConf.create({"actor_rollout_ref": {"actor": {"strategy": strategy}}}))
-    model = {"lora_rank": 8, "target_modules": ["to_q"]} | model
-    faults = list(trainer.faults(rollout, model, FAMILY.checkpoint.empty("transformer")))
-    assert [message in fault for fault in faults] == ([] if message is None else [True])
-
-
-def test_a_window_that_reaches_wans_second_transformer_is_found(tmp_path):
-    family, trainer = open_family(build_tiny_model("wan", tmp_path)), Trainer(strategy="fsdp")
-    steps = {"num_inference_steps": 10, "logprobs": True}
-    [fault] = trainer.unreplayed_steps(family, family.read_settings(steps))
-    window = {"sde_window_size": 1, "sde_window_range": (0, int(fault.split()[-1]))}
-    assert not list(trainer.unreplayed_steps(family, family.read_settings(steps | window)))
-    window["sde_window_range"] = 0, window["sde_window_range"][1] + 1
-    assert list(trainer.unreplayed_steps(family, family.read_settings(steps | window))) == [fault]
-
-
 @pytest.mark.parametrize(
     ("changed", "misfits"), [({}, []), ({"peft": "0.22.0"}, ["peft"]), ({"verl": "0.9.1"}, ["verl"])]
 )
@@ -206,35 +149,6 @@ def test_versions_that_do_not_go_with_verl_omni_are_named(monkeypatch, changed, 
     installed = {"verl-omni": "0.2.0rc1", "verl": "0.9.0.dev0", "peft": "0.20.0"} | changed
     monkeypatch.setattr(importlib.metadata, "version", installed.get)
     assert [re.search(r"needs (\w+)", message)[1] for message in versions.misfits()] == misfits
-
-
-@pytest.mark.parametrize(
-    ("rollout", "model", "actor", "message"),
-    [
-        ({}, {}, {"ppo_micro_batch_size_per_gpu": 16, "fsdp_config": {"model_dtype": "fp32"}}, None),
-        ({}, {}, {"ppo_micro_batch_size_per_gpu": 8}, "actor.ppo_micro_batch_size_per_gpu is 8"),
-        ({"log_prob_micro_batch_size_per_gpu": 32}, {}, {}, "rollout.log_prob_micro_batch_size_per_gpu is 32"),
-        ({"n": 24}, {}, {}, "a micro-batch mixes prompts"),
-        ({}, {}, {"shuffle": True}, "a micro-batch mixes prompts"),
-        ({"n": 24}, {"architecture": "WanPipeline"}, {"shuffle": True}, None),
-        ({}, {"attn_backend": "_flash_3_varlen_hub"}, {}, "set model.attn_backend=native"),
-        ({}, {}, {"fsdp_config": {"mixed_precision": {"param_dtype": "fp16"}}}, "param_dtype=bfloat16"),
-        ({}, {}, {"fsdp_config": {"ulysses_sequence_parallel_size": 2}}, "sequence parallelism"),
-        (
-            {},
-            {"architecture": "WanPipeline"},
-            {"strategy": "fsdp", "fsdp_config": {"model_dtype": "bf16"}},
-            "buffer_dtype",
-        ),
-    ],
-)
-def test_what_breaks_exactness_is_named(rollout, model, actor, message):
-    recipe = load_recipe("qwen_image_flow_grpo_exact")
-    rollout, model = recipe["rollout"] | rollout, recipe["model"] | model
-    config = ServerConfig.read(rollout, model)
-    found = list(inexact_settings(config, model["attn_backend"], model.get("architecture"), actor, bypass=False))
-    assert [message in each for each in found] == ([] if message is None else [True])
-    assert list(inexact_in_a_replica(rollout, model)) == ([] if actor else found)
 
 
 @pytest.fixture
