@@ -65,8 +65,10 @@ class TrainingRun:
         if isinstance(clipped := metrics.get("actor/pg_clipfrac"), list):
             self._first_update[gaps.FIRST_CLIPFRAC] = float(clipped[0])
         is_recomputed = self.guard is None or not self.guard.is_bypassing
-        if is_recomputed and "rollout_log_probs" in batch.batch:
-            differences = batch.batch["old_log_probs"] - batch.batch["rollout_log_probs"]
+        # A batch that only points into verl's transfer queue has no tensors. Then the trainer's own metric is read.
+        tensors = getattr(batch, "batch", {})
+        if is_recomputed and "rollout_log_probs" in tensors and "old_log_probs" in tensors:
+            differences = tensors["old_log_probs"] - tensors["rollout_log_probs"]
             self._first_update[self._gap_metric] = differences.abs().max().item()
 
     def end_step(self, logged: Mapping[str, Any]) -> dict[str, float]:
