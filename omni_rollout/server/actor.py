@@ -23,6 +23,7 @@ from omni_rollout.server.controls import Controls
 from omni_rollout.server.figures import show_figures
 from omni_rollout.server.gate import Call
 from omni_rollout.server.metrics import with_metrics
+from omni_rollout.server.newer_arguments import known_arguments
 from omni_rollout.server.supervisor import Supervisor
 from omni_rollout.server.syncing import WeightSyncing
 from omni_rollout.server.tensor_bytes import send_tensors_as_bytes
@@ -124,8 +125,8 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
         **unknown: Any,
     ) -> Any:
         """One sample: a `DiffusionOutput`, or a `TokenOutput` from a policy that writes tokens."""
-        request = Request.of(
-            unknown,
+        known_arguments(unknown, self.generate)
+        request = Request(
             prompt_ids=prompt_ids,
             sampling_params=sampling_params,
             request_id=request_id,
@@ -156,6 +157,7 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
     ) -> GroupOutput:
         """`n` samples of one prompt, whose seeds count up from `seed`. `arguments` are those of `generate`."""
         engine, n = self._supervisor.engine, read_group_size(n)
+        arguments = known_arguments(arguments, self.generate)
         request = Request.of(arguments, prompt_ids=prompt_ids, sampling_params=sampling_params, request_id=request_id)
         if request.resume_from is not None:
             raise InputError("continues one sample: pass each sample's partial to generate", "resume_from")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from omni_rollout.base.errors import EngineError, RolloutError
+from omni_rollout.server.newer_arguments import known_arguments
 from omni_rollout.server.supervisor import Supervisor
 from omni_rollout.weights.report import read_version
 
@@ -20,21 +21,30 @@ class Controls:
         """Close the gate, and end every request at its next step. Returns their ids once they have returned."""
         return (await self.abort_all_requests(reset_prefix_cache=False, reject_request=True))["request_ids"]
 
-    async def resume(self) -> None:
+    async def resume(self, **unknown: Any) -> None:
         """Take requests again after `cancel` or `abort_all_requests`."""
+        known_arguments(unknown, self.resume)
         self._supervisor.gate.enter(self._supervisor.life.resume())
 
-    async def abort_all_requests(self, reset_prefix_cache: bool = True, reject_request: bool = False) -> dict[str, Any]:
-        """As `cancel`, but new requests wait for `resume` unless `reject_request` is set."""
+    async def abort_all_requests(
+        self, reset_prefix_cache: bool = True, reject_request: bool = False, abort_only: bool = False, **unknown: Any
+    ) -> dict[str, Any]:
+        """As `cancel`, but new requests wait for `resume` unless `reject_request` is set.
+
+        With `abort_only`, new requests go on as before, and the caches stay.
+        """
+        known_arguments(unknown, self.abort_all_requests)
         gate = self._supervisor.gate
-        gate.enter(gate.life.pause(cancel=reject_request))
+        if not abort_only:
+            gate.enter(gate.life.pause(cancel=reject_request))
         request_ids = await self._supervisor.interrupt(gate.calls.values())
-        if reset_prefix_cache:
+        if reset_prefix_cache and not abort_only:
             await self._supervisor.drop_caches()
         return {"aborted_count": len(request_ids), "request_ids": request_ids}
 
-    async def abort_request(self, request_id: str, reset_prefix_cache: bool = True) -> dict[str, Any]:
+    async def abort_request(self, request_id: str, reset_prefix_cache: bool = True, **unknown: Any) -> dict[str, Any]:
         """End one request at its next step. Its caller gets an aborted output."""
+        known_arguments(unknown, self.abort_request)
         call = self._supervisor.gate.calls.get(request_id)
         if call is not None:
             await self._supervisor.interrupt([call])
@@ -42,32 +52,38 @@ class Controls:
                 await self._supervisor.drop_caches()
         return {"aborted": call is not None, "request_id": request_id}
 
-    async def wait_for_requests_to_drain(self) -> None:
+    async def wait_for_requests_to_drain(self, **unknown: Any) -> None:
         """Return once no request is in flight."""
+        known_arguments(unknown, self.wait_for_requests_to_drain)
         await self._supervisor.gate.drained()
 
-    async def reset_prefix_cache(self) -> None:
+    async def reset_prefix_cache(self, **unknown: Any) -> None:
         """Drop cached encodings and steps."""
+        known_arguments(unknown, self.reset_prefix_cache)
         await self._supervisor.drop_caches()
 
-    async def resume_kv_cache(self) -> None:
+    async def resume_kv_cache(self, **unknown: Any) -> None:
         """Caches refill by themselves."""
+        known_arguments(unknown, self.resume_kv_cache)
         _ = self._supervisor.engine
 
     # verl's names for the same things.
     resume_generation = resume_engine_generation = open_submission_gate = resume
     clear_kv_cache = release_kv_cache = reset_prefix_cache
 
-    async def sleep(self) -> None:
+    async def sleep(self, **unknown: Any) -> None:
         """Finish what is in flight, then give the device's memory back."""
+        known_arguments(unknown, self.sleep)
         await self._supervisor.sleep()
 
-    async def wake_up(self, tags: Iterable[str] | None = None) -> None:
+    async def wake_up(self, tags: Iterable[str] | None = None, **unknown: Any) -> None:
         """Undo `sleep`. The tags are `weights` and `kv_cache`, and both by default."""
+        known_arguments(unknown, self.wake_up)
         await self._supervisor.wake(tags)
 
-    async def set_global_steps(self, global_steps: int) -> None:
+    async def set_global_steps(self, global_steps: int, **unknown: Any) -> None:
         """Name the training step of the requests that name none."""
+        known_arguments(unknown, self.set_global_steps)
         self._supervisor.gate.enter(self._supervisor.life.at_step(read_version(global_steps, "global_steps")))
 
     async def get_status(self) -> dict[str, Any]:
@@ -130,6 +146,7 @@ class Controls:
         folder = Path(profile_dir or config.options.profile_dir).absolute()
         await self._supervisor.rpc("start_trace", str(folder / f"replica-{self._replica_rank}"))
 
-    async def stop_profile(self) -> list[str]:
+    async def stop_profile(self, **unknown: Any) -> list[str]:
         """The paths of the Chrome traces written, one for each worker."""
+        known_arguments(unknown, self.stop_profile)
         return [path for path in await self._supervisor.rpc("stop_trace") if path]
