@@ -178,6 +178,12 @@ class OptionalHooks(RequiredHooks):
         """What a trainer needs beside the conditioning."""
         return {}
 
+    def verl_omni_fields(
+        self, fields: Mapping[str, Any], steps: Sequence[int], settings: SamplingSettings
+    ) -> dict[str, Any]:
+        """Under `for_verl_omni`: what its trainer reads beside `fields`, or in their place. `steps` are returned."""
+        return {}
+
     def respond(self, prompts: Sequence[Prompt], settings: Sequence[SamplingSettings]) -> list[dict[str, Any]]:
         """With `trained_encoders`: more extra fields for each finished sample. All have the same family's keys."""
         return [{} for _ in prompts]

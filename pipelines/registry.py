@@ -39,6 +39,7 @@ BUILT_IN_KEYS = {
     *("temperature", "top_k", "top_p", "repetition_penalty", "max_new_tokens", "llm_logprobs"),
     *("stg_scale", "modality_scale", "guidance_rescale", "spatio_temporal_guidance_blocks", "image_crf"),
     *("audio_guidance_scale", "audio_stg_scale", "audio_modality_scale", "audio_guidance_rescale"),
+    *("shift", "timestep_sample_strategy", "counts_last_sigma", "two_schedules"),
 }
 """The settings that those add. To ask them would import diffusers."""
 

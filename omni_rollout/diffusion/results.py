@@ -31,18 +31,25 @@ def collect(run: Run, family: Family) -> Ending:
         return Failed(run.error)
     if not run.sample.finished:
         return Stopped(Progress(**_own_copies(vars(progress))))
-    fields = family.conditioning_fields(run.encoded[0], run.encoded[1] if job.negative else None)
+    fields: dict[str, Any] = family.conditioning_fields(run.encoded[0], run.encoded[1] if job.negative else None)
     clean = family.clean_latent(progress.latent, run.encoded[0], settings)
     if settings.wants_latent:
         fields["latents_clean"] = clean
     if settings.output_type == "latent" and run.pixels is not None:
         fields[PREVIEW] = run.pixels
-    fields = _own_copies(fields | run.extras | (run.response or {}) | family.extra_fields(job.prompt, settings))
-    for name, latents in _trajectory(run).items() if progress.window_latents else ():
-        fields[name] = torch.stack(latents).to("cpu", non_blocking=True)
+    fields |= run.extras | (run.response or {}) | family.extra_fields(job.prompt, settings)
+    trajectory = _trajectory(run) if progress.window_latents else {}
+    if settings.for_verl_omni:
+        fields["media_kind"] = family.media[0]
+        fields |= family.verl_omni_fields(fields | trajectory, job.plan.returned, settings)
+    # A stack is a copy already.
+    stacks = {name: stack.to("cpu", non_blocking=True) for name, stack in trajectory.items() if name not in fields}
+    fields = _own_copies(fields) | stacks
+    log_probs = dict(zip(job.plan.window, progress.log_probs, strict=False))
+    returned = [log_probs[step] for step in job.plan.returned if log_probs]
     return Finished(
         output=_own_copy(clean if run.pixels is None or PREVIEW in fields else run.pixels),
-        log_probs=torch.stack(progress.log_probs).to("cpu", non_blocking=True) if progress.log_probs else None,
+        log_probs=torch.stack(returned).to("cpu", non_blocking=True) if returned else None,
         versions=progress.versions,
         fields=fields,
         last_latent=progress.latent.to("cpu", non_blocking=True),
@@ -99,8 +106,9 @@ def to_output(job: DiffusionJob, ticket: Ticket, ending: Ending, options: Option
     if job.branch:
         fields["branch"] = job.branch
     if "all_latents" in fields:
-        fields["all_timesteps"] = torch.tensor([plan.steps[step].timestep for step in plan.window], dtype=torch.float32)
-        fields["step_policy_versions"] = torch.tensor([versions[step] for step in plan.window])
+        timesteps = [plan.steps[step].timestep for step in plan.returned]
+        fields.setdefault("all_timesteps", torch.tensor(timesteps, dtype=torch.float32))
+        fields["step_policy_versions"] = torch.tensor([versions[step] for step in plan.returned])
     if settings.algorithm == "diffusion_nft":
         fields["train_timesteps"] = torch.tensor([step.timestep for step in plan.steps], dtype=torch.float32)
     return output
@@ -122,12 +130,15 @@ def _output_fault(ending: Finished) -> str | None:
     return None
 
 
-def _trajectory(run: Run) -> dict[str, list[Tensor]]:
-    latents, window = run.sample.progress.window_latents, run.job.plan.window
-    if not run.job.settings.pairs_latents:
-        return {"all_latents": latents}
-    at = dict(zip(boundaries(window), latents, strict=True))
-    return {"all_latents": [at[step] for step in window], "all_next_latents": [at[step + 1] for step in window]}
+def _trajectory(run: Run) -> dict[str, Tensor]:
+    latents, plan, settings = run.sample.progress.window_latents, run.job.plan, run.job.settings
+    if not settings.returns_pairs:
+        return {"all_latents": torch.stack(latents)}
+    at = dict(zip(boundaries(plan.window), latents, strict=True))
+    return {
+        "all_latents": torch.stack([at[step] for step in plan.returned]),
+        "all_next_latents": torch.stack([at[step + 1] for step in plan.returned]),
+    }
 
 
 def _is_finite(value: Any) -> bool:

@@ -15,7 +15,7 @@ MOST_GROWTH = 1e3
 
 def checked_schedule(schedule: Schedule, has_flow_shift: bool) -> Schedule:
     """Trainers look a step up by its timestep, and each step divides by its length."""
-    for table in (schedule.timesteps, schedule.sigmas):
+    for table in (schedule.timesteps, *schedule.tables):
         if not all(map(math.isfinite, table)) or any(a <= b for a, b in itertools.pairwise(table)):
             distinct = len({timestep for timestep in schedule.timesteps if math.isfinite(timestep)})
             message = f"the schedule does not fall at every step: it has {distinct} distinct timesteps"
@@ -26,9 +26,14 @@ def checked_schedule(schedule: Schedule, has_flow_shift: bool) -> Schedule:
 
 
 def check_noise(settings: SamplingSettings, schedule: Schedule, window: Window) -> None:
+    for sigmas in schedule.tables if settings.takes_noise else ():
+        _check_stream(settings, sigmas, window)
+
+
+def _check_stream(settings: SamplingSettings, sigmas: tuple[float, ...], window: Window) -> None:
     growth = 1.0
-    for index in window if settings.takes_noise else ():
-        step = step_of(settings, schedule.sigmas, index)
+    for index in window:
+        step = step_of(settings, sigmas, index)
         if settings.logprobs and step.gaussian and step.std < LEAST_DEVIATION:
             message = f"gives step {index} a deviation of {step.std:.1e}, too small for a log-prob in float32"
             raise InputError(f"{message}; raise it, or lower flow_shift or num_inference_steps", "noise_level")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from omni_rollout.base.errors import InputError
 from omni_rollout.sampling.noise import key_of
 from omni_rollout.sampling.settings import SamplingSettings
-from omni_rollout.sampling.transition import Transition, euler_step, step_of
+from omni_rollout.sampling.transition import AnyTransition, TwoTransitions, euler_step, step_of
 
 Branch = tuple[tuple[int, int], ...]
 """A leaf's path through a tree: (step, which child) at each branch point."""
@@ -35,12 +35,24 @@ class Schedule:
 
     timesteps: tuple[float, ...]
     sigmas: tuple[float, ...]
+    audio_sigmas: tuple[float, ...] = ()
+    """For a sound that is stepped on a schedule of its own."""
+    audio_start: int = 0
+    """Where that sound begins in the flat latent."""
+
+    @property
+    def tables(self) -> list[tuple[float, ...]]:
+        return [self.sigmas, self.audio_sigmas] if self.audio_sigmas else [self.sigmas]
+
+    def transition(self, settings: SamplingSettings, index: int, is_noisy: bool = True) -> AnyTransition:
+        steps = [step_of(settings, x, index) if is_noisy else euler_step(*x[index : index + 2]) for x in self.tables]
+        return TwoTransitions(steps[0], steps[1], self.audio_start) if self.audio_sigmas else steps[0]
 
 
 @dataclass(frozen=True)
 class Step:
     timestep: float
-    transition: Transition
+    transition: AnyTransition
     noise_key: int | None = None
     step_ratio: float | None = None
     """Set on a second-order step: its length over the previous one's."""
@@ -54,6 +66,8 @@ class Plan:
     window: Window
     shared_steps: int
     """How many leading forward passes the sample's group is known to share."""
+    returned: tuple[int, ...]
+    """The steps of the window that the output holds, in its order."""
 
 
 def checked_window(settings: SamplingSettings, prompt_key: int, branch: Branch) -> Window:
@@ -74,9 +88,8 @@ def make_plan(settings: SamplingSettings, schedule: Schedule, prompt_key: int, b
     def plain_step(index: int) -> Step:
         timestep = schedule.timesteps[index]
         if index not in window or settings.noise_level == 0:
-            return Step(timestep, euler_step(*schedule.sigmas[index : index + 2]))
-        transition = step_of(settings, schedule.sigmas, index)
-        return Step(timestep, transition, noise_key(settings.seed, index, branch))
+            return Step(timestep, schedule.transition(settings, index, is_noisy=False))
+        return Step(timestep, schedule.transition(settings, index), noise_key(settings.seed, index, branch))
 
     count = len(schedule.timesteps)
     if settings.tail_steps is not None and settings.tail_steps < count - window.stop:
@@ -86,7 +99,9 @@ def make_plan(settings: SamplingSettings, schedule: Schedule, prompt_key: int, b
     if window and not settings.guide_tail:
         steps[window.stop :] = [replace(step, may_guide=False) for step in steps[window.stop :]]
     shared_steps = branch[-1][0] + 1 if branch else window.start + 1 if settings.share_start else 0
-    return Plan(key_of("first latent", start_key), tuple(steps), window, shared_steps)
+    return Plan(
+        key_of("first latent", start_key), tuple(steps), window, shared_steps, _returned(settings, window, branch)
+    )
 
 
 def noise_key(seed: int, index: int, branch: Branch) -> int:
@@ -128,13 +143,22 @@ def _start_key(settings: SamplingSettings, prompt_key: int) -> int:
     return key_of(prompt_key, *group)
 
 
+def _returned(settings: SamplingSettings, window: Window, branch: Branch) -> tuple[int, ...]:
+    if settings.timestep_fraction is None or not window:
+        return tuple(window)
+    shuffled = sorted(window, key=lambda step: key_of("returned", settings.seed, branch, step))
+    return tuple(shuffled[: max(1, int(len(window) * settings.timestep_fraction))])
+
+
 def _short_tail(schedule: Schedule, first: int, count: int) -> list[Step]:
     """`count` evenly spread steps from `first` to the end. The first has no smooth past to extrapolate from."""
     remaining = len(schedule.timesteps) - first
     stops = [first + index * remaining // count for index in range(count + 1)]
     steps: list[Step] = []
+    earlier = None
     for here, there in itertools.pairwise(stops):
         transition = euler_step(schedule.sigmas[here], schedule.sigmas[there])
-        ratio = transition.velocity_weight / steps[-1].transition.velocity_weight if steps else None
+        ratio = transition.velocity_weight / earlier.velocity_weight if earlier else None
         steps.append(Step(schedule.timesteps[here], transition, step_ratio=ratio))
+        earlier = transition
     return steps

@@ -88,7 +88,7 @@ def advance(samples: Sequence[Sample], velocities: Tensor, policy_version: int) 
     latents = means = step.transition.mean(torch.stack([sample.progress.latent for sample in samples]), slopes)
     if step.noise_key is not None:
         noise = torch.stack([keyed_noise(cast(int, sample.step.noise_key), sample.shape) for sample in samples])
-        latents = means.add(to_device(noise, means.device), alpha=step.transition.std)
+        latents = step.transition.noised(means, to_device(noise, means.device))
         log_probs = step.transition.log_prob(latents, means, batch_axes=1)
     for sample, latent, velocity, log_prob in zip(samples, latents, velocities, log_probs, strict=True):
         sample._commit(latent, velocity, log_prob, policy_version)

@@ -10,6 +10,8 @@ from omni_rollout.base.errors import InputError
 from omni_rollout.base.validation import parse
 
 MOST_NOISE = 1e12
+TRAINER_DEFAULTS = "trainer_defaults"
+"""A key that lists, for other keys, the values at which they are passed over if the family does not know them."""
 
 Algorithm = Literal["flow_grpo", "dance_grpo", "mix_grpo", "dual_grpo", "diffusion_nft", "dpo"]
 ArtifactName = Literal["image_preview", "image_latent", "video_preview", "video_latent", "audio", "audio_latent"]
@@ -21,16 +23,15 @@ Seed = Annotated[int, Field(ge=0, lt=2**64)]
 Scale = Annotated[float, Field(ge=0)]
 GuidanceScale = Annotated[float, Field(ge=0, le=100)]
 Shift = Annotated[float, Field(ge=0.01, le=100)]
-# verl-omni's video recipes ask for pixels by diffusers' name for a tensor.
-OutputType = Annotated[Literal["image", "latent", "both"], BeforeValidator(lambda x: "image" if x == "pt" else x)]
+# verl-omni's recipes ask for pixels by diffusers' names too, and get a tensor by each.
+PIXELS = ("pt", "np", "pil")
+OutputType = Annotated[Literal["image", "latent", "both"], BeforeValidator(lambda x: "image" if x in PIXELS else x)]
 
 
 class LoopSettings(BaseModel):
     """What the one loop reads, for every model. docs/reference/sampling.md describes each key."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-    pairs_latents: ClassVar[bool] = False
-    """Whether a trajectory is `all_latents` before each step and `all_next_latents` after it, as gaps need."""
     log_prob_has_constant: ClassVar[bool] = True
     """Whether a log-prob has the Gaussian's normalising term, which BAGEL's trainers leave out."""
 
@@ -46,7 +47,7 @@ class LoopSettings(BaseModel):
     """Each sigma s becomes shift * s / (1 + (shift - 1) s), in place of the checkpoint's shift. verl-omni's trainers
     build their own tables, so leave it unset there."""
     output_type: OutputType = "image"
-    """`image` (or `pt`), `latent`, or `both`: the image, with `latents_clean` among the extra fields."""
+    """`image` (or `pt`, `np`, `pil`), `latent`, or `both`: the image, with `latents_clean` among the extra fields."""
     requested_outputs: tuple[ArtifactName, ...] | None = None
     """Names of `artifacts` to return: `image_preview`, `image_latent`, `video_preview`, `video_latent`, `audio` and
     `audio_latent`."""
@@ -79,6 +80,8 @@ class LoopSettings(BaseModel):
     """The training steps for which a progressive window stays in place."""
     sde_window_seed: Whole = 0
     """The seed of MixGRPO's and LTX-2's window."""
+    timestep_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Return only this share of the window's steps, drawn for each sample, in random order and as pairs of latents."""
     logprobs: bool = False
     """Return log-probs. It needs `noise_level` above 0."""
     trajectory: bool = True
@@ -96,11 +99,18 @@ class LoopSettings(BaseModel):
     """Take the steps after the window in so many longer ones."""
     guide_tail: bool = True
     """False drops CFG from the steps after the window."""
+    for_verl_omni: bool = False
+    """Follow the conventions of verl-omni's trainers after a1139ba. verl's replica sets it beside such a trainer."""
 
     @property
     def step_count(self) -> int:
         """How often the model runs."""
         return self.num_inference_steps
+
+    @property
+    def returns_pairs(self) -> bool:
+        """Whether a trajectory is `all_latents` before each step and `all_next_latents` after it, as gaps need."""
+        return self.timestep_fraction is not None
 
     def own_window(self, steps: range, size: int) -> Sequence[int] | None:
         """For a family whose trainer has a rule of its own: `size` of these steps, in rising order."""
@@ -177,6 +187,10 @@ class SamplingSettings(LoopSettings):
         return {key: value for key, value in vars(self).items() if key not in _LOOP_KEYS}
 
 
+class _TrainerDefaults(BaseModel):
+    trainer_defaults: dict[str, list[Any]] = {}
+
+
 _LOOP_KEYS = frozenset(LoopSettings.model_fields)
 _OFF_WHEN_NONE = {name for name, field in SamplingSettings.model_fields.items() if field.default is None}
 _OFF_WHEN_NONE.remove("flow_shift")
@@ -194,6 +208,9 @@ def resolve_settings(
     given: Mapping[str, Any], family_defaults: Mapping[str, Any], kind: type[SamplingSettings] = SamplingSettings
 ) -> SamplingSettings:
     """Fill the keys that are absent or None from the algorithm's defaults, then the family's."""
+    idle = parse(_TrainerDefaults, given).trainer_defaults if TRAINER_DEFAULTS in given else {}
+    given = {key: value for key, value in given.items() if key in kind.model_fields or value not in idle.get(key, ())}
+    given.pop(TRAINER_DEFAULTS, None)
     defaults = {**family_defaults, **({"share_start": True} if given.get("algorithm") == "dance_grpo" else {})}
     filled = {key: value for key, value in defaults.items() if given.get(key) is None}
     settings = parse(kind, {**given, **filled})

@@ -6,6 +6,7 @@ x is the latent, v the velocity, and sigma runs from 1 (noise) to 0 (data).
 import math
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from omni_rollout.sampling.settings import LoopSettings, SdeType
@@ -27,12 +28,51 @@ class Transition:
     def mean(self, latent: Tensor, velocity: Tensor) -> Tensor:
         return (latent * self.latent_weight).add(velocity, alpha=self.velocity_weight)
 
+    def noised(self, mean: Tensor, noise: Tensor) -> Tensor:
+        return mean.add(noise, alpha=self.std)
+
+    def as_velocity(self, shift: Tensor) -> Tensor:
+        """The change in velocity that would move the mean by this much."""
+        return shift / self.velocity_weight
+
     def log_prob(self, next_latent: Tensor, mean: Tensor, batch_axes: int = 0) -> Tensor:
         """The mean over each latent's elements."""
         squared_error = (next_latent - mean).square().flatten(batch_axes).mean(-1)
         if not self.gaussian:
             return -squared_error
         return squared_error / (-2 * self.std**2) - self.has_constant * math.log(self.std * math.sqrt(2 * math.pi))
+
+
+@dataclass(frozen=True)
+class TwoTransitions:
+    """For a flat latent that holds the video and then, from `split` on, a sound that has a schedule of its own."""
+
+    video: Transition
+    audio: Transition
+    split: int
+
+    def mean(self, latent: Tensor, velocity: Tensor) -> Tensor:
+        return torch.cat([step.mean(*parts) for step, parts in self._streams(latent, velocity)], dim=-1)
+
+    def noised(self, mean: Tensor, noise: Tensor) -> Tensor:
+        return torch.cat([step.noised(*parts) for step, parts in self._streams(mean, noise)], dim=-1)
+
+    def as_velocity(self, shift: Tensor) -> Tensor:
+        return torch.cat([step.as_velocity(*parts) for step, parts in self._streams(shift)], dim=-1)
+
+    def log_prob(self, next_latent: Tensor, mean: Tensor, batch_axes: int = 0) -> Tensor:
+        """The two weigh the same, whatever their sizes."""
+        video, audio = (step.log_prob(x, own, batch_axes) for step, (x, own) in self._streams(next_latent, mean))
+        return (video + audio) / 2
+
+    def _streams(self, *tensors: Tensor) -> list[tuple[Transition, list[Tensor]]]:
+        return [
+            (self.video, [tensor[..., : self.split] for tensor in tensors]),
+            (self.audio, [tensor[..., self.split :] for tensor in tensors]),
+        ]
+
+
+AnyTransition = Transition | TwoTransitions
 
 
 def euler_step(sigma: float, next_sigma: float) -> Transition:

@@ -1,9 +1,10 @@
 """FLUX.1."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from omni_rollout.pipelines.clip_and_t5 import ClipAndT5, with_pooled
@@ -11,7 +12,21 @@ from omni_rollout.pipelines.family import Batch, Conditioning, Prompt
 from omni_rollout.pipelines.sequence_split import Cut, SequenceSplit
 from omni_rollout.pipelines.shared.packing import unpack
 from omni_rollout.sampling.plan import Schedule
-from omni_rollout.sampling.settings import SamplingSettings
+from omni_rollout.sampling.settings import SamplingSettings, Shift
+
+DANCE_GRPO = {"shift": 3.0, "timestep_fraction": 0.6, "guidance_scale": 1.0}
+"""What verl-omni's trainer replays with, where its config does not say."""
+
+
+class FluxSettings(SamplingSettings):
+    shift: Shift | None = None
+    """verl-omni's name for `flow_shift`, which its FLUX trainer does read."""
+    timestep_sample_strategy: Literal["random_subset", "continuous"] = "random_subset"
+    """`continuous` returns every step, whatever `timestep_fraction` is."""
+
+    @property
+    def returns_pairs(self) -> bool:
+        return self.for_verl_omni or super().returns_pairs
 
 
 class Flux(ClipAndT5):
@@ -19,16 +34,24 @@ class Flux(ClipAndT5):
 
     whole_on_each_rank = r"\.norm1?(_context)?\.linear|\.proj_(mlp|out)"
     engine_transformer = "vllm_omni.diffusion.models.flux.flux_transformer.FluxTransformer2DModel"
+    settings_class = FluxSettings
     defaults: ClassVar = {"num_inference_steps": 28, "guidance_scale": 3.5}
     frozen_parts = ("text_encoder", "text_encoder_2", "vae")
     has_flow_shift = True
     t5_suffix = "_2"
 
+    def read_settings(self, given: Mapping[str, Any], images: Sequence[Image] = ()) -> SamplingSettings:
+        if given.get("for_verl_omni") and given.get("algorithm") == "dance_grpo":
+            given = DANCE_GRPO | {key: value for key, value in given.items() if value is not None}
+        if given.get("timestep_sample_strategy") == "continuous":
+            given = {**given, "timestep_fraction": None}
+        return super().read_settings(given, images)
+
     def latent_shape(self, settings: SamplingSettings) -> tuple[int, ...]:
         return self.tokens(settings), self.config["in_channels"]
 
-    def schedule(self, settings: SamplingSettings) -> Schedule:
-        return self.even_schedule(settings)
+    def schedule(self, settings: Any) -> Schedule:
+        return self.even_schedule(settings.model_copy(update={"flow_shift": settings.flow_shift or settings.shift}))
 
     def encode(self, prompt: Prompt, settings: SamplingSettings) -> Conditioning:
         return Flux.encode_batch(self, [prompt], settings)[0]
@@ -53,6 +76,11 @@ class Flux(ClipAndT5):
         axes = [torch.arange(count, dtype=torch.float32, device=self.device) for count in (1, *self.grid(settings))]
         positions = torch.cartesian_prod(*axes)
         return {"img_ids": positions, "txt_ids": positions.new_zeros(settings.max_sequence_length, 3)}
+
+    def verl_omni_fields(
+        self, fields: Mapping[str, Any], steps: Sequence[int], settings: SamplingSettings
+    ) -> dict[str, Any]:
+        return {"text_ids": fields["txt_ids"], "image_ids": fields["img_ids"]}
 
     def sequence_split(self) -> SequenceSplit:
         def for_each_token(given: Mapping[str, Any], cut: Cut) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from omni_rollout.base.errors import InputError
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Prompt, TextInput, with_mask
 from omni_rollout.pipelines.sequence_split import Cut, SequenceSplit
+from omni_rollout.pipelines.shared.step_window import window_of_the_step
 from omni_rollout.pipelines.shared.windows import decode_in_windows
 from omni_rollout.sampling.plan import Schedule
 from omni_rollout.sampling.settings import SamplingSettings, Whole
@@ -23,7 +24,6 @@ WINDOW, CONTEXT = 16, (8, 8)
 
 
 class Ltx2Settings(SamplingSettings):
-    pairs_latents = True
     sde_contiguous: bool = True
     sde_window_seed: Whole = 42
 
@@ -32,13 +32,12 @@ class Ltx2Settings(SamplingSettings):
     def _any_step_may_be_noisy(cls, values: dict[str, Any]) -> dict[str, Any]:
         return {"sde_window_range": (0, values.get("num_inference_steps", 2)), **values}
 
+    @property
+    def returns_pairs(self) -> bool:
+        return True
+
     def own_window(self, steps: range, size: int) -> Sequence[int]:
-        """The draw of verl-omni's adapter: one for all samples of a training step."""
-        seed = (self.sde_window_seed + max(self.global_steps - 1, 0)) % 2**64
-        draw: dict[str, Any] = {"generator": torch.Generator("cpu").manual_seed(seed), "device": "cpu"}
-        if self.sde_contiguous:
-            return steps[int(torch.randint(len(steps) - size + 1, (1,), **draw)) :][:size]
-        return sorted(steps[index] for index in torch.randperm(len(steps), **draw)[:size].tolist())
+        return window_of_the_step(self, steps, size)
 
 
 class Ltx2(Family):

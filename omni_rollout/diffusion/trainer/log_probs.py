@@ -19,7 +19,7 @@ from omni_rollout.pipelines.guidance import GuidanceBranch
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.sampling.plan import Schedule
 from omni_rollout.sampling.settings import SamplingSettings, resolve_settings
-from omni_rollout.sampling.transition import Transition, step_of
+from omni_rollout.sampling.transition import AnyTransition
 
 _open_family = functools.lru_cache(8)(open_family)
 
@@ -81,13 +81,13 @@ def _pass_key(family: Family, settings: SamplingSettings, fields: Mapping[str, A
     return repr((guidance, sizes, fields.get("img_shapes"), settings.family_values))
 
 
-def _transition(family: Family, settings: SamplingSettings, timestep: float) -> Transition:
+def _transition(family: Family, settings: SamplingSettings, timestep: float) -> AnyTransition:
     if not settings.takes_noise:
         raise InputError("were sampled without noise, and have no log-probs", "outputs")
     schedule: Schedule = family.cached_schedule(settings)
     if timestep not in schedule.timesteps:
         raise InputError(f"has no timestep {timestep!r} in its schedule, so it did not make these outputs", "model")
-    return step_of(settings, schedule.sigmas, schedule.timesteps.index(timestep))
+    return schedule.transition(settings, schedule.timesteps.index(timestep))
 
 
 def _guided(

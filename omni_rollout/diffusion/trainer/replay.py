@@ -25,7 +25,7 @@ from omni_rollout.pipelines.requests import read_prompts
 from omni_rollout.sampling.noise import keyed_noise
 from omni_rollout.sampling.plan import noise_key
 from omni_rollout.sampling.settings import SamplingSettings, resolve_settings
-from omni_rollout.sampling.transition import Transition, step_of
+from omni_rollout.sampling.transition import AnyTransition
 from omni_rollout.weights.fingerprint import Fingerprint
 from omni_rollout.weights.lora_file import LoraFile
 
@@ -124,7 +124,7 @@ class ReplayCheck:
         (before, after), steps = (side.to(family.device) for side in transitions_of(fields)), []
         for index, timestep in enumerate(timesteps):
             step = schedule.timesteps.index(timestep)
-            transition = step_of(settings, schedule.sigmas, step)
+            transition = schedule.transition(settings, step)
             noise = keyed_noise(noise_key(settings.seed, step, fields.get("branch") or ()), before.shape[1:])
             predict = partial(self._velocity, timestep, prompt, encoded, settings, fields.get("exact_batch"))
             steps.append(self._replay_step(predict, transition, before[index], after[index], noise.to(family.device)))
@@ -142,15 +142,19 @@ class ReplayCheck:
         return Replay(timesteps, gaps, tolerances, cause, errors, bounds, same_weights)
 
     def _replay_step(
-        self, predict: Callable[[Tensor], Tensor], transition: Transition, latent: Tensor, after: Tensor, noise: Tensor
+        self,
+        predict: Callable[[Tensor], Tensor],
+        transition: AnyTransition,
+        latent: Tensor,
+        after: Tensor,
+        noise: Tensor,
     ) -> "_ReplayedStep":
         velocity, dtype = predict(latent), self._family.dtype
         mean = transition.mean(latent, velocity)
         # What the mean and the noise leave unexplained is the velocity's error, but for float32's own rounding.
-        unexplained = (after - mean - transition.std * noise).norm() - 8 * torch.finfo().eps * after.norm()
-        error = (
-            (unexplained.clamp(min=0) / abs(transition.velocity_weight) / velocity.norm()).nan_to_num(math.inf).item()
-        )
+        unexplained = transition.as_velocity(after - transition.noised(mean, noise)).norm()
+        rounding = 8 * torch.finfo().eps * transition.as_velocity(after).norm()
+        error = ((unexplained - rounding).clamp(min=0) / velocity.norm()).nan_to_num(math.inf).item()
         bound = VELOCITY_TOLERANCES[dtype]
         if error > bound:
             # A nudge to the last bit of a few values makes every later layer round another way.

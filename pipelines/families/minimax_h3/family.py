@@ -1,7 +1,8 @@
 """MiniMax-H3, from text and keyframes to video with sound. A latent is flat: the video's rows, and then the sound's.
 
 The sound has a schedule of its own, of a smaller shift. Scaled by the ratio of the two sigmas, its latent is exactly a
-flow on the video's schedule, towards data scaled by the ratio of the two shifts. The loop steps it in that form.
+flow on the video's schedule, towards data scaled by the ratio of the two shifts. The loop steps it in that form,
+unless `two_schedules` is set.
 """
 
 import math
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 
 from omni_rollout.base.devices import to_device
 from omni_rollout.base.errors import InputError
-from omni_rollout.pipelines.families.minimax_h3 import conditions
+from omni_rollout.pipelines.families.minimax_h3 import conditions, for_verl_omni
 from omni_rollout.pipelines.families.minimax_h3 import settings as sizes
 from omni_rollout.pipelines.families.minimax_h3.sequence import keyframe_layout, run_transformer
 from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Prompt, TextInput, with_mask
@@ -25,6 +26,7 @@ from omni_rollout.pipelines.shared.keyframes import BOTH, FIRST, LAST, check_ind
 from omni_rollout.pipelines.shared.packing import unpack
 from omni_rollout.pipelines.shared.windows import decode_in_windows
 from omni_rollout.sampling.plan import Schedule
+from omni_rollout.sampling.settings import overlay
 
 SHORT_SIDE, MOST_PIXELS, MOST_ASPECT = 768, 768 * 1344, 4
 WINDOW, CONTEXT = 6 * sizes.CHUNK_LATENTS, (sizes.CHUNK_LATENTS, sizes.LAST_LATENTS)
@@ -72,6 +74,8 @@ class MiniMaxH3(Family):
     def read_settings(self, given: Mapping[str, Any], images: Sequence[Image] = ()) -> Any:
         from diffusers.modular_pipelines.minimax_h3.modular_pipeline import resolve_canvas_size
 
+        if given.get("for_verl_omni"):
+            given = overlay(for_verl_omni.trainers_defaults(given), given)
         settings: Any = super().read_settings(given, images)
         if not (unset := {"height", "width"} - settings.model_fields_set):
             return settings
@@ -94,7 +98,12 @@ class MiniMaxH3(Family):
                 raise InputError("must be at most 1, since MiniMax-H3's guidance is distilled into it", key)
         # `predict` reads it, and only the family's own keys keep requests out of one pass.
         shift = settings.flow_shift or settings.video_flow_shift
-        return super().check_settings(settings.model_copy(update={"video_flow_shift": shift}))
+        settings = settings.model_copy(update={"video_flow_shift": shift})
+        if settings.two_schedules and settings.tail_steps:
+            raise InputError("cannot be set with two_schedules", "tail_steps")
+        if settings.for_verl_omni:
+            for_verl_omni.check_replayable(settings)
+        return super().check_settings(settings)
 
     def check_prompt(self, prompt: Prompt, settings: Any, prefix: str = "") -> Prompt:
         prompt = super().check_prompt(prompt, settings, prefix)
@@ -114,9 +123,13 @@ class MiniMaxH3(Family):
         return (self._video_values(settings) + settings.audio_rows * self.config["audio_in_channels"],)
 
     def schedule(self, settings: Any) -> Schedule:
-        even = torch.linspace(1, 0, settings.num_inference_steps, dtype=torch.float32, device="cpu")
-        sigmas = settings.video_flow_shift * even / (1 + (settings.video_flow_shift - 1) * even)
-        return Schedule(tuple((sigmas[:-1] * 1000).tolist()), tuple(sigmas.tolist()))
+        even = torch.linspace(1, 0, settings.step_count + 1, dtype=torch.float32, device="cpu")
+        shifts = settings.video_flow_shift, settings.audio_flow_shift
+        video, audio = (shift * even / (1 + (shift - 1) * even) for shift in shifts)
+        tables = tuple((video[:-1] * 1000).tolist()), tuple(video.tolist())
+        if settings.two_schedules:
+            return Schedule(*tables, tuple(audio.tolist()), self._video_values(settings))
+        return Schedule(*tables)
 
     def encoder_settings(self, settings: Any) -> Hashable:
         return (settings.height, settings.width) if settings.frame_indices else None
@@ -135,16 +148,24 @@ class MiniMaxH3(Family):
         meta = settings.video_rows, settings.audio_rows, *settings.video_shape, settings.audio_frames
         return {"latent_meta": torch.tensor(meta), "audio_sample_rate": self.sample_rate}
 
+    def verl_omni_fields(self, fields: Mapping[str, Any], steps: Sequence[int], settings: Any) -> dict[str, Any]:
+        if "all_latents" not in fields:
+            return {}
+        table = self.cached_schedule(settings).timesteps
+        sigmas, _ = _clocks(to_device([table[step] for step in steps], self.device, torch.float32), settings)
+        return for_verl_omni.flow_grpo_fields(fields, steps, sigmas, settings)
+
     def model_input(self, latents: Tensor) -> Tensor:
         return latents
 
     def predict(self, transformer: Any, latents: Tensor, timesteps: Tensor, batch: Batch, settings: Any) -> Tensor:
-        (video, scaled), ratio = self._split(latents, settings), settings.video_flow_shift / settings.audio_flow_shift
-        sigma = timesteps.view(-1, 1, 1) / 1000
-        scale = ratio - (ratio - 1) * sigma
-        audio, audio_sigma = scaled / scale, sigma / scale
-        sigmas = torch.cat([sigma, audio_sigma], dim=1).squeeze(2)
+        (video, audio), (sigmas, scale) = self._split(latents, settings), _clocks(timesteps, settings)
+        if settings.two_schedules:
+            velocities = run_transformer(self, transformer, (video, audio), sigmas, batch, settings)
+            return torch.cat([velocity.flatten(1) for velocity in velocities], dim=1)
+        audio, audio_sigma = audio / scale[:, None, None], sigmas[:, 1, None, None]
         of_video, of_audio = run_transformer(self, transformer, (video, audio), sigmas, batch, settings)
+        ratio = settings.video_flow_shift / settings.audio_flow_shift
         noise, data = audio + (1 - audio_sigma) * of_audio, audio - audio_sigma * of_audio
         return torch.cat([of_video.flatten(1), (noise - ratio * data).flatten(1)], dim=1)
 
@@ -163,6 +184,8 @@ class MiniMaxH3(Family):
         return SequenceSplit((blocks,), stream, None, ("attn",), for_each_token, kernel="attention")
 
     def clean_latent(self, latent: Tensor, conditioning: Conditioning, settings: Any) -> Tensor:
+        if settings.two_schedules:
+            return latent
         video, audio = latent.tensor_split([self._video_values(settings)])
         return torch.cat([video, audio * (settings.audio_flow_shift / settings.video_flow_shift)])
 
@@ -198,3 +221,10 @@ class MiniMaxH3(Family):
     def _unnormalized(self, values: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
         shift, scale = to_device([mean, std], self.device, torch.float32).view(2, -1, *[1] * (values.ndim - 2))
         return torch.addcmul(shift, values, scale)
+
+
+def _clocks(timesteps: Tensor, settings: Any) -> tuple[Tensor, Tensor]:
+    """For each of the video's timesteps, its sigma beside the sound's, and the ratio of the two."""
+    sigma, ratio = timesteps / 1000, settings.video_flow_shift / settings.audio_flow_shift
+    scale = ratio - (ratio - 1) * sigma
+    return torch.stack([sigma, sigma / scale], dim=1), scale

@@ -1,10 +1,12 @@
 """MiniMax-H3's settings, and the sizes that follow from them."""
 
 import math
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from pydantic import Field
 
+from omni_rollout.pipelines.shared.step_window import window_of_the_step
 from omni_rollout.sampling.settings import Positive, SamplingSettings, Shift
 
 FRAME_RATE, AUDIO_LATENT_RATE, AUDIO_CHANNELS = 24, 40, 2
@@ -26,11 +28,22 @@ class MiniMaxH3Settings(SamplingSettings):
     audio_flow_shift: Shift = 3.0
     minimax_h3_token_id_native: bool = True
     """verl-omni's agent loop sends it to say that the ids have no chat template."""
+    counts_last_sigma: bool = True
+    """Whether the last sigma, 0, is one of `num_inference_steps`, as in diffusers."""
+    two_schedules: bool = False
+    """Give the sound its noise on its own schedule, and as much weight in a log-prob as the video has."""
 
     @property
     def step_count(self) -> int:
-        """The model counts the last sigma, 0, as a step."""
-        return self.num_inference_steps - 1
+        return self.num_inference_steps - self.counts_last_sigma
+
+    @property
+    def returns_pairs(self) -> bool:
+        return self.for_verl_omni or super().returns_pairs
+
+    def own_window(self, steps: range, size: int) -> Sequence[int] | None:
+        """verl-omni's trainer takes one timestep for a whole micro-batch."""
+        return window_of_the_step(self, steps, size) if self.for_verl_omni else None
 
     @property
     def chunks(self) -> int:

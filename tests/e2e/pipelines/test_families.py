@@ -13,7 +13,7 @@ from omni_rollout.base.upstream import serves
 from omni_rollout.conformance import EXACT, NEGATIVE, PROMPT, FamilyConformance
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.tiny.build import build_tiny_model
-from tests.e2e.pipelines import by_hand, operators
+from tests.e2e.pipelines import by_hand, newer_trainers, operators
 from tests.e2e.pipelines.bagel_oracle import BagelOracle
 from tests.e2e.support import add_lora, disturb, generate_together
 
@@ -220,6 +220,19 @@ class TestFlux(BuiltIn):
         assert all(check(output, **request).ok for output, request in zip(outputs, requests, strict=True))
         assert not outputs[0].diffusion_output.equal(outputs[1].diffusion_output)
 
+    def test_verl_omnis_dance_grpo_replays_a_random_share_of_the_steps(self, server, check):
+        sent = {"algorithm": "dance_grpo", "sde_type": "dance_sde", "noise_level": 0.3, "num_inference_steps": 16}
+        request = self.request(server, guided=False, **sent, for_verl_omni=True, guidance_scale=None)
+        samples = server.generate_group(**request, n=2).samples()
+        for sample in samples:
+            replayed = list(newer_trainers.flux(check.transformer, sample.extra_fields, 16, 0.3))
+            assert (len(replayed), sample.extra_fields["media_kind"]) == (9, "image")
+            assert sample.log_probs.tolist() == pytest.approx(replayed, abs=1e-5)
+            assert check(sample, **request).cause is None
+        first, second = (sample.extra_fields["all_timesteps"].tolist() for sample in samples)
+        assert set(first) != set(second)
+        assert first != sorted(first, reverse=True)
+
 
 class WanTests(BuiltIn):
     family, settings, pixels = "wan", {"num_frames": 4}, (5, 3, 64, 96)
@@ -345,6 +358,33 @@ class TestMiniMaxH3(BuiltIn):
         assert fields["latent_meta"].tolist() == [42, 74, 7, 4, 6, 37]
         assert fields["train_timesteps"].tolist() == pytest.approx([1000, 900, 750, 500])
         assert (fields["latents_clean"].shape, fields["audio_sample_rate"]) == ((42 * 96 + 74 * 32,), 32_000)
+
+    def test_a_newer_verl_omni_gets_as_many_steps_as_its_own_engine_takes(self, server):
+        sent = {"algorithm": "diffusion_nft", "for_verl_omni": True, "num_inference_steps": 4, "video_flow_shift": 3.0}
+        fields = server.generate(**self.request(server, **sent, output_type="latent")).extra_fields
+        assert fields["train_timesteps"].tolist() == pytest.approx([1000, 900, 750, 500])
+
+    @pytest.mark.parametrize("keyframes", [0, 2])
+    def test_verl_omnis_flow_grpo_replays_on_two_schedules(self, server, check, keyframes, monkeypatch):
+        monkeypatch.setattr(self, "image_count", keyframes)
+        sent = {"sde_type": "cps", "noise_level": 0.8, "sde_window_size": 2, "sde_window_range": (0, 4)}
+        sent |= {"sde_contiguous": False, "for_verl_omni": True, "output_type": "latent", "max_sequence_length": 256}
+        requests = [self.request(server, text, **sent, seed=seed) for seed, text in enumerate((PROMPT, "a cat"))]
+        outputs = generate_together(server, requests)
+        for output in outputs:
+            replayed = list(newer_trainers.minimax_h3(check.transformer, output.extra_fields, 5, 0.8))
+            assert output.log_probs.tolist() == pytest.approx(replayed, abs=1e-6)
+        # The trainer stacks them, and takes one step for a micro-batch.
+        first, second = (output.extra_fields for output in outputs)
+        assert first["h3_step_indices"].equal(second["h3_step_indices"])
+        assert all(first[name].shape == second[name].shape for name in first if name.startswith(("h3_", "prompt_tok")))
+
+    def test_two_schedules_replay_and_without_noise_change_nothing(self, server, check):
+        request = self.request(server, two_schedules=True, output_type="latent")
+        assert check(server.generate(**request), **request).cause is None
+        quiet = {"noise_level": 0, "logprobs": False, "output_type": "latent"}
+        one, two = (server.generate(**self.request(server, **quiet, two_schedules=x)) for x in (False, True))
+        torch.testing.assert_close(two.diffusion_output, one.diffusion_output, atol=self.tolerance, rtol=0)
 
     def test_requests_with_unlike_shifts_each_replay(self, server, check):
         requests = [self.request(server, flow_shift=shift, output_type="latent") for shift in (2, 12)]

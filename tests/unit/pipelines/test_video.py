@@ -63,6 +63,8 @@ def read(family, images=0, side=64, **settings):
         ("minimax-h3", {"task": "ref2va"}, "task: .*'t2va' or 'fl2va'"),
         ("minimax-h3", {"images": 1, "frame_indices": [7]}, "frame_indices: must be"),
         ("minimax-h3", {"true_cfg_scale": 4}, "true_cfg_scale: must be at most 1"),
+        ("minimax-h3", {"two_schedules": True, "tail_steps": 2}, "tail_steps: cannot be set with two_schedules"),
+        ("minimax-h3", {"for_verl_omni": True, "video_flow_shift": 6}, "video_flow_shift: must be 12"),
         ("minimax-h3", {"frame_rate": 30}, "frame_rate: must be 24"),
         ("minimax-h3", {"num_frames": 363}, "num_frames: 363 is over"),
         ("minimax-h3", {"height": 64}, "height, width: give both"),

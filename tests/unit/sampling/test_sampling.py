@@ -112,3 +112,11 @@ def test_a_bad_setting_is_named_in_an_error_that_survives_pickling(given, field)
 def test_only_recipes_that_share_their_first_latent_do_so_by_default():
     assert [settings(algorithm=name).share_start for name in ("flow_grpo", "dance_grpo")] == [False, True]
     assert not settings(algorithm="dance_grpo", share_start=False).share_start
+
+
+@given(st.integers(2, 40), st.floats(0.01, 1), st.integers(0, 2**63))
+def test_a_share_of_the_steps_is_returned_and_all_of_them_take_noise(steps, fraction, seed):
+    whole = start(num_inference_steps=steps, seed=seed).plan
+    part = start(num_inference_steps=steps, seed=seed, timestep_fraction=fraction).plan
+    assert (part.steps, whole.returned) == (whole.steps, tuple(range(steps - 1)))
+    assert len(set(part.returned) & set(whole.returned)) == len(part.returned) == max(1, int((steps - 1) * fraction))
