@@ -1,19 +1,14 @@
 """verl's load balancer and client, changed to keep the samples of one prompt on one replica."""
 
-import functools
 import zlib
 from collections.abc import Mapping
 from typing import Any
 
-import ray
 from verl.workers.rollout import llm_server
 
 from omni_rollout.api.config import is_validation
-from omni_rollout.base.upstream import patch
 from omni_rollout.sampling.noise import key_of
-from omni_rollout.verl.group_order import train_group_by_group
 from omni_rollout.verl.placement import GroupPlacement, StepShape
-from omni_rollout.verl.whole_config import NAME, setting
 
 GROUP = "group"
 # In the commit of verl that verl-omni pins, this is already an actor's class.
@@ -55,45 +50,3 @@ def group_id(arguments: Mapping[str, Any], val_kwargs: Mapping[str, Any]) -> str
     pixels = [zlib.crc32(x.tobytes()) for x in images if hasattr(x, "tobytes")] if isinstance(images, list) else None
     prompt = key_of(arguments.get("prompt_ids"), arguments.get("extra_prompt_ids"), pixels)
     return f"{GROUP}/{settings.get('global_steps')}/{prompt}"
-
-
-def step_shape(config: Any) -> StepShape | None:
-    """From a trainer's whole config. None where verl's own routing stays."""
-
-    def rollout(key: str) -> Any:
-        return setting(config, f"actor_rollout_ref.rollout.{key}")
-
-    is_ours = rollout("name") == NAME and rollout("val_kwargs.pipeline") is not None
-    groups = setting(config, "data.gen_batch_size") or setting(config, "data.train_batch_size")
-    if not is_ours or not groups or (rollout("n") or 1) == 1 or rollout("router_config_path"):
-        return None
-    return StepShape(groups, rollout("n"), rollout("engine_kwargs.omni_rollout.exact_batch") or 1)
-
-
-@functools.cache
-def keep_groups_together() -> None:
-    """verl-omni's trainers make their manager and its client with no hook for either, so the manager is patched."""
-    manager = llm_server.LLMServerManager
-    make_balancer, make_client = manager._init_global_load_balancer, manager.get_client
-
-    def shape_of(self: Any) -> StepShape | None:
-        return None if getattr(self, "_load_balancer_cls", None) else step_shape(self.config)
-
-    async def _init_global_load_balancer(self: Any) -> None:
-        if (shape := shape_of(self)) is None:
-            await make_balancer(self)
-            return
-        servers = dict(zip(self.server_addresses, self.server_handles, strict=True))
-        self.global_load_balancer = ray.remote(GroupBalancer).remote(servers, shape)
-        self.keeps_groups_together = True
-        if shape.unit > 1 and setting(self.config, "trainer.use_v1"):
-            train_group_by_group()
-
-    def get_client(self: Any, *args: Any, **kwargs: Any) -> Any:
-        client = make_client(self, *args, **kwargs)
-        if getattr(self, "keeps_groups_together", False):
-            client.__class__ = type(type(client).__name__, (NamesGroups, type(client)), {})
-        return client
-
-    patch(manager, "_init_global_load_balancer", _init_global_load_balancer)
-    patch(manager, "get_client", get_client)

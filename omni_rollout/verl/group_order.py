@@ -4,16 +4,22 @@ The shorter prompts are then padded, and exact mode's log-probs are no longer th
 """
 
 import functools
+import pkgutil
 from typing import Any
 
 from omni_rollout.base.upstream import patch
 
+BUFFER = "verl.trainer.ppo.v1.replay_buffer:ReplayBuffer"
+
 
 @functools.cache
-def train_group_by_group() -> None:
-    from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
-
-    sample = ReplayBuffer.sample
+def train_group_by_group() -> str | None:
+    """Patch verl's buffer, or else say why not."""
+    try:
+        buffer = pkgutil.resolve_name(BUFFER)
+        sample = buffer.sample
+    except (ImportError, AttributeError) as error:
+        return str(error)
 
     @functools.wraps(sample)
     def sample_by_group(*args: Any, **kwargs: Any) -> Any:
@@ -23,4 +29,5 @@ def train_group_by_group() -> None:
         batch.keys, batch.tags = [key for key, _ in rows], [tag for _, tag in rows]
         return batch, metrics
 
-    patch(ReplayBuffer, "sample", sample_by_group)
+    patch(buffer, "sample", sample_by_group)
+    return None

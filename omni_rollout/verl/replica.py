@@ -13,8 +13,8 @@ from omni_rollout.base.errors import InputError
 from omni_rollout.base.quiet import show_warnings
 from omni_rollout.server.actor import MAX_CONCURRENCY, RolloutServer
 from omni_rollout.server.figures import FIGURES_VARIABLE, show_figures
-from omni_rollout.verl.balancer import keep_groups_together
 from omni_rollout.verl.reachable import reward_routes
+from omni_rollout.verl.routing import keep_groups_together
 from omni_rollout.verl.settings import server_config
 from omni_rollout.verl.training_run import TrainingRun
 
@@ -76,8 +76,8 @@ class OmniRolloutReplica(RolloutReplica):
             address = server.get_server_address.remote()
         self._server_address = "{}:{}".format(*await address)
 
-    async def abort_all_requests(self, reject_request: bool = False) -> dict[str, Any]:
-        return await self._server_handle.abort_all_requests.remote(reject_request=reject_request)
+    async def abort_all_requests(self, reject_request: bool = False, **options: Any) -> dict[str, Any]:
+        return await self._server_handle.abort_all_requests.remote(reject_request=reject_request, **options)
 
     async def abort_request(self, request_id: str) -> dict[str, Any]:
         return await self._server_handle.abort_request.remote(request_id)

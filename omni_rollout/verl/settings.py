@@ -5,20 +5,23 @@ from typing import Any
 
 from omni_rollout.api.config import RolloutMode, with_checkpoint_loaded, with_options, writes_tokens
 from omni_rollout.base.errors import InputError
+from omni_rollout.base.upstream import installed
 from omni_rollout.base.validation import as_dict, plain
+from omni_rollout.sampling.settings import TRAINER_DEFAULTS
+from omni_rollout.verl.trainer_defaults import sampling_defaults
+from omni_rollout.verl.versions import TRIED
 
 
 def server_config(config: Any, rollout_mode: Any, model: Mapping[str, Any]) -> dict[str, Any]:
-    given = with_output_mode(with_options(config, pixel_dtype="uint8"), model)
-    kwargs, mode = given["engine_kwargs"], RolloutMode(plain(rollout_mode))
+    given = with_conventions(with_output_mode(with_options(config, pixel_dtype="uint8"), model))
+    mode = RolloutMode(plain(rollout_mode))
     if writes_tokens(given):
-        defaults = {"ignore_eos": given.get("ignore_eos"), "blocked_token_ids": _placeholder_ids(model)}
+        given = _with_sampling(given, ignore_eos=given.get("ignore_eos"), blocked_token_ids=_placeholder_ids(model))
         # A compiled model would pass over an adapter.
         given["enforce_eager"] = given.get("enforce_eager") or _sends_an_adapter(model)
     else:
         # Its Wan trainer gives the model each timestep as an integer.
-        defaults = {"whole_timesteps": True}
-    kwargs["omni_rollout"]["sampling"] = defaults | (kwargs["omni_rollout"].get("sampling") or {})
+        given = _with_sampling(given, whole_timesteps=True)
     if mode is not RolloutMode.HYBRID:
         # Only a trainer in the same process is sure to send weights before the first request.
         given = with_checkpoint_loaded(given)
@@ -26,6 +29,20 @@ def server_config(config: Any, rollout_mode: Any, model: Mapping[str, Any]) -> d
         # verl may put a server with GPUs of its own to sleep, and never wakes it.
         given["free_cache_engine"] = False
     return given
+
+
+def with_conventions(rollout: dict[str, Any]) -> dict[str, Any]:
+    """What the installed verl-omni means by its diffusion config, which alone has `val_kwargs.pipeline`."""
+    if "pipeline" not in (rollout.get("val_kwargs") or {}):
+        return rollout
+    if (degree := rollout.get("ulysses_degree")) not in (None, 1):
+        # There it multiplies a replica's GPUs, and the trainer allows that for its own engine alone.
+        devices = (rollout.get("tensor_model_parallel_size") or 1) * degree
+        cure = f"tensor_model_parallel_size={devices} and engine_kwargs.vllm_omni.ulysses_degree={degree}"
+        raise InputError(f"is for rollout.name=vllm_omni; leave it at 1, and set {cure}", "rollout.ulysses_degree")
+    if defaults := sampling_defaults():
+        rollout = _with_sampling(rollout, **{TRAINER_DEFAULTS: defaults})
+    return rollout if installed("verl-omni") in (None, TRIED) else _with_sampling(rollout, for_verl_omni=True)
 
 
 def with_output_mode(rollout: dict[str, Any], model: Mapping[str, Any]) -> dict[str, Any]:
@@ -36,6 +53,13 @@ def with_output_mode(rollout: dict[str, Any], model: Mapping[str, Any]) -> dict[
     kwargs = as_dict(rollout.get("engine_kwargs"), "engine_kwargs")
     verls, ours = (as_dict(kwargs.get(name), f"engine_kwargs.{name}") for name in ("vllm", "vllm_omni"))
     return rollout | {"engine_kwargs": kwargs | {"vllm_omni": verls | {"output_mode": "ar"} | ours}}
+
+
+def _with_sampling(rollout: dict[str, Any], **defaults: Any) -> dict[str, Any]:
+    rollout = with_options(rollout)
+    options = rollout["engine_kwargs"]["omni_rollout"]
+    options["sampling"] = defaults | as_dict(options.get("sampling"), "engine_kwargs.omni_rollout.sampling")
+    return rollout
 
 
 def _placeholder_ids(model: Mapping[str, Any]) -> list[int]:

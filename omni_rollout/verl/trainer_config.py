@@ -16,7 +16,7 @@ from omni_rollout.pipelines.family import Family
 from omni_rollout.pipelines.registry import family_class, open_family, read_settings
 from omni_rollout.pipelines.storage.hub import cached, is_hub_name
 from omni_rollout.sampling.settings import SamplingSettings
-from omni_rollout.verl.settings import with_output_mode
+from omni_rollout.verl.settings import with_conventions, with_output_mode
 from omni_rollout.verl.whole_config import actor_setting, bypasses, has_log_probs
 
 
@@ -50,7 +50,7 @@ class TrainerConfig:
     @cached_property
     def server(self) -> ServerConfig:
         named = self.model if self.model.get("path") else {**self.model, "path": "unset"}
-        return ServerConfig.read(with_output_mode(self.rollout, self.model), named)
+        return ServerConfig.read(with_conventions(with_output_mode(self.rollout, self.model)), named)
 
     @property
     def is_diffusion(self) -> bool:

@@ -14,11 +14,13 @@ from omni_rollout.base.findings import Finding
 from omni_rollout.base.upstream import patch
 from omni_rollout.verl import gaps
 from omni_rollout.verl.bypass_guard import STEP_SECONDS, BypassGuard
+from omni_rollout.verl.group_order import train_group_by_group
 from omni_rollout.verl.launch import enforce
 from omni_rollout.verl.replica_metrics import ReplicaTotals
+from omni_rollout.verl.routing import keep_groups_together, step_shape
 from omni_rollout.verl.rules import judge_trainer
 from omni_rollout.verl.trainer_config import TrainerConfig
-from omni_rollout.verl.whole_config import whole_config_around
+from omni_rollout.verl.whole_config import setting, whole_config_around
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +56,7 @@ class TrainingRun:
             enforce(judge_trainer(trainer := TrainerConfig.read(whole)))
             _join_the_logger()
             _watch_first_updates()
+            _keep_groups_whole(whole)
             cls.current = cls(trainer)
         return cls.current
 
@@ -93,6 +96,16 @@ class TrainingRun:
             except ray.exceptions.RayError as error:
                 logger.warning("This step's metrics lack replica %d: %s", rank, error)
         return totals
+
+
+def _keep_groups_whole(whole: Any) -> None:
+    """On a verl that has moved what these patch, the run goes on without them."""
+    if (shape := step_shape(whole)) is None:
+        return
+    if reason := keep_groups_together():
+        logger.warning("verl will spread each group over the replicas, which is slower: %s", reason)
+    if shape.unit > 1 and setting(whole, "trainer.use_v1") and (reason := train_group_by_group()):
+        logger.warning("The trainer's micro-batches will mix prompts, which may widen the log-probs' gap: %s", reason)
 
 
 @functools.cache

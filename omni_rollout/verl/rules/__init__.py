@@ -10,7 +10,7 @@ from omni_rollout.diffusion.launching.refusals import check_family
 from omni_rollout.diffusion.launching.trainer_requests import check_trainer_requests
 from omni_rollout.verl.rules.agreement import disagreements
 from omni_rollout.verl.rules.exactness import judge_exactness
-from omni_rollout.verl.rules.keys import unknown_keys
+from omni_rollout.verl.rules.keys import judge_keys
 from omni_rollout.verl.rules.trainer_faults import trainer_faults
 from omni_rollout.verl.trainer_config import TrainerConfig
 from omni_rollout.verl.versions import TRIED
@@ -45,6 +45,6 @@ def judge_trainer(trainer: TrainerConfig) -> Iterator[Finding]:
     is_certain = installed("verl-omni") in (None, TRIED)
     yield from (Finding("FAIL" if is_certain else "warn", "config", fault) for fault in trainer_faults(trainer))
     yield from judge_exactness(trainer)
-    yield from (Finding("warn", "config", message) for message in unknown_keys(trainer.rollout))
+    yield from judge_keys(trainer.rollout)
     if trainer.has_log_probs and not trainer.bypasses and trainer.rollout.get("calculate_log_probs") is False:
         yield Finding("warn", "config", UNWATCHED)

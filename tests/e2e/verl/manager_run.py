@@ -27,6 +27,7 @@ from omni_rollout.tiny.shapes import TOY_MODEL
 from tests.unit.verl.configs import BYPASS, MICRO_BATCH, OPTIONS, script
 
 GROUP, PROMPTS = 4, ("a red circle", "a green triangle")
+NEWER = {"session_id": "of the client", "from_a_newer_client": 1}
 
 
 @dataclass
@@ -64,12 +65,13 @@ async def train(config):
     settings = {"logprobs": True, "global_steps": 1}
     await asyncio.gather(
         *(
-            client.generate(uuid.uuid4().hex, **tokenize_prompts(family, text), sampling_params=settings)
+            client.generate(uuid.uuid4().hex, **tokenize_prompts(family, text), sampling_params=settings, **NEWER)
             for text in PROMPTS
             for _ in range(GROUP)
         )
     )
     for replica in manager.rollout_replicas:
+        await replica.abort_all_requests(abort_only=True)
         await replica.sleep()
         await replica.wake_up()
     logger.log({"timing_s/step": 5.0, "timing_s/old_log_prob": 1.0, "rollout_corr/logprob_abs_diff_max": 1e-4}, step=1)

@@ -62,6 +62,10 @@ def test_warnings_reach_the_log_beside_a_vllm_reward_model(managed):
         assert managed.log.count(line) == 1, line
 
 
+def test_each_replica_warns_once_of_a_newer_clients_argument(managed):
+    assert (managed.log.count("'from_a_newer_client'"), managed.log.count("'session_id'")) == (2, 0)
+
+
 def test_two_clusters_with_one_job_number_have_other_sockets(managed, ray_cluster):
     assert managed.job == ray.get_runtime_context().get_job_id()
     assert re.fullmatch(r"/tmp/rl-colocate-zmq-\w+-replica-0-rank-0\.sock", managed.socket)

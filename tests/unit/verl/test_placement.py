@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 from PIL import Image
 
-from omni_rollout.verl.balancer import GroupBalancer, NamesGroups, group_id, step_shape
+from omni_rollout.verl.balancer import GroupBalancer, NamesGroups, group_id
 from omni_rollout.verl.group_order import train_group_by_group
 from omni_rollout.verl.placement import StepShape
+from omni_rollout.verl.routing import step_shape
 
 VALIDATION = {"pipeline": {}, "seed": 42}
 

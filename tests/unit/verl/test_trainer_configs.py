@@ -120,8 +120,8 @@ def test_what_cannot_be_honoured_is_refused_by_name(key, off, on):
 
 
 def test_a_newer_rollout_key_is_reported_and_the_manual_lists_the_known_ones():
-    [message] = keys.unknown_keys({"val_kwargs": {"pipeline": {}}, "n": 4, "unset": None, "newer": 3})
-    assert message.startswith("rollout.newer is 3")
+    [finding] = keys.judge_keys({"val_kwargs": {"pipeline": {}}, "n": 4, "unset": None, "newer": 3})
+    assert finding.message.startswith("rollout.newer is 3")
     manual = (Path(__file__).parents[3] / "docs/reference/configuration.md").read_text()
     known = keys.HONOURED | keys.REFUSED | keys.TRAINERS_OWN | keys.WITHOUT_MEANING
     assert known - set(re.findall(r"`(\w+)", manual)) == set()
