@@ -90,6 +90,7 @@ class FamilyConformance:
             assert check(samples[0], tolerance=1e-6, **request).cause is None
             log_probs = [compute_log_probs(checkpoint, check.transformers, samples, step).cpu() for step in range(3)]
             assert_close(torch.stack(log_probs, 1), torch.stack([x.log_probs for x in samples]), atol=1e-6, rtol=0)
+        server.remove_lora()
 
     def test_without_noise_the_result_is_diffusers(self, server: BlockingServer, reference: Reference) -> None:
         output = server.generate(**self.request(server, noise_level=0, logprobs=False, condition_pixels=None))

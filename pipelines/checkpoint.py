@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import json
+import pkgutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 REF2VA = "MiniMaxH3Ref2VA"
 MINIMAX_H3 = (MODULAR_INDEX, "transformer", "text_encoder", "processor", "vae", "audio_vae")
 LIBRARIES = {"diffusers": "diffusers", "transformers": "transformers", "ltx2": "diffusers.pipelines.ltx2"}
+OWN_CLASSES = {"BooguImageTransformer2DModel": "omni_rollout.pipelines.families.boogu.model:BooguTransformer"}
+"""For checkpoints that name code of their own, which is never run."""
 
 
 def locate(model: str | Path, field: str = "model") -> Path:
@@ -81,6 +84,8 @@ class Checkpoint:
     def class_of(self, part: str) -> Any:
         """A part's class in diffusers or transformers."""
         library, name, *_ = self.index[part]
+        if name in OWN_CLASSES:
+            return pkgutil.resolve_name(OWN_CLASSES[name])
         library = LIBRARIES.get(library)
         if library is None:
             message = f"{part} comes from {self.index[part][0]!r}; only diffusers and transformers are loaded"

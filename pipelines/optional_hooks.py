@@ -76,6 +76,10 @@ class OptionalHooks(RequiredHooks):
         """The settings of a request with these input images, where it gives none."""
         return self.defaults
 
+    def tokenize_negative(self, text: str, images: Sequence[Image] = ()) -> dict[str, Any]:
+        """As `tokenize`, for a negative prompt."""
+        return self.tokenize(text, images)
+
     def default_negative(self) -> Prompt | None:
         """For a request that is guided and has no negative prompt. With None, it is sampled without guidance."""
         return None
@@ -182,6 +186,10 @@ class OptionalHooks(RequiredHooks):
         self, fields: Mapping[str, Any], steps: Sequence[int], settings: SamplingSettings
     ) -> dict[str, Any]:
         """Under `for_verl_omni`: what its trainer reads beside `fields`, or in their place. `steps` are returned."""
+        return {}
+
+    def native_latents(self, clean: Tensor, settings: SamplingSettings) -> dict[str, Tensor]:
+        """Under `for_verl_omni`, for a latent that joins video and sound: `video_latent` and `audio_latent` apart."""
         return {}
 
     def respond(self, prompts: Sequence[Prompt], settings: Sequence[SamplingSettings]) -> list[dict[str, Any]]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from omni_rollout.base import upstream
 from omni_rollout.base.errors import InputError
+from omni_rollout.base.unserved import refuse_unserved
 from omni_rollout.pipelines.checkpoint import open_checkpoint
 from omni_rollout.sampling.settings import SamplingSettings, resolve_settings
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 ENTRY_POINT_GROUP = "omni_rollout.families"
 BUILT_IN = {
+    "BooguImagePipeline": "omni_rollout.pipelines.families.boogu.family:BooguImage",
     "Flux2KleinPipeline": "omni_rollout.pipelines.families.flux2_klein:Flux2Klein",
     "FluxPipeline": "omni_rollout.pipelines.families.flux:Flux",
     "LTX2Pipeline": "omni_rollout.pipelines.families.ltx2_sampler:Ltx2Sampler",
@@ -37,6 +39,7 @@ BUILT_IN_KEYS = {
     *("task", "frame_indices", "audio_flow_shift", "minimax_h3_token_id_native", "reference_video_short_edge"),
     *("cfg_text_scale", "cfg_img_scale", "cfg_interval", "cfg_renorm_type", "cfg_renorm_min", "guidance_scale_2"),
     *("temperature", "top_k", "top_p", "repetition_penalty", "max_new_tokens", "llm_logprobs"),
+    *("stage", "response_length", "ar_logprobs"),
     *("stg_scale", "modality_scale", "guidance_rescale", "spatio_temporal_guidance_blocks", "image_crf"),
     *("audio_guidance_scale", "audio_stg_scale", "audio_modality_scale", "audio_guidance_rescale"),
     *("shift", "timestep_sample_strategy", "counts_last_sigma", "two_schedules"),
@@ -67,6 +70,7 @@ def read_settings(given: Mapping[str, Any], family: "Family | None") -> Sampling
 def family_class(architecture: str) -> type["Family"]:
     families = known_families()
     if architecture not in families:
+        refuse_unserved([architecture], "model")
         raise InputError(f"no family runs {architecture!r}; the known ones are {', '.join(sorted(families))}", "model")
     return pkgutil.resolve_name(families[architecture])
 

@@ -1,6 +1,7 @@
 """A request's prompts as a family will read them. The server and the replay check share this."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from omni_rollout.api.request import Request
@@ -19,11 +20,12 @@ def read_prompts(family: Family, request: Request, settings: SamplingSettings) -
     images, recordings = read_images(request.image_data), _recordings(family, request, settings)
     ids = _named_ids(request.prompt_ids, request.extra_prompt_ids, "", request.prompt_mask)
     prompt = family.check_prompt(Prompt(ids, images, False, *recordings), settings)
-    if family.guidance_scale(settings) <= 1:
+    if family.guidance_scale(settings) <= 1 or not settings.makes_media:
         return prompt, None
     negative_ids = _named_ids(request.negative_prompt_ids, request.negative_extra_prompt_ids, "negative_")
     if not negative_ids:
-        return prompt, family.default_negative()
+        default = family.default_negative()
+        return prompt, None if default is None else replace(default, images=images)
     return prompt, family.check_prompt(Prompt(negative_ids, images, False, *recordings), settings, "negative_")
 
 
@@ -40,7 +42,8 @@ def tokenize_prompts(
             raise InputError(f"must be text, not {type(text).__name__}", f"{prefix}prompt")
         if not prefix and not text.strip():
             raise InputError("is empty", "prompt")
-        arguments |= {prefix + name: ids for name, ids in family.tokenize(text, images).items()}
+        tokenize = family.tokenize_negative if prefix else family.tokenize
+        arguments |= {prefix + name: ids for name, ids in tokenize(text, images).items()}
     return arguments
 
 

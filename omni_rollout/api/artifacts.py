@@ -51,11 +51,16 @@ def artifacts_of(output: Tensor, fields: Mapping[str, Any], settings: Mapping[st
             ArtifactSpec("audio", "decoded", "CT", fields["audio_sample_rate"]), fields["audio"]
         )
     for modality, own in zip((kind, "audio"), () if latent is None else _streams(latent, fields), strict=False):
-        latents[f"{modality}_latent"] = Artifact(ArtifactSpec(modality, "latent", LATENT_LAYOUTS[own.ndim]), own)
+        layout = LATENT_LAYOUTS[own.ndim]
+        if modality == "audio" and own.ndim == 3:
+            layout = "CLT" if "latent_meta" in fields else "CTF"
+        latents[f"{modality}_latent"] = Artifact(ArtifactSpec(modality, "latent", layout), own)
     return latents | decoded if is_latent else decoded | latents
 
 
 def _streams(latent: Tensor, fields: Mapping[str, Any]) -> tuple[Tensor, ...]:
+    if "video_latent" in fields:
+        return fields["video_latent"], fields["audio_latent"]
     if "video_seq_len" in fields:
         return latent.tensor_split([int(fields["video_seq_len"]) + len(fields.get("condition_image_latents", ()))])
     if "latent_meta" not in fields:

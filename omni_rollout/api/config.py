@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BaseModel, BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from omni_rollout.base.errors import InputError
+from omni_rollout.base.unserved import refuse_unserved
 from omni_rollout.base.validation import Strict, as_dict, parse, plain
 from omni_rollout.sampling.settings import Algorithm, overlay
 
@@ -222,6 +223,7 @@ class ServerConfig:
             overrides,
             given,
         )
+        refuse_unserved([read.model.architecture, read.model.algorithm, overrides.get("pipeline_name")], "model_config")
         variant = variant_for(read.sampling_defaults)
         if variant is None or read.model.architecture not in (None, *VARIANTS[variant][2]):
             return read

@@ -13,8 +13,8 @@ from omni_rollout.sampling.partial import PartialState
 
 SAMPLE_FIELDS = (
     *("all_latents", "all_next_latents", "all_timesteps", "step_policy_versions"),
-    *("latents_clean", "train_timesteps", "audio", PREVIEW),
-    *("llm_response_ids", "llm_response_mask", "llm_log_probs", "llm_all_log_probs"),
+    *("latents_clean", "train_timesteps", "audio", PREVIEW, "video_latent", "audio_latent"),
+    *("llm_response_ids", "llm_response_mask", "llm_log_probs", "llm_all_log_probs", "ar_all_log_probs"),
 )
 """The loop's own tensors, which stay with each sample of a group."""
 
@@ -41,8 +41,8 @@ class DiffusionOutput:
 
     @property
     def artifacts(self) -> dict[str, Artifact]:
-        """Its media, under names such as `image_preview`, `video_latent` and `audio`. None if it was aborted."""
-        is_whole = self.stop_reason == "completed"
+        """Its media, under names such as `image_preview`, `video_latent` and `audio`. Empty if it was aborted."""
+        is_whole = self.stop_reason == "completed" and self.diffusion_output.numel()
         return artifacts_of(self.diffusion_output, self.extra_fields, self.settings) if is_whole else {}
 
     @property

@@ -16,7 +16,7 @@ class TokenOutput:
 
     token_ids: list[int]
     log_probs: list[float] | None = None
-    stop_reason: Literal["completed", "aborted"] = "completed"
+    stop_reason: Literal["completed", "length", "aborted"] = "completed"
     num_preempted: int = 0
     extra_fields: dict[str, Any] = field(default_factory=dict)
     request_id: str = ""
@@ -40,6 +40,8 @@ class TokenOutput:
         if len(samples) > 1:
             for index, sample in enumerate(samples):
                 sample.settings = {**self.settings, "n": 1, "seed": (self.settings["seed"] + index) % SEEDS}
+                if self.settings.get("reports_length") and self.stop_reason != "aborted":
+                    sample.stop_reason = "length" if sample.extra_fields["finish_reason"] == "length" else "completed"
         return samples
 
 

@@ -20,8 +20,6 @@ NEEDED = {
     **{"MiniMaxH3Ref2VA": "0.30", "LTX-2 from an image": "0.28"},
 }
 """The oldest release that serves each."""
-BROKEN_FROM = {"A policy that writes tokens": "0.32"}
-"""vLLM 0.32 has moved its chat helpers and the config of routed experts."""
 PLACES: dict[str, dict[str, str | None]] = {
     "build_app": {"0.27": "vllm.entrypoints.openai.api_server", "0.30": "vllm.entrypoints.launchers.app"},
     "output_loop": {
@@ -60,15 +58,21 @@ def fault() -> str | None:
     return None
 
 
+def untested() -> str | None:
+    """A release that has not been tested is tried all the same."""
+    if str(release()) in TESTED:
+        return None
+    return f"vLLM {installed('vllm')} is untested with this engine, which is tested on {', '.join(TESTED)}"
+
+
 def serves(feature: str) -> bool:
-    is_too_new = feature in BROKEN_FROM and release() >= Version(BROKEN_FROM[feature])
-    return not is_too_new and release() >= Version(NEEDED.get(feature, "0"))
+    return release() >= Version(NEEDED.get(feature, "0"))
 
 
 def require(feature: str, field: str) -> None:
     if not serves(feature):
         found = installed("vllm") or "none"
-        raise InputError(f"{feature} needs vllm and vllm-omni {NEEDED[feature]}, and this has {found}", field)
+        raise InputError(f"{feature} needs vllm and vllm-omni {NEEDED[feature]} or later, and this has {found}", field)
 
 
 def has_older_diffusers() -> bool:

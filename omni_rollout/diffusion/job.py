@@ -108,7 +108,8 @@ class DiffusionJobMaker:
 
     def _prompts(self, request: Request, settings: SamplingSettings) -> tuple[Prompt, Prompt | None]:
         prompt, negative = read_prompts(self.family, request, settings)
-        if negative is None and self.family.guidance_scale(settings) > 1 and not self._warned_of_guidance:
+        is_guided = settings.makes_media and self.family.guidance_scale(settings) > 1
+        if negative is None and is_guided and not self._warned_of_guidance:
             self._warned_of_guidance = True
             logger.warning("The guidance scale is above 1 and there is no negative prompt: sampling without guidance")
         return prompt, negative

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed import get_tp_group
 from vllm_omni.diffusion.data import DiffusionOutput
 from vllm_omni.diffusion.distributed.parallel_state import get_world_group
 from vllm_omni.platforms import current_omni_platform
@@ -65,7 +65,7 @@ class LogProbPipeline(nn.Module):
         visiting = VisitingEncoders(away.values(), ranks.device, self.options.encoders == "layers") if visits else None
         awaited = ["transformer"] if given["weights_arrive_by_sync"] else []
         is_sharded = od_config.parallel_config.tensor_parallel_size > 1
-        self.policy = TransformerPolicy(family, awaited, get_tensor_model_parallel_rank() if is_sharded else None)
+        self.policy = TransformerPolicy(family, awaited, get_tp_group().device_group if is_sharded else None)
         rows = self.options.exact_batch
         exact = TrainersModel(family, self.policy, rows, given["attn_backend"]) if rows else None
         if (degree := od_config.parallel_config.ulysses_degree) > 1:

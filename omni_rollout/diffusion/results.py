@@ -31,6 +31,8 @@ def collect(run: Run, family: Family) -> Ending:
         return Failed(run.error)
     if not run.sample.finished:
         return Stopped(Progress(**_own_copies(vars(progress))))
+    if not settings.makes_media:
+        return Finished(torch.empty(0, device="cpu"), None, [job.policy_version], _own_copies(run.response))
     fields: dict[str, Any] = family.conditioning_fields(run.encoded[0], run.encoded[1] if job.negative else None)
     clean = family.clean_latent(progress.latent, run.encoded[0], settings)
     if settings.wants_latent:
@@ -42,6 +44,10 @@ def collect(run: Run, family: Family) -> Ending:
     if settings.for_verl_omni:
         fields["media_kind"] = family.media[0]
         fields |= family.verl_omni_fields(fields | trajectory, job.plan.returned, settings)
+        if settings.wants_latent:
+            fields |= family.native_latents(clean, settings)
+            # Its reward managers check that a latent response is the primary artifact.
+            clean = fields.get("video_latent", clean)
     # A stack is a copy already.
     stacks = {name: stack.to("cpu", non_blocking=True) for name, stack in trajectory.items() if name not in fields}
     fields = _own_copies(fields) | stacks

@@ -62,7 +62,7 @@ def pack_group(group: Group) -> dict[str, bytes]:
 
 def _pack_sample(packer: Packer, sample: DiffusionOutput | TokenOutput, number: int) -> dict[str, Any]:
     field = f"samples[{number}]"
-    if sample.stop_reason != "completed":
+    if sample.stop_reason == "aborted":
         # Once stored, the group would count as done and never be sampled again.
         raise InputError(f"is {sample.stop_reason}, and only completed samples are stored", field)
     record = packer.encode({name: getattr(sample, name) for name in _SAMPLE_FIELDS}, field)

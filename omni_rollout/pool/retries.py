@@ -138,12 +138,12 @@ class Retrier:
         if "resume_from" not in attempt.arguments and (sample.settings.get("seed", seed) - seed) % SEEDS:
             raise BadReply(f"seed {seed} was asked for, and the sample has {sample.settings['seed']}")
         asked = self._request.settings.get("logprobs") or sample.settings.get("logprobs")
-        possible = sample.stop_reason == "completed" and sample.settings.get("algorithm") not in WITHOUT_LOG_PROBS
+        possible = sample.stop_reason != "aborted" and sample.settings.get("algorithm") not in WITHOUT_LOG_PROBS
         if asked and possible and sample.log_probs is None:
             raise BadReply("log-probs were asked for, and the sample has none")
 
     def _keep(self, index: int, sample: Any, resumed: bool) -> None:
-        completed = sample.stop_reason == "completed"
+        completed = sample.stop_reason != "aborted"
         if self.samples[index] is not None:
             self._metrics.count("surplus", completed)
             return

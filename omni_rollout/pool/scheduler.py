@@ -115,5 +115,5 @@ class Scheduler:
             if isinstance(error, Exception):
                 logger.info("Attempt %s, which nobody waits for, ended with: %s", attempt.request_id, error)
         if isinstance(outcomes[0], Reply):
-            late = [sample for sample in outcomes[0].samples if sample and sample.stop_reason == "completed"]
+            late = [sample for sample in outcomes[0].samples if sample and sample.stop_reason != "aborted"]
             self._fleet.metrics.count("surplus", len(late))

@@ -91,7 +91,7 @@ def make_plan(settings: SamplingSettings, schedule: Schedule, prompt_key: int, b
             return Step(timestep, schedule.transition(settings, index, is_noisy=False))
         return Step(timestep, schedule.transition(settings, index), noise_key(settings.seed, index, branch))
 
-    count = len(schedule.timesteps)
+    count = len(schedule.timesteps) if settings.makes_media else 0
     if settings.tail_steps is not None and settings.tail_steps < count - window.stop:
         steps = [*map(plain_step, range(window.stop)), *_short_tail(schedule, window.stop, settings.tail_steps)]
     else:

@@ -108,6 +108,16 @@ class LoopSettings(BaseModel):
         return self.num_inference_steps
 
     @property
+    def makes_media(self) -> bool:
+        """False for a request that only asks for the encoder's response."""
+        return True
+
+    @property
+    def wants_response(self) -> bool:
+        """Whether the family's `respond` is called."""
+        return False
+
+    @property
     def returns_pairs(self) -> bool:
         """Whether a trajectory is `all_latents` before each step and `all_next_latents` after it, as gaps need."""
         return self.timestep_fraction is not None
@@ -119,7 +129,8 @@ class LoopSettings(BaseModel):
     @property
     def wants_pixels(self) -> bool:
         """Whether the last latent is decoded."""
-        return self.output_type != "latent" or any(not x.endswith("_latent") for x in self.requested_outputs or ())
+        is_named = any(not name.endswith("_latent") for name in self.requested_outputs or ())
+        return self.makes_media and (self.output_type != "latent" or is_named)
 
     @property
     def wants_latent(self) -> bool:
@@ -130,7 +141,7 @@ class LoopSettings(BaseModel):
     @property
     def has_window(self) -> bool:
         """DiffusionNFT and DPO learn from the clean latent, and sample without noise."""
-        return self.algorithm not in ("diffusion_nft", "dpo")
+        return self.makes_media and self.algorithm not in ("diffusion_nft", "dpo")
 
     @property
     def takes_noise(self) -> bool:

@@ -39,6 +39,8 @@ def make_engine(config: ServerConfig) -> Engine:
     """Each kind takes most of a minute to import, so only the one in use is."""
     if fault := upstream.fault():
         raise InputError(fault)
+    if doubt := upstream.untested():
+        logger.warning("%s. Run omni-rollout selftest before you trust it", doubt)
     if config.output_mode == "ar":
         upstream.require("A policy that writes tokens", "engine_kwargs.vllm_omni.output_mode")
         from omni_rollout.tokens.engine import TokenEngine

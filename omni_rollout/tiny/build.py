@@ -23,6 +23,7 @@ BUILDERS = {
     "ltx2": "ltx2:ltx2",
     "minimax-h3": "minimax_h3:MiniMaxH3Parts",
     "bagel": "bagel:BagelParts",
+    "boogu-image": "boogu:BooguParts",
     "qwen-text": "qwen_vl:qwen_text",
     "qwen-vl": "qwen_vl:qwen_vl",
     "qwen-omni": "qwen_omni:qwen_omni",

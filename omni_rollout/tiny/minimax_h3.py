@@ -6,10 +6,9 @@ from typing import Any
 
 import diffusers
 import torch
-import transformers
 
 from omni_rollout.pipelines.storage.model_index import MODULAR_INDEX
-from omni_rollout.tiny.qwen3_text import decoder_config
+from omni_rollout.tiny.qwen3_text import qwen3_vl_encoder, qwen3_vl_processor
 from omni_rollout.tiny.size import Size
 from omni_rollout.tiny.tokenizer import byte_tokenizer
 
@@ -17,13 +16,11 @@ from omni_rollout.tiny.tokenizer import byte_tokenizer
 class MiniMaxH3Parts:
     def __init__(self, size: Size) -> None:
         tokenizer = byte_tokenizer([])
-        patches = {"size": {"shortest_edge": 64 * 64, "longest_edge": 128 * 128}, "patch_size": 16}
         self.parts = {
             "tokenizer": tokenizer,
-            "processor": transformers.Qwen3VLProcessor(
-                transformers.Qwen2VLImageProcessor(**patches), tokenizer, transformers.Qwen3VLVideoProcessor(**patches)
-            ),
-            "text_encoder": _encoder(tokenizer, size.text_width),
+            "processor": qwen3_vl_processor(tokenizer),
+            # The pipeline reads the 50th layer.
+            "text_encoder": qwen3_vl_encoder(tokenizer, size.text_width, 52),
             "transformer": _transformer(size),
             "vae": diffusers.AutoencoderKLMiniMaxH3(
                 **{"block_out_channels": (size.vae_width,) * 6, "layers_per_block": 1, "norm_num_groups": 2},
@@ -61,16 +58,3 @@ def _transformer(size: Size) -> Any:
 
 def _statistics(channels: int) -> dict[str, list[float]]:
     return {"latents_mean": (torch.randn(channels) / 10).tolist(), "latents_std": (torch.rand(channels) + 0.5).tolist()}
-
-
-def _encoder(tokenizer: Any, width: int) -> Any:
-    rope = {"rope_type": "default", "mrope_section": [4, 2, 2], "mrope_interleaved": True}
-    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "num_position_embeddings": 16}
-    names = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
-    config = transformers.Qwen3VLConfig(
-        # The pipeline reads the 50th layer.
-        text_config=decoder_config(tokenizer, width, 52) | {"rope_parameters": rope},
-        vision_config=vision | {"out_hidden_size": width, "deepstack_visual_indexes": [0]},
-        **{f"{key}_token_id": tokenizer.convert_tokens_to_ids(f"<|{name}|>") for key, name in names.items()},
-    )
-    return transformers.Qwen3VLForConditionalGeneration(config)

@@ -1,4 +1,4 @@
-"""Tiny Z-Image and FLUX.2 klein pipelines with random weights."""
+"""Tiny Qwen3 encoders, and the Z-Image and FLUX.2 klein pipelines, with random weights."""
 
 from typing import Any
 
@@ -18,6 +18,24 @@ def decoder_config(tokenizer: Any, width: int, layers: int) -> dict[str, Any]:
         "num_hidden_layers": layers,
         "initializer_range": 0.1,
     }
+
+
+def qwen3_vl_processor(tokenizer: Any, **options: Any) -> Any:
+    patches = {"size": {"shortest_edge": 64 * 64, "longest_edge": 128 * 128}, "patch_size": 16}
+    images, videos = transformers.Qwen2VLImageProcessor(**patches), transformers.Qwen3VLVideoProcessor(**patches)
+    return transformers.Qwen3VLProcessor(images, tokenizer, videos, **options)
+
+
+def qwen3_vl_encoder(tokenizer: Any, width: int, layers: int) -> Any:
+    rope = {"rope_type": "default", "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "num_position_embeddings": 16}
+    names = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
+    config = transformers.Qwen3VLConfig(
+        text_config=decoder_config(tokenizer, width, layers) | {"rope_parameters": rope},
+        vision_config=vision | {"out_hidden_size": width, "deepstack_visual_indexes": [0]},
+        **{f"{key}_token_id": tokenizer.convert_tokens_to_ids(f"<|{name}|>") for key, name in names.items()},
+    )
+    return transformers.Qwen3VLForConditionalGeneration(config)
 
 
 def _text_parts(size: Size, layers: int, kind: Any) -> dict[str, Any]:

@@ -92,8 +92,7 @@ class TokenEngine(Engine):
         self._must_generate()
         settings = parse(BeamSettings, as_dict(request.sampling_params, "beam_params"))
         # Each step looks at twice as many tokens as there are beams.
-        limit, size = self.vllm_config.model_config.max_logprobs, self.jobs.prompts.vocabulary_size
-        if settings.beam_width > (widest := min(size if limit < 0 else limit, size) // 2):
+        if settings.beam_width > (widest := self.jobs.most_log_probs // 2):
             raise InputError(f"must be at most {widest}, which is half of max_logprobs", "beam_width")
         prompt = await self.jobs.prompt(request)
         room = self.jobs.prompts.room_after(prompt)

@@ -33,6 +33,8 @@ TRANSLATED = {
     "blocked_token_ids",
     "structured_outputs",
     "logprobs",
+    "topk_log_probs",
+    "reports_length",
 }
 # The sizes of the GPU runner's tables. It dies of a request that overflows one.
 GPU_RUNNER_LIMITS = {"allowed_token_ids": 1024, "logit_bias": 1024, "all_stop_token_ids": 128}
@@ -61,10 +63,18 @@ class TokenJobMaker:
         self.prompts = PromptMaker(renderer)
         self._rendered = RenderedReader(self.prompts)
         self._renderer, self._config, self._defaults = renderer, vllm_config, config.options.sampling
+        # Under that switch, verl's request ids are the same in every run.
+        self._run_seed = (config.rollout.seed or 0) if config.given.get("full_determinism") else None
         self._lengths = parse(TrainerLengths, config.given)
         self._generation_config = vllm_config.model_config.try_get_generation_config()
         self._has_gpu_runner = vllm_config.use_v2_model_runner
         self._keyed_noise = self._has_gpu_runner or platform_setting(current_platform, "keys_noise_by_position", False)
+
+    @property
+    def most_log_probs(self) -> int:
+        """At one position. To vLLM, -1 is no limit."""
+        limit, size = self._config.model_config.max_logprobs, self.prompts.vocabulary_size
+        return size if limit < 0 else min(limit, size)
 
     async def prompt(self, request: Request) -> TokenPrompt:
         if not -SEEDS <= request.priority < SEEDS:
@@ -78,6 +88,9 @@ class TokenJobMaker:
         prompt = await self.prompt(request)
         room = self.prompts.room_after(prompt)
         wanted = settings.max_tokens or self._lengths.after(len(prompt.token_ids)) or room
+        if self._run_seed is not None and "seed" not in settings.model_fields_set:
+            seed = key_of(self._run_seed, request.request_id, prompt.key) % SEEDS
+            settings = settings.model_copy(update={"seed": seed})
         settings = settings.model_copy(update={"max_tokens": min(room, wanted)})
         samples = [Completion()] * settings.n if partial is None else self._resumed(partial, prompt, settings)
         job = TokenJob(prompt, settings, samples, request.priority)
@@ -109,8 +122,8 @@ class TokenJobMaker:
             min_tokens=max(0, settings.min_tokens - done),
             logit_bias=settings.logit_bias | dict.fromkeys(settings.blocked_token_ids, -math.inf) or None,
             structured_outputs=guidance and StructuredOutputsParams(**guidance.model_dump()),
-            # Always, since a NaN shows only in them.
-            logprobs=0,
+            # Always the sampled token's, since a NaN shows only in them.
+            logprobs=settings.head_size,
             flat_logprobs=True,
             detokenize=job.listener is not None or bool(settings.stop),
             # Deltas lose the routed experts when vLLM merges them for a slow reader.
@@ -136,11 +149,15 @@ class TokenJobMaker:
         if len(partial.samples) != settings.n or max(unfinished, default=0) >= (settings.max_tokens or 0):
             raise InputError("does not fit its own settings, or this engine's context", "resume_from")
         for sample in partial.samples:
+            if len(sample.head_ids) != settings.head_size * len(sample.token_ids):
+                raise InputError("does not fit its own topk_log_probs", "resume_from")
             check_vocabulary(sample.token_ids or [0], self.prompts.vocabulary_size, "resume_from")
         return partial.samples
 
     def _verify(self, job: TokenJob) -> None:
         settings, config, size = job.settings, self._config, self.prompts.vocabulary_size
+        if settings.head_size > (most := self.most_log_probs):
+            raise InputError(f"must be at most {most}, by the vocabulary and max_logprobs", "topk_log_probs")
         if settings.blocked_token_ids:
             check_vocabulary(settings.blocked_token_ids, size, "blocked_token_ids")
             if set(settings.blocked_token_ids).issuperset(settings.allowed_token_ids or range(size)):

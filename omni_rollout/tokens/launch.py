@@ -10,6 +10,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from omni_rollout.api.command_line import parse_command_line, refuse_changes, to_command_line
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.base.errors import InputError
+from omni_rollout.base.unserved import refuse_unserved_checkpoint
 from omni_rollout.tokens.faults import refusing
 from omni_rollout.tokens.model.loader import LOAD_FORMAT
 
@@ -56,7 +57,7 @@ def engine_arguments(config: ServerConfig) -> AsyncEngineArgs:
         "gpu_memory_utilization": rollout.gpu_memory_utilization,
         "seed": rollout.seed,
         "scheduling_policy": "priority",
-        "max_logprobs": 2 * MAX_BEAM_WIDTH,
+        "max_logprobs": max(2 * MAX_BEAM_WIDTH, config.given.get("topk_log_probs") or 0),
         # The engine holds one backend. With `auto`, a schema that xgrammar cannot read would be checked by another.
         "structured_outputs_config": {"backend": "xgrammar"},
         "enable_return_routed_experts": config.given.get("enable_rollout_routing_replay") or None,
@@ -74,10 +75,11 @@ def engine_arguments(config: ServerConfig) -> AsyncEngineArgs:
 def engine_config(config: ServerConfig) -> Any:
     """vLLM's whole config, with what depends on the model."""
     arguments = engine_arguments(config)
+    refuse_unserved_checkpoint(config.model.path)
     with refusing("model_config"):
         made = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
     model, kernels = made.model_config, made.kernel_config
-    if model.enable_return_routed_experts and not model.is_moe:
+    if arguments.enable_return_routed_experts and not model.is_moe:
         raise InputError("needs a model with a mixture of experts", "enable_rollout_routing_replay")
     if model.is_moe and not model.quantization and kernels.moe_backend == "auto" and current_platform.is_cuda_alike():
         # The other kernels repack the experts' weights, which then cannot be replaced.

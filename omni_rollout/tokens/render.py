@@ -5,11 +5,11 @@ import copy
 import functools
 import uuid
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 from vllm.config import VllmConfig
-from vllm.entrypoints.chat_utils import load_chat_template
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.scale_out.token_in_token_out.mm_features import extract_mm_features
@@ -50,8 +50,7 @@ class Renderer:
         self._prompts = PromptMaker(renderer)
         self.model_name: str = self._model.served_model_name
         self._names = {self.model_name, config.model.path}
-        with refusing("engine_kwargs.vllm_omni.chat_template"):
-            self._template = load_chat_template(config.engine_overrides.get("chat_template"))
+        self._template = _read_template(config.engine_overrides.get("chat_template"))
         # vLLM's own would decode a chat's media with readers of its own.
         with_our_readers = copy.copy(renderer)
         with_our_readers.render_messages_async = self._render_messages
@@ -232,6 +231,17 @@ class Renderer:
                 raise InputError(message, "return_assistant_tokens_mask")
             mask[len(asking) : len(answered)] = [1] * (len(answered) - len(asking))
         return mask
+
+
+def _read_template(given: Any) -> str | None:
+    """A Jinja template, or the path of one."""
+    if given is None or "{" in str(given):
+        return given
+    try:
+        return Path(given).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, ValueError, TypeError) as error:
+        message = f"is neither a Jinja template nor the file of one: {error}"
+        raise InputError(message, "engine_kwargs.vllm_omni.chat_template") from None
 
 
 def _unless_error(result: Any) -> Any:

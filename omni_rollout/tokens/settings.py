@@ -75,6 +75,14 @@ class TokenSettings(Strict, allow_inf_nan=False):
     """One of `json`, `regex`, `choice`, `grammar` and `json_object`, compiled by xgrammar."""
     logprobs: bool = False
     """Return log-probs."""
+    topk_log_probs: NonNegativeInt = 0
+    """With `logprobs`, also return so many of the likeliest tokens at each position, up to 128."""
+    reports_length: bool = False
+    """An output that reaches `max_tokens` has the `stop_reason` `length`, as verl's servers after 0.9.1 give it."""
+
+    @property
+    def head_size(self) -> int:
+        return self.topk_log_probs if self.logprobs else 0
 
     @property
     def can_be_continued(self) -> bool:
@@ -125,8 +133,11 @@ def read_settings(*layers: Mapping[str, Any]) -> TokenSettings:
     # To vLLM a number counts the alternatives, so 0 also asks for the sampled token's.
     if type(count := given.get("logprobs")) is int:
         if count not in (0, 1):
-            raise InputError(f"only the sampled token's is returned: pass True, not {count}", "logprobs")
+            raise InputError(f"must be True, and not {count}; topk_log_probs asks for other tokens' too", "logprobs")
         given["logprobs"] = True
     if isinstance(given.get("temperature"), float) and 0 < given["temperature"] < 0.01:
         raise InputError("must be 0, or at least 0.01, to which the engine would raise it", "temperature")
-    return parse(TokenSettings, given)
+    settings = parse(TokenSettings, given)
+    if settings.head_size and settings.temperature == 0:
+        raise InputError("needs a temperature above 0, since greedy output is not drawn", "topk_log_probs")
+    return settings

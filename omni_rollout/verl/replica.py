@@ -15,7 +15,7 @@ from omni_rollout.server.actor import MAX_CONCURRENCY, RolloutServer
 from omni_rollout.server.figures import FIGURES_VARIABLE, show_figures
 from omni_rollout.verl.reachable import reward_routes
 from omni_rollout.verl.routing import keep_groups_together
-from omni_rollout.verl.settings import server_config
+from omni_rollout.verl.settings import batch_invariance, server_config
 from omni_rollout.verl.training_run import TrainingRun
 
 # verl's manager loads this module before it makes its balancer.
@@ -43,6 +43,7 @@ class OmniRolloutReplica(RolloutReplica):
             # The actor holds no GPU of its own, so Ray would hide the workers' from it.
             "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
             "NCCL_CUMEM_ENABLE": os.environ.get("NCCL_CUMEM_ENABLE", "0"),
+            **batch_invariance(config),
             # From the process's start, since importing verl already probes CUDA.
             **({"CUDA_VISIBLE_DEVICES": gpus} if gpus else {}),
         }

@@ -1,15 +1,19 @@
 """What a server must be set to for verl's trainers, beyond what its config says."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from omni_rollout.api.config import RolloutMode, with_checkpoint_loaded, with_options, writes_tokens
 from omni_rollout.base.errors import InputError
+from omni_rollout.base.unserved import refuse_unserved_checkpoint
 from omni_rollout.base.upstream import installed
 from omni_rollout.base.validation import as_dict, plain
 from omni_rollout.sampling.settings import TRAINER_DEFAULTS
 from omni_rollout.verl.trainer_defaults import sampling_defaults
-from omni_rollout.verl.versions import TRIED
+from omni_rollout.verl.versions import TRIED, reports_length
+
+BATCH_INVARIANT = ("VLLM_BATCH_INVARIANT", "VLLM_OMNI_DIFFUSION_BATCH_INVARIANT")
 
 
 def server_config(config: Any, rollout_mode: Any, model: Mapping[str, Any]) -> dict[str, Any]:
@@ -17,6 +21,7 @@ def server_config(config: Any, rollout_mode: Any, model: Mapping[str, Any]) -> d
     mode = RolloutMode(plain(rollout_mode))
     if writes_tokens(given):
         given = _with_sampling(given, ignore_eos=given.get("ignore_eos"), blocked_token_ids=_placeholder_ids(model))
+        given = _with_sampling(given, reports_length=reports_length())
         # A compiled model would pass over an adapter.
         given["enforce_eager"] = given.get("enforce_eager") or _sends_an_adapter(model)
     else:
@@ -29,6 +34,12 @@ def server_config(config: Any, rollout_mode: Any, model: Mapping[str, Any]) -> d
         # verl may put a server with GPUs of its own to sleep, and never wakes it.
         given["free_cache_engine"] = False
     return given
+
+
+def batch_invariance(rollout: Mapping[str, Any]) -> dict[str, str]:
+    """Upstream's switches for batch-invariant kernels, for a replica's environment."""
+    asked = {"VLLM_BATCH_INVARIANT": "1"} if rollout.get("full_determinism") else {}
+    return {name: os.environ[name] for name in BATCH_INVARIANT if name in os.environ} | asked
 
 
 def with_conventions(rollout: dict[str, Any]) -> dict[str, Any]:
@@ -67,6 +78,7 @@ def _placeholder_ids(model: Mapping[str, Any]) -> list[int]:
     import transformers
 
     path = model.get("local_path") or model.get("path")
+    refuse_unserved_checkpoint(str(path))
     try:
         config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=bool(model.get("trust_remote_code")))
     except (OSError, ValueError) as error:

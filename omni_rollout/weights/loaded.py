@@ -41,6 +41,8 @@ class Loaded:
     changes: int = 0
     """It grows before anything is written, so a failed update that leaves it alone has done no harm."""
     base_changes: int = 0
+    last_delta: int | None = None
+    """`changes` as a delta sync left it. The next delta fits only if nothing has come in between."""
 
     @property
     def untrusted(self) -> set[str]:

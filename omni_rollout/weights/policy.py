@@ -1,13 +1,15 @@
 """The weights that a trainer may change, and the proof that it changed them."""
 
 import abc
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch import distributed as dist
 
 from omni_rollout.base.errors import WeightSyncError
 from omni_rollout.weights.adapter import LoraLayer, read_adapter, refuse_unchanged_base
@@ -36,6 +38,8 @@ class Policy(ModelNames):
     """Otherwise an adapter is cast to the base's dtype, in which it is faster."""
     reads_back_whole = False
     """Whether `read_back` gives every tensor whole."""
+    tensor_group: Any = None
+    """The process group of the ranks that share the tensors, if there are several."""
 
     def __init__(self, layout: Mapping[str, Tensor], dtype: torch.dtype, awaited: Iterable[str] = ()) -> None:
         self.layout, self.dtype, self.loaded = layout, dtype, Loaded(set(awaited))
@@ -78,6 +82,28 @@ class Policy(ModelNames):
             components=list(self.components),
             checksums={name: held.checksum for name, held in self.loaded.base.items()} | dict.fromkeys(needed),
         )
+
+    def held_whole(self, name: str) -> Tensor:
+        """A copy of a tensor that can be read back, in the trainer's layout. Every rank must ask for it."""
+        like = self.layout[name]
+        held, due = cast(ReadBack, self.read_back(name, like))
+        if held.is_meta:
+            # The engine leaves it out.
+            return torch.zeros(like.shape, dtype=self.dtype, device=self.device)
+        if due.numel() == like.numel():
+            return held.reshape(like.shape).clone()
+        places = torch.arange(like.numel(), dtype=torch.int32, device=held.device).view(like.shape)
+        whole = held.new_full(like.shape, -math.inf)
+        whole.view(-1)[cast(ReadBack, self.read_back(name, places)).due.flatten()] = held.flatten()
+        # Not a sum, since several ranks may hold the same shard.
+        dist.all_reduce(whole, dist.ReduceOp.MAX, self.tensor_group)
+        return whole
+
+    def on_any_rank(self, is_true: bool) -> bool:
+        flag = torch.tensor(int(is_true), device=self.device)
+        if self.tensor_group is not None:
+            dist.all_reduce(flag, dist.ReduceOp.MAX, self.tensor_group)
+        return bool(flag)
 
     def check_adapter(self, tensors: Mapping[str, Tensor], settings: LoraSettings) -> list[LoraLayer]:
         layers = read_adapter(self, tensors, settings)

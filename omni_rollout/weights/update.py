@@ -7,6 +7,7 @@ from torch import Tensor
 
 from omni_rollout.base.errors import TransferFailed, WeightSyncError
 from omni_rollout.weights.checksums import check_arrival
+from omni_rollout.weights.delta import PART, IncomingDelta
 from omni_rollout.weights.lora_config import LORA_NAME, LoraSettings
 from omni_rollout.weights.manifest import Manifest
 from omni_rollout.weights.policy import Policy
@@ -22,6 +23,11 @@ class IncomingUpdate:
         self._adapter: dict[str, Tensor] = {}
         self._written: set[str] = set()
         self._buckets: list[list[int]] = []
+        self._delta: IncomingDelta | None = None
+        self._follows_a_delta = policy.loaded.last_delta == policy.loaded.changes
+        if manifest is None:
+            # verl's trainer takes the next delta from these weights, whether or not they arrive.
+            policy.loaded.last_delta = None
 
     @cached_property
     def _settings(self) -> LoraSettings | None:
@@ -37,6 +43,13 @@ class IncomingUpdate:
             self._policy.check_base(tensors)
 
     def take(self, bucket: dict[str, Tensor]) -> None:
+        if self._delta is None and self._manifest is None and any(map(PART.fullmatch, bucket)):
+            self._delta = IncomingDelta(self._policy, self._follows_a_delta and not self._written)
+        if self._delta is not None:
+            self._buckets.append([tensor.nbytes for tensor in bucket.values()])
+            for tensors in self._delta.take(bucket):
+                self._written |= self._policy.load(tensors)
+            return
         adapter = {name: x.to(self._policy.device, copy=True) for name, x in bucket.items() if self._is_adapters(name)}
         base = {name: tensor for name, tensor in bucket.items() if name not in adapter}
         if self._checksums is not None:
@@ -49,7 +62,11 @@ class IncomingUpdate:
         self._written |= self._policy.load(base, self._checksums)
 
     def finish(self) -> dict[str, Any]:
-        if not any(self._buckets) and self._manifest is None:
+        is_empty = not any(self._buckets) and self._manifest is None
+        # A delta of weights that have not changed has no tensors.
+        if self._delta is not None or (is_empty and self._follows_a_delta):
+            return self._finish_delta()
+        if is_empty:
             raise WeightSyncError("the update held no tensors")
         if self._awaited:
             raise TransferFailed(f"{len(self._awaited)} announced tensors never arrived, such as {min(self._awaited)}")
@@ -57,6 +74,14 @@ class IncomingUpdate:
             self._policy.set_adapter(self._adapter, self._settings)
         self._policy.loaded.trust(self._written)
         return report_of(self._policy, "full" if self._written and not self._adapter else "lora", self._buckets)
+
+    def _finish_delta(self) -> dict[str, Any]:
+        for tensors in self._delta.finish() if self._delta else ():
+            self._written |= self._policy.load(tensors)
+        loaded = self._policy.loaded
+        loaded.trust(self._written)
+        loaded.last_delta = loaded.changes
+        return report_of(self._policy, "full", self._buckets)
 
     def _is_adapters(self, name: str) -> bool:
         return belongs_to_adapter(name, self._peft_config if self._settings else None)

@@ -157,17 +157,29 @@ class Ltx2(Family):
         )
 
     def decode(self, latents: Tensor, settings: SamplingSettings) -> Iterator[Tensor]:
-        vae, tokens = self.parts["vae"], latents[:, : self.video_tokens(settings)]
-        scaled = (tokens * vae.latents_std / vae.config.scaling_factor + vae.latents_mean).to(self.dtype)
-        clean = scaled.new_zeros(len(scaled)) if vae.config.timestep_conditioning else None
-        video = scaled.transpose(1, 2).unflatten(2, self.grid_in_time(settings))
+        vae, video = self.parts["vae"], self._for_the_video_vae(latents, settings).to(self.dtype)
+        clean = video.new_zeros(len(video)) if vae.config.timestep_conditioning else None
         return decode_in_windows(lambda window: vae.decode(window, clean)[0], video, self._frames, WINDOW, CONTEXT)
 
     def decode_extras(self, latents: Tensor, settings: SamplingSettings) -> dict[str, Tensor]:
-        vae, tokens = self.parts["audio_vae"], latents[:, self.video_tokens(settings) :]
-        scaled = (tokens * vae.latents_std + vae.latents_mean).to(self.dtype)
-        spectrogram = vae.decode(scaled.unflatten(2, (vae.config.latent_channels, -1)).transpose(1, 2))[0]
+        spectrogram = self.parts["audio_vae"].decode(self._for_the_audio_vae(latents, settings).to(self.dtype))[0]
         return {"audio": self.parts["vocoder"](spectrogram.to(self.dtype_of("vocoder"))).float()}
+
+    def native_latents(self, clean: Tensor, settings: SamplingSettings) -> dict[str, Tensor]:
+        return {
+            "video_latent": self._for_the_video_vae(clean[None], settings)[0],
+            "audio_latent": self._for_the_audio_vae(clean[None], settings)[0],
+        }
+
+    def _for_the_video_vae(self, latents: Tensor, settings: SamplingSettings) -> Tensor:
+        vae, tokens = self.parts["vae"], latents[:, : self.video_tokens(settings)]
+        scaled = tokens * vae.latents_std / vae.config.scaling_factor + vae.latents_mean
+        return scaled.transpose(1, 2).unflatten(2, self.grid_in_time(settings))
+
+    def _for_the_audio_vae(self, latents: Tensor, settings: SamplingSettings) -> Tensor:
+        vae, tokens = self.parts["audio_vae"], latents[:, self.video_tokens(settings) :]
+        scaled = tokens * vae.latents_std + vae.latents_mean
+        return scaled.unflatten(2, (vae.config.latent_channels, -1)).transpose(1, 2)
 
     def _frames(self, latent_frames: int) -> int:
         return (latent_frames - 1) * self.frame_stride + 1

@@ -1,7 +1,7 @@
 """Qwen-Image for dual GRPO: its text encoder is a policy too, and writes a response to each sample's prompt."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 import transformers
@@ -14,10 +14,12 @@ from omni_rollout.base.errors import InputError
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.pipelines.families.qwen_image import QwenImage
 from omni_rollout.pipelines.family import MAIN, Prompt
+from omni_rollout.pipelines.shared.qwen_templates import GENERATE_INSTRUCTION
 from omni_rollout.sampling.noise import key_of
 from omni_rollout.sampling.settings import SamplingSettings
 
 ENCODER = "text_encoder"
+REVISED = "Revised Prompt:"
 LEAST_TEMPERATURE = 1e-5
 """Below it the response is greedy, and is scored at a temperature of 1."""
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-2, torch.bfloat16: 5e-1}
@@ -36,6 +38,21 @@ class DualSettings(SamplingSettings):
     """The length to which the response is padded."""
     llm_logprobs: bool = False
     """Also return the whole vocabulary's log-probs for each token."""
+    stage: Literal["ar", "diffusion"] | None = None
+    """`ar` gives only a response, and `diffusion` only an image. By default a sample has both."""
+    response_length: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """verl-omni's later name for `max_new_tokens`. It wins."""
+    ar_logprobs: bool = True
+    """Whether the `ar` stage returns its tokens' log-probs."""
+
+    @property
+    def makes_media(self) -> bool:
+        return self.stage != "ar"
+
+    @property
+    def wants_response(self) -> bool:
+        # verl-omni's later trainers ask for a response by its stage, and for an image by none.
+        return self.stage == "ar" or (self.stage is None and not self.for_verl_omni)
 
 
 class QwenImageDual(QwenImage):
@@ -61,7 +78,8 @@ class QwenImageDual(QwenImage):
         return self.checkpoint.load(part, dtype=self.dtype) if part == ENCODER else super().load_frozen(part)
 
     def respond(self, prompts: Sequence[Prompt], settings: Sequence[Any]) -> list[dict[str, Any]]:
-        first, encoder, count = settings[0], self.parts[ENCODER], settings[0].max_new_tokens
+        first, encoder = settings[0], self.parts[ENCODER]
+        count = first.response_length or first.max_new_tokens
         rows = [prompt.ids[MAIN] for prompt in prompts]
         # Padded with each row's own first token, which the repetition penalty would count anyway.
         ids = to_device([[row[0]] * (max(map(len, rows)) - len(row)) + [*row] for row in rows], self.device)
@@ -92,9 +110,12 @@ class QwenImageDual(QwenImage):
             "llm_all_log_probs": F.pad(torch.stack(tables, dim=1), (0, 0, *unused)) if tables else [None] * len(ids),
             "text_encoder_responses": texts,
         }
-        return [{name: values[row] for name, values in named.items()} for row in range(len(ids))]
+        responses = [{name: values[row] for name, values in named.items()} for row in range(len(ids))]
+        return [_as_ar_stage(response, first) for response in responses] if first.stage == "ar" else responses
 
     def response_fault(self, prompt: Prompt, settings: Any, fields: Mapping[str, Any]) -> str | None:
+        if not settings.wants_response:
+            return None
         count, start = int(fields["llm_response_mask"].sum()), len(prompt.ids[MAIN])
         ids = self.id_tensor([*prompt.ids[MAIN], *fields["llm_response_ids"][:count].tolist()])
         logits = self.parts[ENCODER](ids[:, :-1], use_cache=False, logits_to_keep=count).logits
@@ -107,6 +128,20 @@ class QwenImageDual(QwenImage):
     def _end_tokens(self) -> list[int]:
         ends = self.parts[ENCODER].generation_config.eos_token_id or self.tokenizer.eos_token_id
         return ends if isinstance(ends, list) else [ends]
+
+
+def _as_ar_stage(response: Mapping[str, Any], settings: Any) -> dict[str, Any]:
+    """The image is then made from `refined_prompt`: what follows the model's reasoning, or else all that it wrote."""
+    text = response["text_encoder_responses"]
+    _, mark, revised = text.partition(REVISED)
+    refined = (revised if mark else text).strip()
+    return {
+        "ar_response_ids": response["llm_response_ids"].tolist(),
+        "ar_response_mask": response["llm_response_mask"].tolist(),
+        "ar_all_log_probs": response["llm_log_probs"] if settings.ar_logprobs else None,
+        "refined_prompt": [{"role": "system", "content": GENERATE_INSTRUCTION}, {"role": "user", "content": refined}],
+        "text_encoder_responses": text,
+    }
 
 
 def _distribution(ids: Tensor, logits: Tensor, settings: Any) -> Tensor:

@@ -1,6 +1,5 @@
 """Qwen-Image-Edit and Edit-Plus: the input images are read by the encoder, and follow the latent as more tokens."""
 
-import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
@@ -12,9 +11,9 @@ from pydantic import Field
 from torch import Tensor
 from torchvision.transforms.functional import to_tensor
 
-from omni_rollout.base.errors import InputError
 from omni_rollout.pipelines.families.qwen_image import QwenImage
 from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Prompt, with_mask
+from omni_rollout.pipelines.shared.image_slots import ImageSlots
 from omni_rollout.pipelines.shared.packing import pack
 from omni_rollout.pipelines.shared.qwen_templates import EDIT_INSTRUCTION, IMAGE_SLOT, chat
 from omni_rollout.sampling.settings import SamplingSettings
@@ -33,12 +32,9 @@ class QwenImageEdit(QwenImage):
     """The area at which the encoder sees an image, if not `condition_pixels`."""
 
     @cached_property
-    def image_processor(self) -> Any:
-        return self.checkpoint.load("processor").image_processor
-
-    @cached_property
-    def placeholder(self) -> int:
-        return self.tokenizer.convert_tokens_to_ids("<|image_pad|>")
+    def slots(self) -> ImageSlots:
+        placeholder = self.tokenizer.convert_tokens_to_ids("<|image_pad|>")
+        return ImageSlots(self.checkpoint.load("processor").image_processor, placeholder)
 
     def defaults_for(self, images: Sequence[Image]) -> Mapping[str, Any]:
         sides = dict(zip(("width", "height"), _fit(images[-1], 1024 * 1024), strict=True)) if images else {}
@@ -49,18 +45,11 @@ class QwenImageEdit(QwenImage):
         return {MAIN: self.tokenizer(chat(EDIT_INSTRUCTION, slots + text)).input_ids}
 
     def encoder_ids(self, prompt: Prompt, settings: SamplingSettings, field: str = MAIN) -> Sequence[int]:
-        counts = map(self._placeholders, self._encoder_sizes(prompt, settings, field))
-        ids: list[int] = []
-        for token, run in itertools.groupby(prompt.ids[MAIN]):
-            ids += [token] * next(counts) if token == self.placeholder else run
-        return ids
+        return self.slots.expanded(prompt.ids[MAIN], self._encoder_sizes(prompt, settings, field))
 
     def encode(self, prompt: Prompt, settings: SamplingSettings) -> Conditioning:
         ids, sizes = self.encoder_ids(prompt, settings), self._encoder_sizes(prompt, settings)
-        images = [image.resize(size, Resampling.LANCZOS) for image, size in zip(prompt.images, sizes, strict=True)]
-        vision = self.image_processor(images=images, return_tensors="pt").to(self.device)
-        # Without these, image tokens get positions along a line, and not by row and column as in training.
-        vision["mm_token_type_ids"] = (self.id_tensor(ids) == self.placeholder).long()
+        vision = self.slots.vision_inputs(self.id_tensor(ids), prompt.images, sizes)
         return with_mask(self.read(ids, **vision), condition_image_latents=self._condition(prompt, settings))
 
     def grids(self, prompt: Prompt, settings: SamplingSettings) -> list[tuple[int, int, int]]:
@@ -95,22 +84,8 @@ class QwenImageEdit(QwenImage):
         return pack((moments[:, : len(mean), 0] - mean) / std)[0].to(self.dtype)
 
     def _encoder_sizes(self, prompt: Prompt, settings: SamplingSettings, field: str = MAIN) -> list[tuple[int, int]]:
-        """A lone placeholder means the size that diffusers uses. A trainer expands it for the image as it is."""
-        runs = [len(list(run)) for token, run in itertools.groupby(prompt.ids[MAIN]) if token == self.placeholder]
-        if len(runs) != len(prompt.images):
-            raise InputError(f"has a place for {len(runs)} image(s), and there are {len(prompt.images)}", field)
-        sizes = []
-        for image, run in zip(prompt.images, runs, strict=True):
-            resized = _fit(image, self.encoder_pixels or settings.condition_pixels)
-            by_count = {1: resized, self._placeholders(resized): resized, self._placeholders(image.size): image.size}
-            if run not in by_count:
-                raise InputError(f"has {run} placeholders for an image that takes one of {sorted(by_count)}", field)
-            sizes.append(resized if run == 1 else by_count[run])
-        return sizes
-
-    def _placeholders(self, size: tuple[int, int]) -> int:
-        patches = self.image_processor.get_number_of_image_patches(size[1], size[0], {})
-        return patches // self.image_processor.merge_size**2
+        area = self.encoder_pixels or settings.condition_pixels
+        return self.slots.sizes(prompt.ids[MAIN], prompt.images, lambda image: _fit(image, area), field)
 
 
 class QwenImageEditPlus(QwenImageEdit):

@@ -10,7 +10,7 @@ from omni_rollout.pipelines.reference.kinds import (
     WanReference,
     ZImageReference,
 )
-from omni_rollout.pipelines.storage.model_index import BAGEL_ARCHITECTURE
+from omni_rollout.pipelines.storage.model_index import WITHOUT_DIFFUSERS
 
 KINDS: dict[str, type[Reference]] = {
     "Flux2KleinPipeline": KleinReference,
@@ -25,6 +25,6 @@ KINDS: dict[str, type[Reference]] = {
 
 
 def reference_class(architecture: str) -> type[Reference]:
-    if architecture == BAGEL_ARCHITECTURE:
-        raise InputError("diffusers has no pipeline for BAGEL to compare with", "model")
+    if architecture in WITHOUT_DIFFUSERS:
+        raise InputError(f"diffusers has no pipeline for {WITHOUT_DIFFUSERS[architecture]} to compare with", "model")
     return KINDS.get(architecture, Reference)

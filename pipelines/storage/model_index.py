@@ -6,6 +6,9 @@ from typing import Any
 
 INDEX, MODULAR_INDEX = "model_index.json", "modular_model_index.json"
 BAGEL_ARCHITECTURE, BAGEL_WEIGHTS = "OmniBagelForConditionalGeneration", "ema.safetensors"
+BOOGU_ARCHITECTURE = "BooguImagePipeline"
+WITHOUT_DIFFUSERS = {BAGEL_ARCHITECTURE: "BAGEL", BOOGU_ARCHITECTURE: "Boogu-Image"}
+"""The engine runs these on modules of this package, and a trainer on its makers' or its own."""
 UNUSED_PARTS = ("transformer_ref", "prompt_enhancer")
 """Large ones that are neither downloaded nor loaded unless a family asks for them."""
 

@@ -12,7 +12,7 @@ from packaging.version import Version
 from omni_rollout.base import upstream
 from omni_rollout.base.findings import Finding
 from omni_rollout.base.upstream import installed
-from omni_rollout.verl.versions import TRIED, misfits
+from omni_rollout.verl.versions import misfits, standing
 
 PACKAGE = "omni-rollout"
 SHOWN = ("vllm", "vllm-omni", "torch", "diffusers", "transformers", "peft", "ray")
@@ -31,11 +31,11 @@ def check_versions() -> Iterator[Finding]:
             faults.append(f"{requirement.name} is at {version}; run uv pip install '{requirement}'")
     faults += [*filter(None, [upstream.fault()]), *misfits()]
     yield from (Finding("FAIL", "versions", fault) for fault in faults)
-    if (trainer := installed("verl-omni")) not in (None, TRIED):
-        yield Finding("warn", "versions", f"verl-omni is at {trainer}, and {TRIED} was tried; rehearse a run first")
+    if trainers := standing():
+        yield trainers
     if not faults:
         listed = ", ".join(f"{name} {installed(name)}" for name in SHOWN)
-        if str(upstream.release()) in upstream.TESTED:
+        if not upstream.untested():
             yield Finding("ok", "versions", f"tested: {listed}")
         else:
             tested = ", ".join(upstream.TESTED)

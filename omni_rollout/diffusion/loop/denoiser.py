@@ -79,7 +79,7 @@ class Denoiser:
 
     def step(self, runs: Sequence[Run], may_wait: bool = True) -> None:
         """Advance the oldest by a step or more. One that fails gets its `error`."""
-        self._encoder.encode([run for run in runs if not run.encoded])
+        self._encoder.encode([run for run in runs if not run.encoded and run.job.settings.makes_media])
         self._catch_up(runs)
         tokens, exact = self.passes_in_a_step * self.passes.limit.tokens, self.passes.exact
         going = [run for run in runs if run.is_going]

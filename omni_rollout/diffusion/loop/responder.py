@@ -16,9 +16,8 @@ class Responder:
         self._family, self._limit, self._ranks = family, BatchLimit(tokens), ranks
 
     def respond(self, runs: Sequence[Run]) -> None:
-        if not self._family.trained_encoders:
-            return
-        due = [run for run in runs if run.error is None and run.sample.finished and run.response is None]
+        finished = (run for run in runs if run.error is None and run.sample.finished)
+        due = [run for run in finished if run.job.settings.wants_response and run.response is None]
         if not due:
             return
         errors = self._write(due) if self._ranks.own == 0 else None

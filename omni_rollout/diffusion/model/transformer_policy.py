@@ -28,13 +28,14 @@ TENSORS_IN_A_LOAD = 32
 
 
 class TransformerPolicy(Policy):
-    def __init__(self, family: Family, awaited: Sequence[str] = (), tensor_rank: int | None = None) -> None:
-        """`awaited` lists the transformers that start with no weights. Only sharded ones have a `tensor_rank`."""
+    def __init__(self, family: Family, awaited: Sequence[str] = (), tensor_group: Any = None) -> None:
+        """`awaited` lists the transformers that start with no weights. Only sharded ones have a `tensor_group`."""
         self.transformers: dict[str, nn.Module] = family.policies
         self._checkpoint, self._has_one_transformer = family.checkpoint, len(family.transformers) == 1
         # The loader of someone else's family may rearrange a tensor.
         self._knows_the_loader = type(family).__module__.startswith("omni_rollout.")
-        self._tensor_rank, self.reads_back_whole = tensor_rank or 0, self._knows_the_loader and tensor_rank is None
+        self.tensor_group, self.reads_back_whole = tensor_group, self._knows_the_loader and tensor_group is None
+        self._tensor_rank = 0 if tensor_group is None else tensor_group.rank()
         self.architecture, self.components = family.checkpoint.architecture, list(self.transformers)
         layout: dict[str, Tensor] = {}
         self._required: set[str] = set()

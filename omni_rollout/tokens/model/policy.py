@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 from vllm.config import CompilationMode, CUDAGraphMode
-from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed import get_tp_group
 
 from omni_rollout.base.errors import WeightSyncError
 from omni_rollout.tokens.model.expert_adapter import read_expert_adapter, targets_of
@@ -33,6 +33,8 @@ READ_BACK = ("llama", "qwen2", "qwen2_5_vl", "qwen3", "qwen3_moe", "qwen3_omni_m
 class TokenPolicy(Policy):
     def __init__(self, model: Any, vllm_config: Any) -> None:
         self._model, self._config = model, vllm_config
+        if get_tp_group().world_size > 1:
+            self.tensor_group = get_tp_group().device_group
         reference = _empty_reference(vllm_config.model_config)
         self._renamings = [rule for rule in get_model_conversion_mapping(reference) if isinstance(rule, WeightRenaming)]
         owners = {parameter: name for name, parameter in reference.named_parameters()}
@@ -129,7 +131,7 @@ class TokenPolicy(Policy):
             return None
         path, _, attribute = target[0].rpartition(".")
         site = Site(self._model.get_submodule(path), target[1])
-        return read_back(site, attribute, sent, get_tensor_model_parallel_rank())
+        return read_back(site, attribute, sent, get_tp_group().rank_in_group)
 
     def base_checksums(self) -> Mapping[str, int | None]:
         """Of this rank's parameters, under vLLM's names. vLLM loaded the checkpoint, so no update announced them."""

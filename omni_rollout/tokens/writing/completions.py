@@ -11,6 +11,7 @@ from omni_rollout.api.engine import Ticket
 from omni_rollout.api.token_output import TokenChunk, TokenOutput
 from omni_rollout.base.errors import EngineError
 from omni_rollout.tokens.job import TokenJob, TokenJobMaker
+from omni_rollout.tokens.writing.heads import head_fields, with_heads
 from omni_rollout.tokens.writing.progress import Completion, TokenPartialState
 from omni_rollout.tokens.writing.submit import all_or_none, submit
 from omni_rollout.tokens.writing.text import completion_text, ends_in_stop, seam_length
@@ -41,6 +42,8 @@ class CompletionRunner:
             first.partial = TokenPartialState(
                 prompt_key=job.prompt.key, settings=first.settings, samples=kept
             ).model_dump(mode="json")
+        elif job.settings.reports_length and job.samples[0].finish_reason == "length":
+            first.stop_reason = "length"
         return first
 
     async def _continue(self, job: TokenJob, index: int, ticket: Ticket) -> Completion:
@@ -74,6 +77,8 @@ class CompletionRunner:
             "finish_reason": None if aborted else reason,
             "preemptions": earlier.preemptions + output.metrics.num_preemptions + aborted,
         }
+        if job.settings.head_size:
+            changes |= with_heads(earlier, so_far.logprobs, len(token_ids), job.settings.head_size)
         if so_far.routed_experts is not None:
             read = len(engine_input["prompt_token_ids"]) + len(token_ids) - 1
             changes["routing"] = earlier.routing_after(so_far.routed_experts[:read])
@@ -99,6 +104,8 @@ class CompletionRunner:
             "global_steps": ticket.global_steps,
             "num_prompt_tokens": len(job.prompt.token_ids),
         }
+        if job.settings.head_size:
+            fields |= head_fields(sample, job.settings.head_size, self._jobs.prompts.vocabulary_size)
         log_probs = list(sample.log_probs) if job.settings.logprobs else None
         output = TokenOutput(
             list(sample.token_ids), log_probs, "completed", sample.preemptions, fields, ticket.request_id

@@ -58,6 +58,9 @@ class Completion(BaseModel):
     preemptions: NonNegativeInt = 0
     finish_reason: str | None = None
     routing: Routing | None = Field(default=None, exclude_if=lambda routing: routing is None)
+    head_ids: list[int] = Field(default=[], exclude_if=lambda ids: not ids)
+    head_log_probs: list[float | None] = Field(default=[], exclude_if=lambda values: not values)
+    """The likeliest tokens of each position in turn. None stands for minus infinity, which JSON lacks."""
 
     def extended(self, token_ids: list[int], log_probs: list[float], version: int, **changes: Any) -> "Completion":
         spans, start = list(self.spans), len(self.token_ids)
@@ -79,7 +82,8 @@ class Completion(BaseModel):
     @property
     def is_consistent(self) -> bool:
         starts, ends = [span.start for span in self.spans], [span.end for span in self.spans]
-        return [*starts, len(self.token_ids)] == [0, *ends] and len(self.log_probs) == len(self.token_ids)
+        are_paired = len(self.log_probs) == len(self.token_ids) and len(self.head_log_probs) == len(self.head_ids)
+        return [*starts, len(self.token_ids)] == [0, *ends] and are_paired
 
 
 class TokenPartialState(BaseModel):

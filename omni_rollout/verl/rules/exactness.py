@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from omni_rollout.base.findings import Finding
-from omni_rollout.pipelines.storage.model_index import BAGEL_ARCHITECTURE
+from omni_rollout.pipelines.storage.model_index import WITHOUT_DIFFUSERS
 from omni_rollout.verl.gaps import ACCEPT_IT, NORMAL_GAPS, clip_range, is_far_inside
 from omni_rollout.verl.trainer_config import TrainerConfig
 from omni_rollout.verl.whole_config import BYPASS_MODE
@@ -51,8 +51,8 @@ def obstacles(trainer: TrainerConfig) -> Iterator[str]:
     if not trainer.is_diffusion:
         yield "a token policy has no exact mode"
         return
-    if trainer.architecture == BAGEL_ARCHITECTURE and trainer.model.get("attn_backend"):
-        yield "verl-omni's BAGEL is a module of its own, whose sums the engine does not repeat"
+    if (name := WITHOUT_DIFFUSERS.get(trainer.architecture or "")) and trainer.model.get("attn_backend"):
+        yield f"verl-omni's {name} is a module of its own, whose sums the engine does not repeat"
         return
     if trainer.actor("strategy") == "veomni":
         yield "VeOmni has modules of its own, whose sums the engine does not repeat; set actor.strategy=fsdp2"

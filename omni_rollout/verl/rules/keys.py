@@ -14,6 +14,8 @@ TRAINERS_OWN = {
     *("mode", "nnodes", "n_gpus_per_node", "n", "prompt_length", "max_prompt_embed_length", "calculate_log_probs"),
     *("log_prob_micro_batch_size_per_gpu", "log_prob_use_dynamic_bsz", "log_prob_max_token_len_per_gpu"),
     *("rollout_adapter", "layered_summon", "checkpoint_engine", "agent", "multi_turn"),
+    # Dual GRPO's agent loop sends these with each request.
+    *("m", "ar", "ar_calculate_log_probs"),
 }
 WITHOUT_MEANING = {
     *("temperature", "top_k", "top_p", "repetition_penalty", "max_new_tokens", "max_model_len", "logprobs_mode"),
@@ -25,11 +27,11 @@ WITHOUT_MEANING = {
 
 def judge_keys(rollout: Mapping[str, Any]) -> Iterator[Finding]:
     """The keys that a newer verl-omni has. Only its diffusion config has `val_kwargs.pipeline`."""
+    if (rollout.get("checkpoint_engine") or {}).get("backend") == "delta_sharded":
+        message = "verl allows rollout.checkpoint_engine.backend=delta_sharded for its own engines alone"
+        yield Finding("FAIL", "config", f"{message}; set it to verl-omni's omni_delta_sharded, or to nccl")
     if "pipeline" not in (rollout.get("val_kwargs") or {}):
         return
-    if "delta" in (backend := (rollout.get("checkpoint_engine") or {}).get("backend") or ""):
-        message = f"rollout.checkpoint_engine.backend is {backend}, and this engine takes only whole tensors"
-        yield Finding("FAIL", "config", f"{message}; set it to nccl")
     for key in sorted(rollout.keys() - HONOURED - REFUSED - TRAINERS_OWN - WITHOUT_MEANING):
         if key.startswith("_") or rollout[key] is None or stands_at_default(key, rollout[key]):
             continue

@@ -150,10 +150,18 @@ class MiniMaxH3(Family):
 
     def verl_omni_fields(self, fields: Mapping[str, Any], steps: Sequence[int], settings: Any) -> dict[str, Any]:
         if "all_latents" not in fields:
-            return {}
+            return for_verl_omni.condition_fields(fields, settings)
         table = self.cached_schedule(settings).timesteps
         sigmas, _ = _clocks(to_device([table[step] for step in steps], self.device, torch.float32), settings)
         return for_verl_omni.flow_grpo_fields(fields, steps, sigmas, settings)
+
+    def native_latents(self, clean: Tensor, settings: Any) -> dict[str, Tensor]:
+        [video], [audio] = self._split(clean[None], settings)
+        frames = unpack(video.unflatten(0, (settings.video_shape[0], -1)), *self.grid(settings))
+        return {
+            "video_latent": frames.transpose(0, 1),
+            "audio_latent": audio.unflatten(0, (sizes.AUDIO_CHANNELS, -1)).transpose(1, 2),
+        }
 
     def model_input(self, latents: Tensor) -> Tensor:
         return latents

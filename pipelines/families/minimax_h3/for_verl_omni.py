@@ -1,7 +1,8 @@
 """MiniMax-H3 as verl-omni's trainers after a1139ba sample and replay it."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +11,12 @@ from torch.nn import functional as F
 
 from omni_rollout.base.errors import InputError
 from omni_rollout.pipelines.families.minimax_h3.sequence import keyframe_layout
+from omni_rollout.pipelines.families.minimax_h3.settings import AUDIO_CHANNELS, AUDIO_ROW_WIDTH
 
 SHIFTS = {"video_flow_shift": 12.0, "audio_flow_shift": 3.0}
 """Its FlowGRPO trainer builds its tables from these, whatever the config says."""
+SERIALIZER = "verl_omni.pipelines.minimax_h3_diffusion_nft.common:serialize_ref_blocks"
+PICTURES, SOUNDS, SHAPES = "condition_image_latents", "condition_audio_latents", "reference_shapes"
 
 
 def trainers_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -22,17 +26,55 @@ def trainers_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def check_replayable(settings: Any) -> None:
     if settings.task == "ref2va":
-        raise InputError("ref2va is not served to verl-omni's trainer; use rollout.name=vllm_omni", "task")
+        _trainers_serializer()
     for key, shift in SHIFTS.items() if settings.takes_noise else ():
         if getattr(settings, key) != shift:
             raise InputError(f"must be {shift}, with which verl-omni's trainer replays", key)
 
 
+def condition_fields(fields: Mapping[str, Any], settings: Any) -> dict[str, Any]:
+    """The keyframes or the references, apart from the latent. The trainer pads their rows, and stacks the rest."""
+    if PICTURES not in fields:
+        return {}
+    pictures, tags = fields[PICTURES], fields["prompt_token_tags"]
+    with torch.device("cpu"):
+        named = {
+            "prompt_token_tags": F.pad(tags, (0, max(0, settings.max_sequence_length - len(tags)))),
+            "condition_video_rows": pictures,
+            "condition_video_row_count": torch.tensor([len(pictures)]),
+        }
+        if settings.task != "ref2va":
+            return named | {"keyframe_frame_indices": torch.tensor(settings.frame_indices)}
+        sounds = fields.get(SOUNDS, pictures.new_zeros(0, AUDIO_ROW_WIDTH))
+        blocks, count = _trainers_serializer()([_block(*shape) for shape in fields[SHAPES].tolist()])
+        return named | {
+            "condition_audio_rows": sounds,
+            "condition_audio_row_count": torch.tensor([len(sounds)]),
+            "ref_block_meta": blocks,
+            "ref_block_count": torch.tensor([count]),
+            # Their sizes differ between prompts.
+            **dict.fromkeys((PICTURES, SOUNDS, SHAPES)),
+        }
+
+
 def flow_grpo_fields(fields: Mapping[str, Any], steps: Sequence[int], sigmas: Tensor, settings: Any) -> dict[str, Any]:
-    """`sigmas` has the video's and the sound's for each step. The trainer stacks samples, so all is padded."""
+    """`sigmas` has the video's and the sound's for each step."""
+    named = {
+        "all_timesteps": 1 - sigmas[:, 0],
+        "h3_audio_timesteps": 1 - sigmas[:, 1],
+        "h3_step_indices": torch.tensor(steps, device="cpu"),
+    }
+    if settings.task == "ref2va":
+        pairs = {name: fields[name][:, None] for name in ("all_latents", "all_next_latents")}
+        return named | pairs | condition_fields(fields, settings)
+    return named | _with_layout(fields, settings)
+
+
+def _with_layout(fields: Mapping[str, Any], settings: Any) -> dict[str, Any]:
+    """The keyframes are part of each latent. The trainer stacks samples, so all is padded."""
     text = len(fields["prompt_embeds"])
     layout = keyframe_layout(text, settings.video_shape, settings.audio_frames, settings.frame_indices)
-    keyframes = fields.get("condition_image_latents", sigmas.new_zeros(0))
+    keyframes = fields.get(PICTURES, fields["all_latents"].new_zeros(0))
     tags = layout["token_tags"]
     if len(keyframes):
         tags = torch.cat([fields["prompt_token_tags"], tags[text:].to(keyframes.device, non_blocking=True)])
@@ -45,9 +87,6 @@ def flow_grpo_fields(fields: Mapping[str, Any], steps: Sequence[int], sigmas: Te
         return {
             "all_latents": after_keyframes(fields["all_latents"]),
             "all_next_latents": after_keyframes(fields["all_next_latents"]),
-            "all_timesteps": 1 - sigmas[:, 0],
-            "h3_audio_timesteps": 1 - sigmas[:, 1],
-            "h3_step_indices": torch.tensor(steps),
             "h3_seq_len": torch.tensor(len(tags)),
             "h3_video_rows": torch.tensor(video_rows),
             "h3_audio_rows": torch.tensor(settings.audio_rows),
@@ -59,6 +98,23 @@ def flow_grpo_fields(fields: Mapping[str, Any], steps: Sequence[int], sigmas: Te
             "h3_video_update_mask": torch.arange(video_rows) >= len(keyframes),
             **({"prompt_token_tags": F.pad(fields["prompt_token_tags"], (0, spare))} if len(keyframes) else {}),
         }
+
+
+def _block(frames: int, height: int, width: int) -> dict[str, Any]:
+    """A reference as vllm-omni describes it. A sound has rows, and no height or width."""
+    if not height:
+        return {"kind": "audio", "ref_audio_t": frames // AUDIO_CHANNELS}
+    if frames == 1:
+        return {"kind": "image", "latent_h": height, "latent_w": width}
+    return {"kind": "video", "ref_audio_t": 0, "latent_t": frames, "latent_h": height, "latent_w": width}
+
+
+def _trainers_serializer() -> Callable[[list[dict[str, Any]]], tuple[Tensor, int]]:
+    """The tensor that describes the references is the trainer's own affair, so its own function writes it."""
+    try:
+        return pkgutil.resolve_name(SERIALIZER)
+    except (ImportError, AttributeError) as error:
+        raise InputError(f"ref2va needs a verl-omni that trains it ({error})", "task") from None
 
 
 @functools.cache

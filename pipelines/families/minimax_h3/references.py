@@ -15,13 +15,13 @@ from omni_rollout.base.errors import InputError
 from omni_rollout.pipelines.families.minimax_h3 import conditions
 from omni_rollout.pipelines.families.minimax_h3 import settings as sizes
 from omni_rollout.pipelines.families.minimax_h3.family import MOST_ASPECT, MOST_PIXELS, SHORT_SIDE, MiniMaxH3
+from omni_rollout.pipelines.families.minimax_h3.for_verl_omni import SHAPES, SOUNDS
 from omni_rollout.pipelines.families.minimax_h3.sequence import with_clocks
 from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Prompt, with_mask
 
 MOST = {"image_data": 9, "video_data": 3, "audio_data": 3}
 MOST_IN_ALL = 12
 LEAST_VIDEO_FRAMES = sizes.CHUNK_FRAMES + sizes.LAST_FRAMES
-SHAPES, AUDIO = "reference_shapes", "condition_audio_latents"
 
 
 class ReferenceSettings(sizes.MiniMaxH3Settings):
@@ -73,7 +73,7 @@ class MiniMaxH3FromReferences(MiniMaxH3):
         return super().model_settings(prompt, settings), *prompt.image_digests, *prompt.recording_digests
 
     def sequence_length(self, conditioning: Conditioning, settings: Any) -> int:
-        return super().sequence_length(conditioning, settings) + len(conditioning.get(AUDIO, ()))
+        return super().sequence_length(conditioning, settings) + len(conditioning.get(SOUNDS, ()))
 
     def encode(self, prompt: Prompt, settings: Any) -> Conditioning:
         from diffusers.modular_pipelines.minimax_h3.encoders import MiniMaxH3Ref2VATextEncoderStep
@@ -102,7 +102,7 @@ class MiniMaxH3FromReferences(MiniMaxH3):
             condition_image_latents=rows,
             # A sound has rows, and no height or width.
             **{SHAPES: torch.tensor([*shapes, *((len(sound), 0, 0) for sound in sounds)], device=self.device)},
-            **({AUDIO: torch.cat(sounds)} if sounds else {}),
+            **({SOUNDS: torch.cat(sounds)} if sounds else {}),
         )
 
     def layout(self, batch: Batch, row: int, settings: Any) -> dict[str, Tensor]:

@@ -10,6 +10,7 @@ from omni_rollout.pipelines.shared.step_window import window_of_the_step
 from omni_rollout.sampling.settings import Positive, SamplingSettings, Shift
 
 FRAME_RATE, AUDIO_LATENT_RATE, AUDIO_CHANNELS = 24, 40, 2
+AUDIO_ROW_WIDTH = 32
 CHUNK_FRAMES, CHUNK_LATENTS = 17, 5
 """The VAE codes 17 n + 5 frames in 5 n + 2 latent frames."""
 LAST_FRAMES, LAST_LATENTS = 5, 2

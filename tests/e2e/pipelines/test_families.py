@@ -1,6 +1,8 @@
+import contextlib
 import pickle
 import random
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,9 +14,11 @@ from omni_rollout.base.errors import InputError
 from omni_rollout.base.upstream import serves
 from omni_rollout.conformance import EXACT, NEGATIVE, PROMPT, FamilyConformance
 from omni_rollout.pipelines.checkpoint import Checkpoint
+from omni_rollout.pipelines.families.minimax_h3 import for_verl_omni
 from omni_rollout.tiny.build import build_tiny_model
 from tests.e2e.pipelines import by_hand, newer_trainers, operators
 from tests.e2e.pipelines.bagel_oracle import BagelOracle
+from tests.e2e.pipelines.boogu_oracle import BooguOracle
 from tests.e2e.support import add_lora, disturb, generate_together
 
 INTEGERS = [-1, 0, 1, 2, 3, 33, 10**9, 2**63, 2**64, 10**400]
@@ -156,6 +160,38 @@ class TestBagel(BuiltIn):
         assert server.get_stats()["encoder_calls"] - before == 2
 
 
+class TestBooguImage(BuiltIn):
+    family, image_count = "boogu-image", 1
+    shapes = {"all_latents": (5, 16, 8, 12), "condition_image_latents": (16, 8, 12)}
+    test_in_exact_mode_diffusers_module_alone_gives_the_log_probs = None
+
+    @pytest.fixture
+    def reference(self, checkpoint, server):
+        if not serves("MiniMaxH3Pipeline"):
+            pytest.skip("this vllm-omni has no pipeline for it")
+        return BooguOracle(checkpoint)
+
+    def request(self, server, prompt=PROMPT, guided=True, **settings):
+        # The limit counts the instruction too.
+        return super().request(server, prompt, guided, **settings | {"max_sequence_length": 128})
+
+    def test_from_text_it_is_vllm_omnis(self, server, reference, check, monkeypatch):
+        monkeypatch.setattr(self, "image_count", 0)
+        self.assert_is_diffusers(server, reference, check)
+
+    def test_without_a_negative_prompt_it_is_guided_by_an_empty_one(self, server, reference):
+        request = self.request(server, noise_level=0, logprobs=False, height=None, width=None)
+        del request["negative_prompt_ids"]
+        output = server.generate(**request)
+        pixels, _ = reference.run(output.settings, PROMPT, None, self.images(), output.extra_fields["all_latents"][0])
+        torch.testing.assert_close(output.diffusion_output, pixels[0], atol=self.tolerance, rtol=0)
+
+    def test_a_trainers_micro_batch_may_mix_prompts(self, checkpoint, server, check):
+        samples = [server.generate(**self.request(server, text, output_type="latent")) for text in (PROMPT, "a")]
+        stored = torch.stack([sample.log_probs[1] for sample in samples])
+        torch.testing.assert_close(compute_log_probs(checkpoint, check.transformer, samples, 1), stored)
+
+
 class TestDualGrpo(BuiltIn):
     family, guidance_key, architecture = "qwen-image", "true_cfg_scale", "QwenImageDualGrpo"
     settings, shapes = {"max_new_tokens": 6}, {"all_latents": (5, 24, 64), "llm_response_ids": (6,)}
@@ -175,6 +211,22 @@ class TestDualGrpo(BuiltIn):
         greedy = server.generate(**self.request(server, temperature=0)).extra_fields["llm_response_ids"]
         expected = encoder.generate(torch.tensor([requests[0]["prompt_ids"]]), do_sample=False, max_new_tokens=6)
         assert greedy.tolist() == expected[0, -6:].tolist()
+
+    def test_verl_omnis_later_trainer_asks_for_the_response_and_then_for_the_image(self, server, check):
+        sent = {"for_verl_omni": True, "response_length": 9, "ar_logprobs": True, "temperature": 0.7, "top_k": 0}
+        both = server.generate(**self.request(server, temperature=0.7, max_new_tokens=9)).extra_fields
+        steps = server.get_stats()["steps"]
+        output = server.generate(**self.request(server, **sent, stage="ar"))
+        fields = output.extra_fields
+        assert (server.get_stats()["steps"], output.artifacts, output.log_probs) == (steps, {}, None)
+        assert fields["ar_response_ids"] == both["llm_response_ids"].tolist()
+        assert fields["ar_response_mask"] == both["llm_response_mask"].tolist()
+        assert fields["ar_all_log_probs"].equal(both["llm_log_probs"])
+        assert fields["refined_prompt"][1] == {"role": "user", "content": both["text_encoder_responses"].strip()}
+        image = server.generate(**(request := self.request(server, **sent)))
+        assert image.extra_fields["all_latents"].equal(both["all_latents"])
+        assert not [name for name in image.extra_fields if name.startswith(("llm_", "ar_"))]
+        assert check(image, **request).cause is None
 
     def test_an_adapter_on_the_encoder_drops_cached_encodings_and_is_fingerprinted(self, server, check):
         request, encoder = self.request(server, output_type="latent"), check.policies["text_encoder"]
@@ -321,6 +373,20 @@ class TestLtx2(BuiltIn):
         monkeypatch.setattr(self, "image_count", 1)
         self.assert_is_diffusers(server, reference, check, **MAKERS_GUIDANCE)
 
+    def test_verl_omni_gets_the_latents_that_diffusers_decodes(self, server, reference):
+        quiet = {"noise_level": 0, "logprobs": False, "output_type": "latent", "for_verl_omni": True}
+        output = server.generate(**self.request(server, **quiet))
+        vaes = {"video_latent": reference.pipeline.vae, "audio_latent": reference.pipeline.audio_vae}
+        with contextlib.ExitStack() as stack:
+            decodes = {
+                name: stack.enter_context(mock.patch.object(x, "decode", wraps=x.decode)) for name, x in vaes.items()
+            }
+            reference.run(output.settings, PROMPT, NEGATIVE, [], output.extra_fields["all_latents"][0])
+        for name, decode in decodes.items():
+            torch.testing.assert_close(output.artifacts[name].data, decode.call_args.args[0][0], atol=2e-4, rtol=0)
+        assert [each.spec.layout for each in output.artifacts.values()] == ["CTHW", "CTF"]
+        assert output.diffusion_output.equal(output.artifacts["video_latent"].data)
+
     def test_the_second_releases_partial_state_resumes(self, server):
         stored = pickle.loads((Path(__file__).parents[2] / "fixtures/f467493/partial_ltx2.pickle").read_bytes())
         resumed = server.generate(**stored["request"], resume_from=stored["aborted"].partial)
@@ -364,6 +430,19 @@ class TestMiniMaxH3(BuiltIn):
         fields = server.generate(**self.request(server, **sent, output_type="latent")).extra_fields
         assert fields["train_timesteps"].tolist() == pytest.approx([1000, 900, 750, 500])
 
+    def test_verl_omni_gets_the_keyframes_and_vllm_omnis_own_axes(self, server, monkeypatch):
+        from vllm_omni.diffusion.models.minimax_h3 import packed_tokens
+
+        monkeypatch.setattr(self, "image_count", 2)
+        sent = {"algorithm": "diffusion_nft", "for_verl_omni": True, "max_sequence_length": 256}
+        output = server.generate(**self.request(server, **sent, output_type="latent"))
+        fields, video, audio = output.extra_fields, output.artifacts["video_latent"], output.artifacts["audio_latent"]
+        assert (video.spec.layout, audio.spec.layout) == ("CTHW", "CLT") and output.diffusion_output.equal(video.data)
+        video_rows = packed_tokens.minimax_h3_patchify_video_latent(video.data[None], patch_size=(1, 2, 2))
+        audio_rows = packed_tokens.minimax_h3_pack_audio_latent(audio.data)
+        assert fields["latents_clean"].equal(torch.cat([video_rows.flatten(), audio_rows.flatten()]))
+        assert (fields["keyframe_frame_indices"].tolist(), fields["condition_video_rows"].shape) == ([0, -1], (12, 96))
+
     @pytest.mark.parametrize("keyframes", [0, 2])
     def test_verl_omnis_flow_grpo_replays_on_two_schedules(self, server, check, keyframes, monkeypatch):
         monkeypatch.setattr(self, "image_count", keyframes)
@@ -405,6 +484,23 @@ class TestMiniMaxH3FromReferences(BuiltIn):
     settings = {"num_frames": 20, "reference_image_short_edge": 64, "reference_video_short_edge": 64}
     shapes = {"all_latents": (4, 7 * 6 * 96 + 2 * 37 * 32), "reference_shapes": (2, 3), "audio": (2, 37 * 800)}
     test_in_exact_mode_diffusers_module_alone_gives_the_log_probs = None
+
+    def test_verl_omnis_flow_grpo_rebuilds_the_layout_of_the_references(self, server, check, monkeypatch):
+        sent = {"sde_type": "cps", "noise_level": 0.8, "sde_window_size": 2, "sde_window_range": (0, 4)}
+        sent |= {"for_verl_omni": True, "output_type": "latent", "max_sequence_length": 512}
+        draw = torch.Generator().manual_seed(0)
+        request = self.request(server, **sent) | {
+            "video_data": [torch.randint(256, (22, 64, 96, 3), generator=draw).byte().numpy()],
+            "audio_data": [((torch.rand(2, 16_000, generator=draw) - 0.5).numpy(), 32_000)],
+        }
+        with pytest.raises(InputError, match="task: ref2va needs a verl-omni that trains it"):
+            server.generate(**request)
+        monkeypatch.setattr(for_verl_omni, "SERIALIZER", f"{newer_trainers.__name__}:listed_blocks")
+        output = server.generate(**request)
+        fields = newer_trainers.with_references_in_the_layout(output.extra_fields)
+        replayed = list(newer_trainers.minimax_h3(check.transformer, fields, 5, 0.8))
+        assert output.log_probs.tolist() == pytest.approx(replayed, abs=1e-6)
+        assert (fields["ref_block_count"].tolist(), fields["condition_image_latents"]) == ([4], None)
 
     def test_a_video_and_a_sound_give_diffusers_video(self, server, reference, check, monkeypatch):
         from diffusers.modular_pipelines.minimax_h3.references import MiniMaxH3AudioReference, MiniMaxH3VideoReference

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 import ray
+import torch
+import transformers
 
 from omni_rollout import InputError, UnavailableError
 from tests.e2e.tokens.support import (
@@ -50,6 +52,27 @@ def test_a_cancel_before_or_during_prefill_is_not_lost(token_server, token_promp
         with pytest.raises(UnavailableError, match="aborted"):
             token_server.beam_search([1], {"beam_width": 2}, "closed")
         token_server.resume()
+
+
+def test_the_likeliest_tokens_are_transformers_and_survive_a_resume(token_server, token_prompts, token_model):
+    prompt = token_prompts["text"]
+    settings = SAMPLED | {"max_tokens": LONG, "top_k": 3, "topk_log_probs": 5, "reports_length": True}
+    cut = token_server.cut_short(lambda: token_server.start(prompt, **settings))
+    assert cut.extra_fields["response_topk_ids"].shape == (len(cut.token_ids), 5)
+    partial = json.loads(json.dumps(cut.partial, allow_nan=False))
+    output = token_server.generate(**prompt, sampling_params={}, request_id="resumed", resume_from=partial)
+    assert (cut.stop_reason, output.stop_reason, len(output.token_ids)) == ("aborted", "length", LONG)
+
+    model, fields = transformers.AutoModelForImageTextToText.from_pretrained(token_model), output.extra_fields
+    logits = model(torch.tensor([prompt["prompt_ids"] + output.token_ids])).logits[0, -LONG - 1 : -1].detach()
+    likeliest = (logits / SAMPLED["temperature"]).topk(3)
+    assert fields["response_topk_ids"][:, :3].tolist() == likeliest.indices.tolist()
+    expected = torch.nn.functional.pad(likeliest.values.log_softmax(1), (0, 2), value=-torch.inf)
+    torch.testing.assert_close(torch.from_numpy(fields["response_topk_log_probs"]), expected, atol=1e-4, rtol=0)
+    assert fields["response_support_complete"].all()
+    assert not token_server.write(prompt, topk_log_probs=5).extra_fields["response_support_complete"].any()
+    with pytest.raises(InputError, match="topk_log_probs: must be at most 128"):
+        token_server.write(prompt, topk_log_probs=129)
 
 
 def test_a_partial_resumes_to_the_whole_completion(token_server, token_prompts, token_model):

@@ -17,6 +17,7 @@ from verl.workers.rollout.replica import RolloutMode, get_rollout_replica_class
 from omni_rollout import InputError, ReplayCheck, UnavailableError, WeightSyncError
 from omni_rollout.api.config import Options
 from omni_rollout.verl.reachable import reward_routes
+from tests.deltas import flushes, nudged
 from tests.e2e.support import Remote, add_lora, disturb, request
 
 
@@ -94,6 +95,12 @@ def test_verls_colocated_training_loop(ray_cluster, tiny_qwen, monkeypatch):
         await replica.release_kv_cache()
         await replica.resume_generation()
         await step(3, named(base))
+
+        await step(4, iter(flushes(whole := dict(named(base)), size=40).items()))
+        changed = nudged(whole, 0)
+        for name, tensor in transformer.named_parameters():
+            tensor.data = changed.get(f"transformer.{name.replace('.base_layer', '')}", tensor.data)
+        await step(5, iter(flushes(changed, whole, size=40).items()))
 
         # verl's sender has no timeout, and must be let go even by a server that has no engine.
         server.shutdown()

@@ -35,15 +35,16 @@ def test_a_pair_that_cannot_work_is_named(install, vllm, omni, fault):
 def test_what_an_older_release_lacks_is_refused_with_the_version_that_has_it(install):
     install("0.28.0", "0.28.0")
     upstream.require("QwenImagePipeline", "model")
-    with pytest.raises(InputError, match=r"model: MiniMaxH3Pipeline needs .* 0\.30, and this has 0\.28\.0"):
+    with pytest.raises(InputError, match=r"model: MiniMaxH3Pipeline needs .* 0\.30 or later, and this has 0\.28\.0"):
         upstream.require("MiniMaxH3Pipeline", "model")
 
 
-def test_token_policies_are_refused_on_a_release_that_breaks_them(install):
+def test_a_newer_release_is_tried_and_said_to_be_untested(install):
     install("0.32.0", "0.32.0rc1")
-    upstream.require("MiniMaxH3Pipeline", "model")
-    with pytest.raises(InputError, match=r"writes tokens needs .* 0\.30, and this has 0\.32\.0"):
-        upstream.require("A policy that writes tokens", "model")
+    assert upstream.untested() is None
+    install("0.41.0", "0.41.0")
+    assert (upstream.fault(), upstream.serves("A policy that writes tokens")) == (None, True)
+    assert "0.41.0 is untested" in upstream.untested()
 
 
 def test_a_patch_whose_target_has_gone_fails():

@@ -10,7 +10,7 @@ from verl.workers.rollout.llm_server import LLMServerManager
 from omni_rollout.base.errors import InputError
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.tiny.shapes import TOY_MODEL
-from omni_rollout.verl import group_order, routing, settings, trainer_defaults, training_run
+from omni_rollout.verl import group_order, routing, settings, trainer_defaults, training_run, versions
 from omni_rollout.verl.balancer import VerlsBalancer
 from tests.unit.verl.configs import OPTIONS, script
 from tests.unit.verl.test_rules import failures
@@ -61,6 +61,7 @@ def newer(tmp_path, monkeypatch):
     "changes",
     [
         {"rollout.stages": 1, "rollout.checks_media": True, "rollout.writer": {"top_k": 0, "length": 1024}},
+        {"rollout.checkpoint_engine.backend": "omni_delta_sharded"},
         {"rollout.stages": 2, "rollout.width_of_a_node": 8},
         {"rollout.pipeline.anchor_scale": 4.5, "rollout.val_kwargs.pipeline.anchor_scale": 1.0},
         {"rollout.ulysses_degree": 1, "rollout.enable_prompt_embed_cache": True, "rollout.pipeline.output_type": "np"},
@@ -81,7 +82,7 @@ def test_a_default_is_neither_refused_nor_warned_of(newer, caplog, changes):
         ({"rollout.pipeline.anchor_scale": 3.0}, "anchor_scale: unknown key"),
         ({"rollout.val_kwargs.pipeline.anchor_scale": 3.0}, "val_kwargs: anchor_scale: unknown key"),
         ({"rollout.algo.noise_levl": 1.0}, "did you mean 'noise_level'"),
-        ({"rollout.checkpoint_engine.backend": "omni_delta_sharded"}, "set it to nccl"),
+        ({"rollout.checkpoint_engine.backend": "delta_sharded"}, "set it to verl-omni's omni_delta_sharded"),
         (
             {"rollout.ulysses_degree": 4, "rollout.tensor_model_parallel_size": 2},
             "tensor_model_parallel_size=8 and engine_kwargs.vllm_omni.ulysses_degree=4",
@@ -135,3 +136,20 @@ def test_a_patch_whose_target_has_moved_is_left_out_with_a_warning(monkeypatch, 
     [record] = caplog.records
     assert re.search(warning, record.getMessage())
     assert before in (None, dict(vars(LLMServerManager)))
+
+
+@pytest.mark.parametrize(
+    ("version", "level", "words"),
+    [("0.2.0rc1", "ok", "run whole"), ("0.3.1", "warn", "only been read"), ("0.4.0", "warn", "neither run nor read")],
+)
+def test_doctor_says_whether_a_release_was_run_or_only_read(monkeypatch, version, level, words):
+    monkeypatch.setattr(versions, "installed", lambda _: version)
+    assert versions.standing().level == level and words in versions.standing().message
+
+
+def test_the_switches_for_batch_invariant_kernels_reach_a_replica(monkeypatch):
+    monkeypatch.delenv("VLLM_BATCH_INVARIANT", raising=False)
+    monkeypatch.setenv("VLLM_OMNI_DIFFUSION_BATCH_INVARIANT", "0")
+    expected = {"VLLM_BATCH_INVARIANT": "1", "VLLM_OMNI_DIFFUSION_BATCH_INVARIANT": "0"}
+    assert settings.batch_invariance({"full_determinism": True}) == expected
+    assert "VLLM_BATCH_INVARIANT" not in settings.batch_invariance({"full_determinism": False})
