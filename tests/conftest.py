@@ -1,3 +1,4 @@
+import logging
 import os
 
 import hypothesis
@@ -35,3 +36,11 @@ def pytest_addoption(parser):
     parser.addoption("--chaos-seed", type=int, default=0, help="of the chaos test's choices")
     parser.addoption("--chaos-faults", type=int, default=30, help="how many faults it injects")
     parser.addoption("--chaos-kills", type=int, default=1, help="how many of them are the kill of a replica")
+
+
+@pytest.fixture
+def caplog(caplog):
+    """Importing verl's trainer, or vLLM's app, sets the root logger and its handlers to ERROR."""
+    caplog.set_level(logging.WARNING)
+    caplog.handler.setLevel(logging.NOTSET)
+    return caplog

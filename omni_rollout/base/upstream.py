@@ -53,7 +53,9 @@ def fault() -> str | None:
         return f"vllm is at {installed('vllm')}, and {TESTED[0]} is the oldest that works"
     # Between two releases, a build from git is numbered after either.
     is_built = Version(installed("vllm-omni") or "0").is_devrelease
-    if release("vllm-omni") != release() and not is_built:
+    # vllm-omni's release follows vLLM's by some weeks, and nothing is known of a pair that new.
+    is_newer = release() > Version(TESTED[-1]) and release("vllm-omni") >= Version(TESTED[-1])
+    if release("vllm-omni") != release() and not is_built and not is_newer:
         return f"vllm-omni {installed('vllm-omni')} does not go with vllm {release()}; install vllm-omni {release()}"
     return None
 

@@ -3,7 +3,6 @@
 import functools
 
 import torch
-from torch import Tensor
 from vllm.model_executor.layers import utils as layer_utils
 
 from omni_rollout.base.upstream import patch
@@ -20,18 +19,6 @@ def register_ops() -> torch.library.Library:
         library.define(f"{name}(Tensor(a!) out, Tensor input) -> ()")
     library.define("init_cpu_memory_env(int[] nodes) -> ()")
     library.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
-    library.define(
-        "compute_slot_mapping_kernel_impl"
-        "(Tensor starts, Tensor positions, Tensor block_table, Tensor(a!) slots, int block_size) -> ()"
-    )
-    library.impl("compute_slot_mapping_kernel_impl", fill_slots, "CPU")
     # On a processor with AMX, linear layers would pack their weights for a native kernel. There is no hook for this.
     patch(layer_utils, "check_cpu_sgl_kernel", lambda *_: False)
     return library
-
-
-def fill_slots(starts: Tensor, positions: Tensor, block_table: Tensor, slots: Tensor, block_size: int) -> None:
-    """Where in the paged cache each token of the batch belongs. Request i has tokens starts[i] to starts[i + 1]."""
-    requests = torch.repeat_interleave(starts.diff().long())
-    positions = positions[: len(requests)]
-    slots[: len(requests)] = block_table[requests, positions // block_size].long() * block_size + positions % block_size

@@ -10,6 +10,20 @@ from torch.nn import functional as F
 from vllm.v1.attention.backend import AttentionMetadataBuilder, AttentionType
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentionBackendImpl
 from vllm.v1.kv_cache_interface import EncoderOnlyAttentionSpec
+from vllm.v1.worker.block_table import BlockTable, SlotMappingMode
+
+
+def compute_slot_mapping(table: BlockTable, num_reqs: int, query_start_loc: Tensor, positions: Tensor) -> None:
+    if table.slot_mapping_mode == SlotMappingMode.TOKEN_TO_KV_SLOT:
+        starts = query_start_loc[: num_reqs + 1]
+        fill_slots(starts, positions, table.block_table.gpu, table.slot_mapping.gpu, table.block_size)
+
+
+def fill_slots(starts: Tensor, positions: Tensor, block_table: Tensor, slots: Tensor, block_size: int) -> None:
+    """Where in the paged cache each token of the batch belongs. Request i has tokens starts[i] to starts[i + 1]."""
+    requests = torch.repeat_interleave(starts.diff().long())
+    positions = positions[: len(requests)]
+    slots[: len(requests)] = block_table[requests, positions // block_size].long() * block_size + positions % block_size
 
 
 @dataclass

@@ -3,12 +3,16 @@
 from typing import Any
 
 import torch
+from vllm.v1.sample.ops.topk_topp_sampler import TopKTopPSampler
+from vllm.v1.worker.block_table import BlockTable
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from omni_rollout.base.upstream import patch
 from omni_rollout.cpu import experts  # noqa: F401 - it registers itself
 from omni_rollout.cpu.cores import use_cores
 from omni_rollout.cpu.native_ops import register_ops
 from omni_rollout.cpu.offload import Offload
+from omni_rollout.cpu.token_attention import compute_slot_mapping
 from omni_rollout.sampling.noise import key_of
 
 CACHE_BYTES, CACHE_TOKENS = 2**30, 2**17
@@ -20,6 +24,9 @@ class CpuTokenWorker(CPUWorker):
 
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         register_ops()
+        # These two are alike in every release, and the native kernels behind them are not.
+        patch(BlockTable, "compute_slot_mapping", compute_slot_mapping)
+        patch(TopKTopPSampler, "forward_cpu", TopKTopPSampler.forward_native)
         use_cores(vllm_config.additional_config.get("threads"), vllm_config.parallel_config.world_size)
         if vllm_config.cache_config.kv_cache_memory_bytes is None:
             vllm_config.cache_config.kv_cache_memory_bytes = _cache_bytes(vllm_config)

@@ -62,9 +62,8 @@ def scaled_down(folder: Path) -> ScaledDown:
         family = open_family(folder)
         folder = family.checkpoint.folder
         is_bagel = (folder / BAGEL_WEIGHTS).exists()
-        paths = {
-            "actor_rollout_ref.model": {"path": folder, "tokenizer_path": folder / ("." if is_bagel else "tokenizer")}
-        }
+        tokenizer = next(folder / name for name in ("tokenizer", "processor", ".") if (folder / name).is_dir())
+        paths = {"actor_rollout_ref.model": {"path": folder, "tokenizer_path": tokenizer}}
         write = functools.partial(rehearsal_data.write_prompts, with_images=0 not in family.image_counts)
         if is_bagel:
             write = functools.partial(rehearsal_data.write_tokenized_prompts, tokenize=family.tokenize)

@@ -1,13 +1,18 @@
 """Trainers' processes that push weights, for a test to kill or suspend."""
 
+import asyncio
 import contextlib
+import itertools
 import multiprocessing
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import ray
+import torch
 
 from omni_rollout import RolloutError, push_weights
 from omni_rollout.base.local_ray import guarded_environment
@@ -60,3 +65,22 @@ def _send(pipe, address, handle, weights, version, bucket, signal_number):
     # Its replica may be killed meanwhile.
     with contextlib.suppress(RolloutError, ray.exceptions.RayActorError):
         push_weights(server, weights, version=version, bucket_bytes=2**18)
+
+
+def send_as_verl(server, tensors_of_each_rank):
+    """Through verl's own sender, which each of the trainer's ranks has. Gives the report."""
+    from verl.workers.rollout.vllm_rollout.bucketed_weight_transfer import BucketedWeightSender
+
+    def send(rank, tensors):
+        sender = BucketedWeightSender(f"ipc://{link.path(rank)}", bucket_size_mb=1, use_shm=True)
+        asyncio.run(sender.async_send_weights(iter(tensors.items())))
+
+    link = server.get_sync_link()
+    received = server.handle.collective_rpc.remote("update_weights_from_ipc", kwargs={"use_shm": True})
+    # verl takes any machine for a CUDA one.
+    with (
+        mock.patch.multiple(torch.cuda, synchronize=mock.DEFAULT, ipc_collect=mock.DEFAULT),
+        ThreadPoolExecutor() as ranks,
+    ):
+        list(ranks.map(send, itertools.count(), tensors_of_each_rank))
+    return ray.get(received)

@@ -236,8 +236,8 @@ def test_rehearse_appends_its_overrides_and_lends_a_cluster_to_the_command(tmp_p
     # The script's own `ray.init()` must never start a cluster, which the guard could not keep on this machine.
     ran = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, env=os.environ | {"RAY_ADDRESS": "auto"})
     gpus, home, arguments = json.loads([line for line in ran.stdout.splitlines() if line.startswith(b"[")][-1])
-    # Half of the GPUs are for an asynchronous trainer's replicas.
-    assert (ran.returncode, gpus, home) == (7, 2 * 2, str(Path.home()))
+    # As many GPUs again are for an asynchronous trainer's replicas, and one for a reward model.
+    assert (ran.returncode, gpus, home) == (7, 2 * 2 + 1, str(Path.home()))
     assert b"it was not checked" in ran.stdout.partition(b"Verdict:")[2]
     assert (arguments[0], arguments[-1]) == ("n=16", "last=1")
     assert f'++actor_rollout_ref.model.path="{TOY_MODEL}"' in arguments

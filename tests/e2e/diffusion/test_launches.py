@@ -35,6 +35,8 @@ from omni_rollout.server.blocking import BlockingServer
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tiny.shapes import TOY_MODEL
 from omni_rollout.tiny.size import Size
+from tests.deltas import flushes, nudged
+from tests.e2e.senders import send_as_verl
 from tests.e2e.support import (
     LONG,
     Counts,
@@ -393,6 +395,16 @@ def test_two_ranks_from_a_dummy_load_to_a_workers_death(ray_cluster, tiny_qwen):
     assert check(output, **sent).cause is None
     for tensor in filter(torch.is_tensor, [output.diffusion_output, *output.extra_fields.values()]):
         assert (tensor.untyped_storage().nbytes(), tensor.is_inference()) == (tensor.nbytes, False)
+
+    whole = {name: tensor.clone() for name, tensor in check.transformer.state_dict().items()}
+    changed, damaged = nudged(whole, 0), flushes(whole, nudged(whole, 0), size=40)
+    damaged["__values__#0"][0] += 1
+    send_as_verl(server, [flushes(changed, size=40)] * 2)
+    report = send_as_verl(server, [flushes(whole, changed, size=40)] * 2)
+    assert report["fingerprint"] == output.extra_fields["weights_fingerprint"]
+    with pytest.raises(WeightSyncError, match="delta"):
+        send_as_verl(server, [flushes(changed, whole, size=40), damaged])
+    assert_same_sample(server.generate(**sent), output)
 
     for method, rank in (("encode_batch", 0), ("guide", 1), ("decode", 0), ("decode", 1)):
         server.collective_rpc("fail_in_family", args=(method, rank))

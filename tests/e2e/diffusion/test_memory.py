@@ -20,7 +20,7 @@ from omni_rollout.diffusion.launching.peak import peak_bytes
 from omni_rollout.diffusion.model.transformer_policy import TransformerPolicy
 from omni_rollout.diffusion.model.visiting import VisitingEncoders
 from omni_rollout.diffusion.pipeline import make_transformer
-from omni_rollout.files.recipes import load_recipe, shipped_recipes
+from omni_rollout.files.recipes import compose, shipped_recipes
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.server.blocking import BlockingServer
 from omni_rollout.tiny.build import build_tiny_model
@@ -39,22 +39,22 @@ def options(**ours):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_every_recipe_fits_80_gb(name, tmp_path):
-    recipe = load_recipe(name)
+    path = None
     if name.startswith("bagel"):
-        config = json.loads((path := build_tiny_model("bagel", tmp_path) / "config.json").read_text())
+        config = json.loads((sizes := build_tiny_model("bagel", tmp_path) / "config.json").read_text())
         config["llm_config"] |= {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28}
         config["llm_config"] |= {"num_attention_heads": 28, "num_key_value_heads": 4, "vocab_size": 152064}
-        path.write_text(json.dumps(config))
-        recipe["model"]["path"] = str(tmp_path)
-    findings = list(check_memory(recipe, 79.1))
+        sizes.write_text(json.dumps(config))
+        path = str(tmp_path)
+    findings = list(check_memory(compose(name), path, 79.1))
     print(name, *(finding.message for finding in findings), sep="\n  ")
     assert {finding.level for finding in findings} == {"ok"}, findings
 
 
 def test_a_model_that_cannot_fit_is_refused_with_the_settings_that_would():
-    recipe = load_recipe("minimax_h3_diffusion_nft", ["tensor_model_parallel_size=1"])
+    recipe = compose("minimax_h3_diffusion_nft", ["tensor_model_parallel_size=1"])
     with pytest.raises(InputError, match=r"transformer 6\d\.\d.* would fit with tensor_model_parallel_size=[48]"):
-        list(check_memory(recipe, 48))
+        list(check_memory(recipe, None, 48))
 
 
 def test_a_launch_that_cannot_fit_reads_no_weights(tmp_path):

@@ -39,9 +39,9 @@ EXACT = ["+configs=qwen_image_flow_grpo_exact"]
 IN_TWOS = [f"{ACTOR}.ppo_micro_batch_size_per_gpu=2", f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu=2"]
 EXACT_IN_TWOS = [*BFLOAT16, *IN_TWOS, f"+{ROLLOUT}.engine_kwargs.omni_rollout.exact_batch=auto"]
 ULYSSES = [f"{ROLLOUT}.tensor_model_parallel_size=2", f"+{ROLLOUT}.engine_kwargs.vllm_omni.ulysses_degree=2"]
-V1 = ["trainer.use_v1=true"]
+V0 = ["trainer.use_v1=false"]
 ASYNCHRONOUS = [
-    *(*V1, "trainer.v1.trainer_mode=separate_async", "trainer.v1.separate_async.parameter_sync_step=1"),
+    *("trainer.v1.trainer_mode=separate_async", "trainer.v1.separate_async.parameter_sync_step=1"),
     *(f"{ROLLOUT}.nnodes=1", f"{ROLLOUT}.n_gpus_per_node=8", f"{ROLLOUT}.checkpoint_engine.backend=nccl"),
 ]
 # The window that validation inherits ends after its last step.
@@ -56,7 +56,8 @@ RUNS = {
     "lora-float32": ([], [*QWEN, *FLOAT32, *FSDP2, *DUMMY, *SHORT_VALIDATION], "lora"),
     "full": ([], [*QWEN, *FLOAT32, *DUMMY, f"{MODEL}.lora_rank=0"], "full"),
     "mix-grpo": ([], [*QWEN, *FLOAT32, *SUMMON, *MIX], "lora"),
-    "sd3-v1": (["--family=sd3"], ["+configs=sd35_flow_grpo", *FLOAT32, *FSDP2, "trainer.use_v1=true"], "lora"),
+    "sd3": (["--family=sd3"], ["+configs=sd35_flow_grpo", *FLOAT32, *FSDP2], "lora"),
+    "exact-v0": ([], [*EXACT, *SUMMON, *V0], "lora"),
     "wan": (["--family=wan-ti2v"], ["+configs=wan22_dance_grpo", *FLOAT32], "full"),
     "edit": (
         ["--family=qwen-image-edit-plus"],
@@ -75,8 +76,8 @@ RUNS = {
 @pytest.fixture
 def rehearse(trainer_python, tmp_path):
     def run(options, overrides):
-        module = "main_diffusion_v1" if "trainer.use_v1=true" in overrides else "main_diffusion"
-        overrides = ["hydra.searchpath=[pkg://omni_rollout]", *overrides]
+        module = "main_diffusion" if V0[0] in overrides else "main_diffusion_v1"
+        overrides = ["hydra.searchpath=[pkg://omni_rollout]", "trainer.use_v1=true", *overrides]
         return rehearsed(trainer_python, tmp_path, options, f"verl_omni.trainer.{module}", overrides)
 
     return run
@@ -121,7 +122,7 @@ def test_under_bypass_mode_the_trainer_recomputes_the_log_probs_of_an_inexact_en
     assert (status, re.findall(r"FAIL +(\w+)", log)) == (1, ["gap", "bypass"])
 
 
-@pytest.mark.parametrize("options", [[], V1, ASYNCHRONOUS], ids=["v0", "v1", "v1-asynchronous"])
+@pytest.mark.parametrize("options", [[], ASYNCHRONOUS, V0], ids=["v1", "v1-asynchronous", "v0"])
 def test_on_two_replicas_groups_stay_together(rehearse, options):
     status, log = rehearse(["--replicas=2"], [*EXACT, *SUMMON, *options])
     assert status == 0, log[-6000:]

@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 
 import pytest
 from omegaconf import OmegaConf
-from omni_rollout.verl.agreement import disagreements
 
 from omni_rollout import InputError, RolloutMode
 from omni_rollout.api.config import ServerConfig
+from omni_rollout.verl.rules.agreement import disagreements
 from omni_rollout.verl.settings import server_config
+from omni_rollout.verl.trainer_config import TrainerConfig
 
 
 @dataclass
@@ -52,7 +53,7 @@ def test_verls_replica_sets_what_its_trainer_assumes(mode, load_format, sleeps):
     ],
 )
 def test_a_trainer_that_would_replay_something_else_is_caught(rollout, model, message):
-    [found] = disagreements(rollout, model)
+    [found] = disagreements(TrainerConfig.of_sections(rollout, model))
     assert message in found
 
 

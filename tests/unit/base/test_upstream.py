@@ -22,6 +22,8 @@ def install(monkeypatch):
         ("0.27.0", "0.27.0rc1", None),
         ("0.27.0", "0.26.1.dev40+g4444856", None),
         ("0.32.0", "0.32.0rc1", None),
+        ("0.33.0", "0.32.0rc1", None),
+        ("0.33.0", "0.30.0", "does not go with"),
         ("0.26.0", "0.26.0", "oldest that works"),
         ("0.30.0", "0.28.0", "does not go with"),
         ("0.30.0", None, "omni-rollout[engine]"),

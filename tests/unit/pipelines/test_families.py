@@ -11,7 +11,6 @@ import torch
 from diffusers.pipelines.qwenimage.pipeline_qwenimage import calculate_shift
 from hypothesis import given
 from hypothesis import strategies as st
-from omni_rollout.verl.agreement import disagreements
 from PIL import Image
 
 from omni_rollout.api.config import ServerConfig
@@ -27,6 +26,8 @@ from omni_rollout.sampling.plan import make_plan
 from omni_rollout.sampling.settings import resolve_settings
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tiny.shapes import TOY_MODEL
+from omni_rollout.verl.rules.agreement import disagreements
+from omni_rollout.verl.trainer_config import TrainerConfig
 
 RECIPES = {
     "demo": ("qwen-image", 8, 10, 2, False),
@@ -64,7 +65,8 @@ def test_every_shipped_recipe_plans_what_was_published(families, name):
     settings = family.read_settings(config.sampling_defaults | tiny)
     plan = make_plan(settings, family.schedule(settings), 0, tuple((at, 0) for at in config.options.branch_points))
     assert (recipe["rollout"]["n"], len(plan.steps), len(plan.window), settings.share_start) == RECIPES[name][1:]
-    assert not list(disagreements(recipe["rollout"], recipe["model"], family.checkpoint.architecture))
+    trainer = TrainerConfig.of_sections(recipe["rollout"], recipe["model"] | {"path": str(family.checkpoint.folder)})
+    assert not list(disagreements(trainer))
 
 
 @given(st.sampled_from(["qwen-image", "flux", "sd3"]), st.integers(2, 60), st.integers(1, 64), st.integers(1, 64))
