@@ -57,7 +57,7 @@ class Family(OptionalHooks):
         self.dtype, self.device = dtype, device
         for part in filter(self.checkpoint.has, self.frozen_parts):
             home = (self.encoders_home if self.is_encoder(part) else None) or device
-            # Loaded straight onto a GPU, they would be allocated by the loader's threads, outside what sleep frees.
+            # The engine's default device is the GPU, where a part that stays on the host must never be.
             with torch.device("cpu"), self.checkpoint.without_weights(home.type == "meta"):
                 module = self.load_frozen(part)
             self.parts[part] = module.to(home).eval().requires_grad_(False)

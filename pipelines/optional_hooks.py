@@ -35,8 +35,6 @@ class OptionalHooks(RequiredHooks):
     image_counts = range(1)
     size_multiple = 16
     longest_side = 8192
-    masks_padding = True
-    """Whether rows of unlike `sequence_length` may share a forward pass."""
     has_flow_shift = False
     """Whether `schedule` reads that setting."""
     in_engine = False

@@ -87,6 +87,10 @@ class Engine(abc.ABC):
         """Wait for others that should start with it. Gives the job, and the room that must be free before it does."""
         return job, job.cost
 
+    def shape_of(self, job: Any) -> Hashable:
+        """Equal for jobs that are faster together. With None, a job keeps its own place in the queue."""
+        return None
+
     @abc.abstractmethod
     async def run(self, job: Any, ticket: Ticket) -> Any:
         """The job's output: an aborted one, holding the work so far, soon after `ticket.interrupted` is set."""

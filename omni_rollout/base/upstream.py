@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.metadata
+import inspect
 import pkgutil
 import threading
 from collections.abc import Callable, Iterator
@@ -80,6 +81,15 @@ def require(feature: str, field: str) -> None:
 def has_older_diffusers() -> bool:
     """That of vllm-omni 0.27, which keeps given timesteps, and has other schedules for Z-Image and LTX-2."""
     return release("diffusers") < Version("0.40")
+
+
+@functools.cache
+def keeps_fractions_of_a_second() -> bool:
+    """In the positions of Qwen2.5-VL's video. transformers 5.14 drops them, and 5.19 does not."""
+    from transformers import Qwen2_5_VLModel
+
+    interval = inspect.signature(Qwen2_5_VLModel.get_vision_position_ids).parameters["time_interval"]
+    return isinstance(interval.default, float)
 
 
 def diffusers_dtype(dtype: Any) -> dict[str, Any]:

@@ -61,6 +61,7 @@ def measure(model: str, repeats: int, replica_counts: Sequence[int] = REPLICAS) 
                     **{"mode": mode, "replicas": replicas, "balancer": "ours" if keeps_groups else "verl's"},
                     "rows a sample": _rows(total) / len(requests),
                     "over one replica's": _rows(total) / alone,
+                    "rows a pass": total["forward_rows"] / total["forward_passes"],
                     "filler rows": total["filler_rows"],
                     "encodes": total["encoder_calls"],
                     "busiest over even": max(map(_rows, each)) * replicas / _rows(total),

@@ -35,6 +35,7 @@ class Suite(enum.StrEnum):
     ROLLOUTS = "rollouts"
     HOST = "host"
     COUNTS = "counts"
+    BLOCKS = "blocks"
     FLOW = "flow"
     DECODE = "decode"
     SAVINGS = "savings"
@@ -66,6 +67,7 @@ OF_FIXED_WORK = {
     Suite.REPLICAS: "replicas",
     Suite.TOKENS: "token_overhead",
     Suite.COUNTS: "counts",
+    Suite.BLOCKS: "blocks",
     Suite.CLUSTER: "cluster",
 }
 

@@ -18,8 +18,9 @@ from omni_rollout.base.upstream import patch
 from omni_rollout.cpu.cores import use_cores
 from omni_rollout.cpu.heap import keep_freed_memory
 from omni_rollout.cpu.native_ops import register_ops
-from omni_rollout.cpu.offload import Offload
+from omni_rollout.cpu.offload import offload
 from omni_rollout.diffusion.plugin import OURS
+from omni_rollout.weights.host_copy import HostCopy
 
 
 class _TorchWithoutStreams:
@@ -49,7 +50,7 @@ def _copy_received_weights() -> None:
 
 
 class CpuDiffusionWorker(DiffusionWorker):
-    _offload: Offload | None = None
+    _offload: HostCopy | None = None
 
     def init_device(self) -> None:
         ranks = self.od_config.num_gpus
@@ -71,12 +72,12 @@ class CpuDiffusionWorker(DiffusionWorker):
 
     def sleep(self, level: int = 1) -> int:
         if self._offload is None:
-            self._offload = Offload(self.model_runner.pipeline.parameters())
-        return self._offload.freed_bytes
+            self._offload = offload(self.model_runner.pipeline.parameters())
+        return self._offload.nbytes
 
     def wake_up(self, tags: list[str] | None = None) -> bool:
         if self._offload is not None:
-            self._offload.restore()
+            self._offload.return_to_device()
             self._offload = None
         return True
 

@@ -14,6 +14,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import Un
 class PlainExperts(UnquantizedFusedMoEMethod):
     repacks_weights = False
     is_monolithic = False
+    unquantized_backend = None
 
     def __init__(self, moe: Any) -> None:
         # The parent's constructor looks for a native kernel.

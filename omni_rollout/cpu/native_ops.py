@@ -19,6 +19,8 @@ def register_ops() -> torch.library.Library:
         library.define(f"{name}(Tensor(a!) out, Tensor input) -> ()")
     library.define("init_cpu_memory_env(int[] nodes) -> ()")
     library.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
+    library.define("greedy_argmax(Tensor logits) -> Tensor")
+    library.impl("greedy_argmax", lambda logits: logits.argmax(-1).view(-1), "CPU")
     # On a processor with AMX, linear layers would pack their weights for a native kernel. There is no hook for this.
     patch(layer_utils, "check_cpu_sgl_kernel", lambda *_: False)
     return library

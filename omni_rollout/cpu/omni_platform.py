@@ -8,6 +8,7 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm_omni.platforms.interface import OmniPlatform, OmniPlatformEnum
 
 from omni_rollout.cpu.cores import usable_cores
+from omni_rollout.cpu.heap import return_freed_memory
 
 
 def _always(answer: Any) -> Any:
@@ -19,6 +20,7 @@ class CpuOmniPlatform(OmniPlatform, CpuPlatform):
     max_batch_tokens = 8192
     """A larger pass runs no faster."""
     has_own_memory = False
+    give_memory_back = staticmethod(return_freed_memory)
 
     is_available = _always(True)
     get_torch_device = _always(torch.device("cpu"))

@@ -11,16 +11,17 @@ from omni_rollout.base.upstream import patch
 from omni_rollout.cpu import experts  # noqa: F401 - it registers itself
 from omni_rollout.cpu.cores import use_cores
 from omni_rollout.cpu.native_ops import register_ops
-from omni_rollout.cpu.offload import Offload
+from omni_rollout.cpu.offload import offload
 from omni_rollout.cpu.token_attention import compute_slot_mapping
 from omni_rollout.sampling.noise import key_of
+from omni_rollout.weights.host_copy import HostCopy
 
 CACHE_BYTES, CACHE_TOKENS = 2**30, 2**17
 """The default cache is the smaller of these, but holds one whole context. Upstream's takes most of the memory."""
 
 
 class CpuTokenWorker(CPUWorker):
-    _offload: Offload | None = None
+    _offload: HostCopy | None = None
 
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         register_ops()
@@ -57,11 +58,11 @@ class CpuTokenWorker(CPUWorker):
 
     def sleep(self, level: int = 1) -> None:
         if self._offload is None:
-            self._offload = Offload(self.get_model().parameters())
+            self._offload = offload(self.get_model().parameters())
 
     def wake_up(self, tags: list[str] | None = None) -> None:
         if self._offload is not None and (tags is None or "weights" in tags):
-            self._offload.restore()
+            self._offload.return_to_device()
             self._offload = None
 
 

@@ -35,7 +35,7 @@ class Cohorts:
 
         Gives the cohort's size, and whether this job is its first. They all go on in one turn of the event loop.
         """
-        kind = priority, self._shape(job)
+        kind = priority, pass_shape(self._family, job)
         gathering = self._open.setdefault(kind, _Gathering())
         gathering.size += 1
         is_first = gathering.size == 1
@@ -75,8 +75,9 @@ class Cohorts:
         window = job.settings.sde_window_size or len(job.schedule.timesteps)
         return min(max(LEAST_PATIENCE, self._rows * window * self._step_seconds), MOST_PATIENCE)
 
-    def _shape(self, job: DiffusionJob) -> Hashable:
-        """Equal for jobs whose rows can share an exact pass, as far as can be told before they are encoded."""
-        padded = self._family.padded_length(job.settings)
-        lengths = tuple(padded or sum(map(len, prompt.ids.values())) for prompt in job.prompts)
-        return self._family.model_settings(job.prompt, job.settings), lengths
+
+def pass_shape(family: Family, job: DiffusionJob) -> Hashable:
+    """Equal for jobs whose rows can share a pass, as far as can be told before they are encoded."""
+    padded = family.padded_length(job.settings)
+    lengths = tuple(padded or sum(map(len, prompt.ids.values())) for prompt in job.prompts)
+    return family.model_settings(job.prompt, job.settings), lengths

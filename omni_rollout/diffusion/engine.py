@@ -1,6 +1,6 @@
 """vllm-omni's `AsyncOmni`, behind the server's engine interface. Every answer of it is checked here.
 
-From vllm-omni we take the worker processes, their transformers and process groups, sleep, and the calls that run
+From vllm-omni we take the worker processes, their transformers and process groups, and the calls that run
 between two steps. Its request, latents and image are dummies: it would batch only requests with equal settings, spend
 host time on each at every step, and discard an aborted one's progress. The real jobs and results travel inside them.
 """
@@ -11,8 +11,8 @@ import json
 import logging
 import tempfile
 import uuid
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,13 +29,13 @@ from omni_rollout.api.request import Request
 from omni_rollout.base.errors import EngineError, InputError
 from omni_rollout.base.upstream import SharedPatch
 from omni_rollout.diffusion.app import build_image_app
-from omni_rollout.diffusion.cohorts import Cohorts
+from omni_rollout.diffusion.cohorts import Cohorts, pass_shape
 from omni_rollout.diffusion.couriers import MOST_COURIERS, Couriers, Delivery, Results
 from omni_rollout.diffusion.job import DiffusionJob, DiffusionJobMaker
 from omni_rollout.diffusion.launching.engine_options import idle_options
-from omni_rollout.diffusion.launching.fitting import GIB, HOMES, check_fit, lay_out
-from omni_rollout.diffusion.launching.launch import device_memory, engine_arguments, pass_tokens
+from omni_rollout.diffusion.launching.launch import engine_arguments, pass_tokens
 from omni_rollout.diffusion.launching.leftovers import clear_leftovers, queue_segments
+from omni_rollout.diffusion.launching.memory_plan import plan_memory
 from omni_rollout.diffusion.launching.process_groups import PrivateProcessGroups
 from omni_rollout.diffusion.launching.refusals import check_family
 from omni_rollout.diffusion.launching.warm_up import WARM_UP, WarmUp
@@ -86,13 +86,17 @@ class DiffusionEngine(Engine):
     async def start(self) -> None:
         for message in idle_options(self.config.engine_overrides):
             logger.warning("%s", message)
-        self.arguments.additional_config[OURS]["options"]["encoders"] = await asyncio.to_thread(self._place_encoders)
+        sleeps = bool(self.arguments.enable_sleep_mode) and self.config.rollout.free_cache_engine
+        plan = await asyncio.to_thread(plan_memory, self.family, self.config, self._pass_tokens, sleeps)
+        self.arguments.additional_config[OURS]["memory"] = asdict(plan)
         register()
         self._patches.enter_context(_POLLING.held())
         options = self.arguments.get_explicit_kwargs_dict() | {"model": self._folder_for_upstream()}
         if options["model"] != str(self.family.checkpoint.folder) and options.pop("deploy_config", None):
             logger.warning("deploy_config has no effect on %s", self.family.checkpoint.architecture)
         options["max_num_seqs"] = max(self.arguments.max_num_seqs or 1, MOST_COURIERS)
+        # Its pool of memory is for its own sleep, and would keep what ours frees.
+        options["enable_sleep_mode"] = False
         alone = self.config.parallelism.ranks == 1
         with plain_streams(), self._groups.in_use(current_omni_platform.dist_backend if alone else None):
             self.omni = await asyncio.to_thread(AsyncOmni, **options)
@@ -102,8 +106,8 @@ class DiffusionEngine(Engine):
         self.ranks, self._segments = len(workers), queue_segments(workers)
         if (fast := self.config.options.fast_steps) and (refusal := (await self.rpc("set_fast_steps", fast))[0]):
             raise InputError(refusal)
-        plan = await asyncio.to_thread(self._warm_up)
-        if plan and isinstance(ending := (await self._send(plan)).get(WARM_UP), Failed):
+        warm_up = await asyncio.to_thread(self._warm_up)
+        if warm_up and isinstance(ending := (await self._send(warm_up)).get(WARM_UP), Failed):
             raise EngineError(f"compiling failed: {ending.error}; set enforce_eager to run without it")
 
     async def build_app(self, server: Any) -> FastAPI:
@@ -132,6 +136,12 @@ class DiffusionEngine(Engine):
         # However large its samples are, a cohort fits. Its first waits until there is room for all.
         job = replace(job, cost=min(job.cost, self.capacity // size))
         return job, job.cost * (size if is_first else 1)
+
+    def shape_of(self, job: DiffusionJob | Unread) -> Hashable:
+        # A cohort is together already, and must stay in its order.
+        if isinstance(job, Unread) or (self._cohorts is not None and job.settings.takes_noise):
+            return None
+        return pass_shape(self.family, job)
 
     async def run(self, job: DiffusionJob, ticket: Ticket) -> DiffusionOutput:
         if ticket.interrupted.is_set():
@@ -162,16 +172,13 @@ class DiffusionEngine(Engine):
     async def drop_caches(self) -> None:
         await self.rpc("drop_caches")
 
-    # The workers are called directly: AsyncOmni's own sleep and wake_up report only the first rank's failures.
     async def sleep(self) -> None:
         if self.arguments.enable_sleep_mode:
-            await self.rpc("park_adapter", True)
-            await self.rpc("sleep", level=1)
+            await self.rpc("leave_device")
 
     async def wake(self, tags: frozenset[str]) -> None:
         if self.arguments.enable_sleep_mode and "weights" in tags:
-            await self.rpc("wake_up")
-            await self.rpc("park_adapter", False)
+            await self.rpc("return_to_device")
 
     async def stats(self) -> dict[str, float]:
         return (await self.rpc("rollout_stats"))[0]
@@ -199,27 +206,6 @@ class DiffusionEngine(Engine):
         (stand_in / "transformer" / "config.json").write_text("{}")
         (stand_in / INDEX).write_text(json.dumps({"_class_name": PIPELINE}))
         return str(stand_in)
-
-    def _place_encoders(self) -> str:
-        """A launch that cannot fit ends here, before any weights are read."""
-        if (memory := device_memory(self.config)) is None:
-            return self.config.encoders
-        try:
-            layout = lay_out(self.family, self.config, self._pass_tokens, memory)
-        except (RuntimeError, TypeError, AttributeError, ValueError, OSError):
-            # A family need not be able to load or decode on the meta device.
-            logger.warning("The launch goes on without an estimate of its memory", exc_info=True)
-            return self.config.encoders
-        check_fit(layout, self.family, self.config, memory)
-        level = logging.INFO if layout.encoders in ("device", self.config.encoders) else logging.WARNING
-        logger.log(
-            level,
-            "A rank needs about %.1f of %.1f GiB, and %s",
-            layout.peak() / GIB,
-            memory / GIB,
-            HOMES[layout.encoders],
-        )
-        return layout.encoders
 
     def _warm_up(self) -> WarmUp | None:
         may_compile = current_omni_platform.supports_torch_inductor() or self.config.options.compile_on_cpu

@@ -20,6 +20,9 @@ class DiffusionExtension(ColocatedWorker):
 
     def on_every_rank(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[bool, Any]]:
         """(succeeded, value or error) for each rank. The engine itself returns only the first rank's answer."""
+        # A user's own method may write anything.
+        if getattr(type(self), method, None) is not getattr(DiffusionExtension, method, None):
+            self.model_runner.pipeline.sleeper.doubt()
         try:
             outcome = True, getattr(self, method)(*args, **kwargs)
         except Exception as error:
@@ -33,6 +36,12 @@ class DiffusionExtension(ColocatedWorker):
 
     def rollout_policy(self) -> Policy:
         return self.model_runner.pipeline.policy
+
+    def leave_device(self) -> None:
+        self.model_runner.pipeline.sleeper.sleep()
+
+    def return_to_device(self) -> None:
+        self.model_runner.pipeline.sleeper.wake()
 
     def interrupt_jobs(self, keys: list[str]) -> None:
         self.model_runner.pipeline.workshop.interrupted = set(keys)

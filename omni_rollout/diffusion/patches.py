@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import Tensor, nn
 from vllm.distributed import tensor_model_parallel_all_reduce
-from vllm_omni.diffusion.attention.layer import Attention
 from vllm_omni.engine import orchestrator
 
 from omni_rollout.base.upstream import module_of, patch, patched
@@ -37,27 +36,6 @@ def keep_sums_across_ranks(transformer: nn.Module) -> None:
 
 def _reduce_in_place(values: Tensor) -> None:
     values.copy_(tensor_model_parallel_all_reduce(values))
-
-
-def attend_with_masks_in_one_graph(transformer: nn.Module) -> None:
-    """Padded passes use PyTorch's attention. FlashAttention would read the mask on the host, in every block."""
-    module: Any
-    for module in transformer.modules():
-        sdpa = module.sdpa_fallback if isinstance(module, Attention) else None
-        if sdpa is not None and not isinstance(module.attention, type(sdpa)):
-            patch(module, "attention", _SdpaForMasks(module.attention, sdpa))
-
-
-class _SdpaForMasks:
-    def __init__(self, usual: Any, sdpa: Any) -> None:
-        self.usual, self.sdpa = usual, sdpa
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.usual, name)
-
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, metadata: Any = None) -> Tensor:
-        masked = metadata is not None and metadata.attn_mask is not None
-        return (self.sdpa if masked else self.usual).forward(query, key, value, metadata)
 
 
 @contextlib.contextmanager

@@ -18,6 +18,7 @@ from vllm_omni.platforms import current_omni_platform
 from omni_rollout.api.command_line import refuse_changes
 from omni_rollout.api.config import Options
 from omni_rollout.diffusion.launching.engine_options import MISLEADING, SET_BY_THE_LAUNCH
+from omni_rollout.diffusion.launching.memory_plan import MemoryPlan
 from omni_rollout.diffusion.launching.refusals import INEXACT, sequence_split_of
 from omni_rollout.diffusion.launching.warm_up import WARM_UP, WarmUp
 from omni_rollout.diffusion.loop.batch_limit import BatchLimit
@@ -28,18 +29,16 @@ from omni_rollout.diffusion.loop.workshop import Workshop
 from omni_rollout.diffusion.model.compiling import CompiledBlocks
 from omni_rollout.diffusion.model.exact import TrainersModel
 from omni_rollout.diffusion.model.fast_steps import Arithmetic, FastSteps
+from omni_rollout.diffusion.model.sleeping import Sleeper
 from omni_rollout.diffusion.model.transformer_policy import TransformerPolicy
 from omni_rollout.diffusion.model.ulysses import Ulysses
 from omni_rollout.diffusion.model.visiting import VisitingEncoders
 from omni_rollout.diffusion.outcomes import Failed
-from omni_rollout.diffusion.patches import (
-    attend_with_masks_in_one_graph,
-    keep_caches_in_instances,
-    keep_sums_across_ranks,
-)
+from omni_rollout.diffusion.patches import keep_caches_in_instances, keep_sums_across_ranks
 from omni_rollout.diffusion.plugin import OURS
 from omni_rollout.pipelines.family import Family
 from omni_rollout.pipelines.registry import open_family
+from omni_rollout.weights.host_copy import HostCopy
 
 
 class LogProbPipeline(nn.Module):
@@ -55,17 +54,24 @@ class LogProbPipeline(nn.Module):
         self.options = Options(**given["options"])
         self.family = family = open_family(given["folder"], given["architecture"])
         self._ranks = ranks = Ranks(current_omni_platform.get_torch_device(), get_world_group())
-        family.in_engine, visits = True, self.options.encoders in ("host", "layers")
+        memory = MemoryPlan(**given["memory"])
+        home = memory.home_on_this_device() if ranks.own == 0 else "device"
+        family.in_engine, visits = True, home != "device"
         family.encoders_home = torch.device("meta") if ranks.own else torch.device("cpu") if visits else None
         family.load(od_config.dtype, ranks.device, partial(make_transformer, family, od_config))
         # Upstream moves a pipeline's own modules to the device.
         away = family.encoders if family.encoders_home else {}
         for name in (name for name in family.parts if name not in away):
             self.add_module(name, family.parts[name])
-        visiting = VisitingEncoders(away.values(), ranks.device, self.options.encoders == "layers") if visits else None
+        visiting = VisitingEncoders(away.values(), ranks.device, home == "layers") if visits else None
+        if visits:
+            weights = (weight for encoder in away.values() for weight in encoder.parameters())
+            self._encoders_copy = HostCopy(weights, ranks.device, memory.copy_is_in_memory)
+            self._encoders_copy.become_their_home()
         awaited = ["transformer"] if given["weights_arrive_by_sync"] else []
         is_sharded = od_config.parallel_config.tensor_parallel_size > 1
         self.policy = TransformerPolicy(family, awaited, get_tp_group().device_group if is_sharded else None)
+        self.sleeper = Sleeper(list(self.children()), self.policy, memory.copy_is_in_memory)
         rows = self.options.exact_batch
         exact = TrainersModel(family, self.policy, rows, given["attn_backend"]) if rows else None
         if (degree := od_config.parallel_config.ulysses_degree) > 1:
@@ -109,7 +115,7 @@ class LogProbPipeline(nn.Module):
         return None
 
     def stats(self) -> dict[str, float]:
-        return {**self.denoiser.stats(), **(self._compiled.counts if self._compiled else {})}
+        return {**self.denoiser.stats(), **self.sleeper.stats(), **(self._compiled.counts if self._compiled else {})}
 
     def prepare_encode(self, state: Any, **_: Any) -> Any:
         # The runner wants latents and a count of steps. Ours are in the workshop, and this request is only a courier.
@@ -156,7 +162,6 @@ def make_transformer(family: Family, od_config: Any, part: str) -> nn.Module:
             module.parallel_config = parallel
     keep_caches_in_instances(transformer)
     keep_sums_across_ranks(transformer)
-    attend_with_masks_in_one_graph(transformer)
     family.speed_up(transformer)
     return transformer
 

@@ -83,12 +83,22 @@ def sleep(trial: Trial) -> Judgement:
     weights, awake = (sum(trial.call("collective_rpc", name)) for name in ("bytes_of_weights", "bytes_in_use"))
     trial.call("sleep")
     freed = awake - sum(trial.call("collective_rpc", "bytes_in_use"))
-    trial.call("wake_up")
+    # The call that measured that may have written the weights, for all that the worker knows.
+    for name in ("wake_up", "sleep", "wake_up"):
+        trial.call(name)
+    figures = {f"{name}_s": _seconds_of(trial, name) for name in ("sleep", "wake_up")}
     cause = _first_cause(_replays(check, trial.with_log_probs({PROMPTS[0]: 1})))
     message = f"freed {freed / 2**20:.1f} MiB, with {weights / 2**20:.1f} MiB of weights; "
-    message += f"after waking, {cause or 'a sample replays'}"
-    figures = {"freed_bytes": freed, "weight_bytes": weights}
+    message += f"a later sleep took {figures['sleep_s']:.2f} s, and waking {figures['wake_up_s']:.2f} s; "
+    message += f"then {cause or 'a sample replays'}"
+    figures |= {"freed_bytes": freed, "weight_bytes": weights}
     return Judgement(freed >= LEAST_FREED * weights and cause is None, message, figures)
+
+
+def _seconds_of(trial: Trial, method: str) -> float:
+    start = time.perf_counter()
+    trial.call(method)
+    return time.perf_counter() - start
 
 
 def exactness(trial: Trial) -> Judgement:

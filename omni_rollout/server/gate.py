@@ -2,13 +2,17 @@
 
 import asyncio
 import contextlib
+import itertools
 import uuid
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from omni_rollout.base.admission import AdmissionQueue, until
 from omni_rollout.base.errors import InputError
 from omni_rollout.server.lifecycle import Lifecycle
+
+MOST_IN_A_TURN = 64
+"""So that a stream of like jobs cannot keep the others waiting."""
 
 
 @dataclass(eq=False)
@@ -25,12 +29,23 @@ class Call:
     running: set[str] = field(default_factory=set)
 
 
+@dataclass
+class _Turn:
+    """A place in the queue, which jobs of one shape share."""
+
+    number: int
+    joined: int = 0
+    waiting: int = 0
+
+
 class Gate:
     def __init__(self) -> None:
         self.life, self.capacity = Lifecycle(), 0
         self.calls: dict[str, Call] = {}
         self._queue = AdmissionQueue(self._admit, self._release)
         self._load = 0
+        self._turns: dict[Hashable, _Turn] = {}
+        self._turn_numbers = itertools.count()
         self._changed = asyncio.Event()
 
     @property
@@ -62,13 +77,15 @@ class Gate:
             self._changed.set()
 
     @contextlib.asynccontextmanager
-    async def slot(self, call: Call, cost: int, room: int = 0) -> AsyncIterator[str]:
+    async def slot(self, call: Call, cost: int, room: int = 0, shape: Hashable = None) -> AsyncIterator[str]:
         """Wait for room, lowest priority number first. Gives the job's key, which is empty if it was interrupted.
 
-        `room` is above `cost` for a job that others must be able to follow at once.
+        `room` is above `cost` for a job that others must be able to follow at once. A job with a `shape` waits
+        right behind the others of that shape, so that they run together.
         """
         job = call, cost, max(cost, room)
-        key = "" if call.interrupted.is_set() else await self._queue.acquire(call.priority, job)
+        with self._turn_of(shape) as turn:
+            key = "" if call.interrupted.is_set() else await self._queue.acquire((call.priority, turn), job)
         try:
             yield key
         finally:
@@ -90,6 +107,20 @@ class Gate:
 
     async def finished(self, call: Call) -> None:
         await until(lambda: self.calls.get(call.request_id) is not call, self._changed)
+
+    @contextlib.contextmanager
+    def _turn_of(self, shape: Hashable) -> Iterator[int]:
+        turn = self._turns.get(shape)
+        if turn is None or shape is None or turn.joined == MOST_IN_A_TURN:
+            turn = self._turns[shape] = _Turn(next(self._turn_numbers))
+        turn.joined += 1
+        turn.waiting += 1
+        try:
+            yield turn.number
+        finally:
+            turn.waiting -= 1
+            if not turn.waiting and self._turns.get(shape) is turn:
+                del self._turns[shape]
 
     def _admit(self, job: tuple[Call, int, int]) -> str | None:
         call, cost, room = job

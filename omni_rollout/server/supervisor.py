@@ -129,7 +129,7 @@ class Supervisor:
     @contextlib.asynccontextmanager
     async def admit(self, call: Call, job: Job, room: int = 0) -> AsyncIterator[Ticket]:
         """Its key is empty if the call was interrupted before the job could start."""
-        async with self.gate.slot(call, job.cost, room) as key:
+        async with self.gate.slot(call, job.cost, room, self.engine.shape_of(job)) as key:
             yield Ticket(call.request_id, key, self.life.policy_version, self.life.global_steps, call.interrupted)
 
     async def run(self, call: Call, job: Job) -> Any:

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import functools
+import re
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -40,6 +41,7 @@ from omni_rollout.tokens.settings import TokenSettings, read_settings
 Rendered = dict[str, Any]
 OUR_MEDIA = "omni_rollout_media"
 FETCH_SECONDS = 30
+ASSISTANT_MASK, GENERATION_MARK = "return_assistant_tokens_mask", re.compile(r"\{%-?\s*generation\s*-?%\}")
 
 
 class Renderer:
@@ -84,13 +86,14 @@ class Renderer:
         """One rendered request, from a chat."""
         self.check_model(body)
         check_messages(body.get("messages"), self._may_fetch)
-        request = self._parse(ChatCompletionRequest, body)
+        if not isinstance(wants_mask := body.get(ASSISTANT_MASK) or False, bool):
+            raise InputError("must be true or false", ASSISTANT_MASK)
+        request = self._parse(ChatCompletionRequest, {key: x for key, x in body.items() if key != ASSISTANT_MASK})
         with refusing("messages"):
             conversation, (engine_input,) = _unless_error(await self._online.render_chat(request, skip_mm_cache=True))
             rendered = await asyncio.to_thread(self._rendered, request, body, engine_input)
-            if request.return_assistant_tokens_mask:
-                mask = engine_input.get("assistant_tokens_mask")
-                mask = mask or await asyncio.to_thread(self._mask_by_turns, request, conversation)
+            if wants_mask:
+                mask = await asyncio.to_thread(self._assistant_mask, request, conversation)
                 places = [(p.offset, p.length) for ps in engine_input.get("mm_placeholders", {}).values() for p in ps]
                 rendered["assistant_tokens_mask"] = expand_mask(mask, places, len(rendered["token_ids"]))
         return rendered
@@ -212,13 +215,19 @@ class Renderer:
                 sent["is_embed"] = [True] * place.length if place.is_embed is None else place.is_embed.tolist()
         return rendered
 
-    def _mask_by_turns(self, request: Any, conversation: list[Any]) -> list[int]:
-        """For a template with no generation marks: a turn is what it adds to the prompt that asks for it."""
+    def _assistant_mask(self, request: Any, conversation: list[Any]) -> list[int]:
+        """By the template's generation marks. Without them, a turn is what it adds to the prompt that asks for it."""
         options = request.build_chat_params(self._template, "auto").get_apply_chat_template_kwargs()
         options |= {"tokenize": True, "tools": request.tools and [tool.model_dump() for tool in request.tools]}
+        tokenizer = self._renderer.get_tokenizer()
+        template = resolve_chat_template(
+            tokenizer, options.get("chat_template"), options["tools"], model_config=self._model
+        )
+        if GENERATION_MARK.search(template):
+            options |= {"chat_template": template, "return_dict": True, ASSISTANT_MASK: True}
+            return list(tokenizer.apply_chat_template(conversation, **options)["assistant_masks"])
 
         def tokens(turns: int, **changes: Any) -> list[int]:
-            tokenizer = self._renderer.get_tokenizer()
             return safe_apply_chat_template(self._model, tokenizer, conversation[:turns], **options | changes)
 
         whole = tokens(len(conversation))
@@ -228,7 +237,7 @@ class Renderer:
             answered = tokens(turn + 1, add_generation_prompt=False, continue_final_message=False)[: len(whole)]
             if whole[: len(answered)] != answered or answered[: len(asking)] != asking:
                 message = "the chat template rewrites earlier turns: give it {% generation %} marks"
-                raise InputError(message, "return_assistant_tokens_mask")
+                raise InputError(message, ASSISTANT_MASK)
             mask[len(asking) : len(answered)] = [1] * (len(answered) - len(asking))
         return mask
 

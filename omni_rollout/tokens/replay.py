@@ -98,6 +98,10 @@ class TokenReplayCheck:
         logits = [first.logits[0, -1:]]
         if len(written) > 1:
             rest = inputs(written[:-1], len(prompt))
+            if rest["attention_mask"] is not None:
+                # transformers 5.19 would count the positions of the whole mask.
+                positions = len(prompt) + torch.arange(len(written) - 1, device=rest["input_ids"].device)
+                rest["position_ids"] = (positions + self._model.rope_deltas).expand(3, 1, -1)
             logits.append(self._model(**rest, past_key_values=first.past_key_values).logits[0])
         return torch.cat(logits).float().cpu()
 

@@ -1,5 +1,6 @@
 """What a trainer's worker calls its replica with."""
 
+import gc
 from typing import Any
 
 import ray
@@ -20,3 +21,6 @@ class OmniRolloutAdapter(ServerAdapter):
         if verls_job not in self.zmq_handle:
             raise WeightSyncError(f"this verl names its socket for weights in a new way: {self.zmq_handle}")
         self.zmq_handle = self.zmq_handle.replace(verls_job, f"-{unique_job_id()}-replica-")
+        # verl collects garbage twice in each sync, and would walk through every imported module each time.
+        gc.collect()
+        gc.freeze()

@@ -4,6 +4,7 @@ It is not merged into the weights: in bfloat16, merging would round away a young
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
@@ -15,6 +16,8 @@ from torch.nn import functional as F
 from omni_rollout.base.upstream import patch
 from omni_rollout.weights.shards import Site, first_output, is_linear, own_inputs, own_outputs
 
+RANK_ALIGNMENT = 8
+"""cuBLAS has its fast kernels only for an inner dimension that this divides."""
 _LAYERS: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
@@ -47,10 +50,18 @@ def adds_bias(site: Site, down: Tensor) -> bool:
     return own_inputs(site, down).shape == down.shape or site.layer.tp_rank == 0
 
 
-def expect_adapter(module: nn.Module) -> None:
-    """Before compiling. Its graph then holds for any adapter, and for none."""
+def expect_adapter(module: nn.Module, in_graph: Callable[..., Tensor] | None = None) -> None:
+    """Before compiling. `in_graph` computes a layer with its `lora_joined`, in a way that holds for any adapter."""
+    layer: Any
     for layer in filter(is_linear, module.modules()):
         set_terms(layer, getattr(layer, "lora_terms", []))
+        if in_graph is not None:
+            layer.in_graph = in_graph
+            set_terms(layer, layer.lora_terms)
+
+
+def layer_of(handle: Tensor) -> Any:
+    return _LAYERS[int(handle)]
 
 
 def set_terms(layer: Any, terms: list[Term]) -> None:
@@ -65,17 +76,36 @@ def set_terms(layer: Any, terms: list[Term]) -> None:
         # In a tensor, since a number would be a constant of the graph that all blocks share.
         layer.lora_handle, _LAYERS[id(layer)] = torch.tensor([id(layer)], device="cpu"), layer
         # Another way to compute the layer with its adapter, which is taken while its `is_on()`.
-        layer.shortcut = None
+        layer.shortcut = layer.in_graph = None
     layer.lora_terms = terms
     # A fused layer has a term for each of its outputs, and all read the same input.
     layer.lora_down = torch.cat([term.down for term in terms]) if terms[1:] else terms[0].down if terms else None
+    is_in_use = bool(terms) and layer.in_graph is not None and terms[0].down.device == layer.weight.device
+    layer.lora_joined = joined(layer, terms, layer.lora_down) if is_in_use else None
+
+
+def joined(layer: Any, terms: list[Term], downs: Tensor) -> Term:
+    """One term for the whole layer, in its dtype, that adds what these do. Its bias needs no scaling."""
+    weight, scale = layer.weight, terms[0].scale or 1.0
+    spare = -len(downs) % RANK_ALIGNMENT
+    down = (F.pad(downs, (0, 0, 0, spare)) if spare else downs).to(weight.dtype)
+    if len(terms) == 1 and terms[0].up.shape == (len(weight), len(down)) and terms[0].bias is None:
+        return Term(down, terms[0].up.to(weight.dtype), terms[0].scale, 0)
+    up, bias, rank = down.new_zeros(len(weight), len(down)), down.new_zeros(len(weight)), 0
+    for term in terms:
+        rows = slice(term.first_column, term.first_column + len(term.up))
+        up[rows, rank : rank + len(term.down)] = term.up * (term.scale / scale)
+        if term.bias is not None:
+            bias[rows] += term.bias * term.scale
+        rank += len(term.down)
+    return Term(down, up, scale, 0, bias if any(term.bias is not None for term in terms) else None)
 
 
 @functools.cache
 def _with_lora(linear: Any) -> type:
     def forward(layer: Any, x: Tensor) -> Tensor:
-        if layer.shortcut is not None and layer.shortcut.is_on():
-            return layer.shortcut(layer, x, layer.bias)
+        if (other_way := _other_way(layer)) is not None:
+            return other_way(layer, x, layer.bias)
         return _add_terms(layer, x, linear.forward(layer, x))
 
     return type(f"{linear.__name__}WithLora", (linear,), {"forward": forward})
@@ -89,29 +119,21 @@ class _WithLora:
         return getattr(self.method, name)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        if layer.shortcut is not None and layer.shortcut.is_on():
-            return layer.shortcut(layer, x, bias)
+        if (other_way := _other_way(layer)) is not None:
+            return other_way(layer, x, bias)
         return _add_terms(layer, x, self.method.apply(layer, x, bias))
 
 
+def _other_way(layer: Any) -> Callable[..., Tensor] | None:
+    if layer.shortcut is not None and layer.shortcut.is_on():
+        return layer.shortcut
+    return layer.in_graph if torch.compiler.is_compiling() else None
+
+
 def _add_terms(layer: Any, x: Tensor, output: Tensor) -> Tensor:
-    if torch.compiler.is_compiling():
-        output = output.contiguous()
-        torch.ops.omni_rollout.add_lora(layer.lora_handle, x, output)
-    elif layer.lora_terms:
+    if layer.lora_terms:
         _add_in_place(layer, x, output := output.contiguous())
     return output
-
-
-# The compiler does not look inside this, so a new adapter compiles nothing, and no output is copied to add to it.
-torch.library.define("omni_rollout::add_lora", "(Tensor handle, Tensor x, Tensor(a!) output) -> ()")
-torch.library.register_fake("omni_rollout::add_lora", lambda handle, x, output: None)
-
-
-@torch.library.impl("omni_rollout::add_lora", "CompositeExplicitAutograd")
-def _add_lora(handle: Tensor, x: Tensor, output: Tensor) -> None:
-    if (layer := _LAYERS[int(handle)]).lora_terms:
-        _add_in_place(layer, x, output)
 
 
 def _add_in_place(layer: Any, x: Tensor, output: Tensor) -> None:
@@ -127,7 +149,7 @@ def _add_in_place(layer: Any, x: Tensor, output: Tensor) -> None:
 
 def adapters_change(layer: Any) -> tuple[Tensor, Tensor]:
     """What merging its adapter would add to the layer's weight, and to its bias."""
-    change = torch.ops.omni_rollout.lora_change if torch.compiler.is_compiling() else _lora_change
+    change = torch.ops.omni_rollout.lora_change if torch.compiler.is_compiling() else compute_change
     return change(layer.lora_handle, layer.weight)
 
 
@@ -135,8 +157,8 @@ torch.library.define("omni_rollout::lora_change", "(Tensor handle, Tensor weight
 torch.library.register_fake("omni_rollout::lora_change", lambda _, x: (x.new_empty(x.shape), x.new_empty(len(x))))
 
 
-def _lora_change(handle: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    terms, bias = _LAYERS[int(handle)].lora_terms, weight.new_zeros(len(weight))
+def compute_change(handle: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    terms, bias = layer_of(handle).lora_terms, weight.new_zeros(len(weight))
     # Each row is written once where the terms lie side by side over the whole layer, as they mostly do.
     is_tiled = len({term.first_column for term in terms}) == len(terms) and sum(len(x.up) for x in terms) == len(weight)
     change = weight.new_empty(weight.shape) if is_tiled else weight.new_zeros(weight.shape)
@@ -148,4 +170,4 @@ def _lora_change(handle: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     return change, bias
 
 
-torch.library.impl("omni_rollout::lora_change", "CompositeExplicitAutograd", _lora_change)
+torch.library.impl("omni_rollout::lora_change", "CompositeExplicitAutograd", compute_change)

@@ -170,7 +170,7 @@ class Policy(ModelNames):
             raise
 
     def move_adapter(self, device: torch.device) -> None:
-        """An adapter arrives after the launch, and so lies outside the memory that sleep frees."""
+        """For sleep, since an adapter is not among a model's parameters."""
 
         def moved(term: Term) -> Term:
             tensors: dict[str, Any] = {name: tensor.to(device) for name, tensor in term.tensors.items()}

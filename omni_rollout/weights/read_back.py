@@ -7,7 +7,7 @@ from typing import Any
 from omni_rollout.base.errors import WeightSyncError
 from omni_rollout.weights.adapter import LoraLayer
 from omni_rollout.weights.checksums import to_host
-from omni_rollout.weights.lora import adds_bias
+from omni_rollout.weights.lora import adds_bias, joined
 from omni_rollout.weights.shards import ReadBack, first_output, own_inputs, own_outputs
 
 
@@ -34,6 +34,13 @@ def check_installed(sent: Sequence[LoraLayer]) -> None:
                 raise _stored_wrongly(each.name)
             names += [each.name] * len(pairs)
             matches += [(held == due.to(held)).all() for held, due in pairs]
+        if layer.in_graph is not None:
+            # Compiled blocks read this, which must follow from what has just been compared.
+            found, whole = layer.lora_joined, joined(layer, terms, layer.lora_down)
+            if found is None or (found.scale, found.tensors.keys()) != (whole.scale, whole.tensors.keys()):
+                raise _stored_wrongly(own[0].name)
+            names += [own[0].name] * len(whole.tensors)
+            matches += [(found.tensors[name] == tensor).all() for name, tensor in whole.tensors.items()]
     for name, is_equal in zip(names, to_host(matches), strict=True):
         if not is_equal:
             raise _stored_wrongly(name)

@@ -24,7 +24,6 @@ class ZImage(Qwen3Text):
     defaults: ClassVar = {"guidance_scale": 5.0}
     thinks = True
     # vllm-omni's attention is handed a mask, and does not use it.
-    masks_padding = False
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)

@@ -15,6 +15,8 @@ from tests.unit.pool.fakes import fake_pool
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 RELEASES = {"1231d01": FIXTURES / "released.json", "f467493": FIXTURES / "f467493" / "released.json"}
+WITHDRAWN = ("masks_padding",)
+"""No page showed it, and a family that sets it runs as before: no pass is padded."""
 KEY_HOLDERS = {
     "config": "api.config:RolloutConfig",
     "model_config": "api.config:ModelConfig",
@@ -43,6 +45,8 @@ def takes_the_same_calls(released, current):
 def test_every_name_takes_the_arguments_that_it_took(offered):
     changed = {}
     for name, released in offered["names"].items():
+        if name.endswith(WITHDRAWN):
+            continue
         found = pkgutil.resolve_name(name)
         if released is not None and not takes_the_same_calls(released, arguments_of(found)):
             changed[name] = released, arguments_of(found)

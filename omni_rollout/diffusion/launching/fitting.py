@@ -1,6 +1,6 @@
 """Whether a replica fits its devices, where its encoders should stay, and which settings would make it fit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -40,14 +40,18 @@ class Layout:
         # Ranks cannot halve a pass together.
         tokens = 0 if least and self.tensor_ranks * degree == 1 else self.pass_tokens
         rows = [max(1, self.exact_rows) * each.row_tokens // degree for each in model.workloads]
-        decoded = 0 if least else self.pass_tokens // DECODE_COST
+        decoded = self.pass_tokens // DECODE_COST
+        decodes = [
+            each.decode.live if least else max(1, decoded // each.tokens) * each.decode.reserved
+            for each in model.workloads
+        ]
         return {
             "transformer": model.unsharded + model.sharded // self.tensor_ranks,
             "adapter": model.adapter,
             "VAE": model.decoders,
             "encoders": first_rank * (model.encoders_by_layer if self.encoders == "layers" else model.encoders),
             "a pass": max(tokens, 0, *rows) * model.for_each_token,
-            "a decode": max((max(1, decoded // each.tokens) * each.decode for each in model.workloads), default=0),
+            "a decode": max(decodes, default=0),
         }
 
     def peak(self, first_rank: bool = True, least: bool = False) -> int:
@@ -56,10 +60,22 @@ class Layout:
         in_turn = ["a pass", "a decode", *["encoders"] * (self.encoders != "device")]
         return max(map(held.pop, in_turn)) + sum(held.values())
 
+    def peaks(self) -> dict[Home, int]:
+        return {home: replace(self, encoders=home).peak() for home in HOMES}
+
     def with_best_home(self, memory: float) -> "Layout":
-        """The fastest that leaves room to spare, or else the one that needs the least."""
-        layouts = [replace(self, encoders=home) for home in HOMES]
-        return next((each for each in layouts if each.peak() <= USABLE * memory), min(layouts, key=Layout.peak))
+        return replace(self, encoders=best_home(self.peaks(), memory))
+
+    def on_host(self, sleeps: bool) -> int:
+        """Bytes for all of a replica's ranks."""
+        held, ranks = self.holdings(), self.tensor_ranks * self.ulysses_degree
+        of_each_rank = sleeps * (held["transformer"] + held["adapter"] + held["VAE"])
+        return ranks * of_each_rank + (sleeps or self.encoders != "device") * self.footprint.encoders
+
+
+def best_home(peaks: Mapping[Home, int], memory: float) -> Home:
+    """The fastest that leaves room to spare, or else the one that needs the least."""
+    return next((home for home in HOMES if peaks[home] <= USABLE * memory), min(HOMES, key=peaks.__getitem__))
 
 
 def lay_out(family: Family, config: ServerConfig, pass_tokens: int, memory: float | None) -> Layout:

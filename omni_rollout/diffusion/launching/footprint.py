@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from omni_rollout.api.config import ServerConfig
-from omni_rollout.diffusion.launching.peak import peak_bytes
+from omni_rollout.diffusion.launching.peak import Peak, peak_bytes
 from omni_rollout.diffusion.loop.decoder import decode_batch
 from omni_rollout.diffusion.model.visiting import layers_of
 from omni_rollout.pipelines.family import Family, with_mask
@@ -17,8 +17,10 @@ from omni_rollout.sampling.settings import SamplingSettings
 from omni_rollout.weights.lora_config import ALL_LINEAR, LoraSettings
 
 META = torch.device("meta")
-STREAMS, WIDEST_LAYERS = 14, 2
+STREAMS, WIDEST_LAYERS = 16, 3
 """A token in a block that is not compiled holds about so many values for each channel of these."""
+ADAPTER_COPIES = 2
+"""Its matrices are also held joined, for layers that are fused."""
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,8 @@ class Workload:
     tokens: int
     row_tokens: int
     """With the text, at its longest."""
-    decode: int
-    """The bytes that decoding one takes."""
+    decode: Peak
+    """Of decoding one."""
 
 
 @dataclass(frozen=True)
@@ -57,18 +59,20 @@ class Footprint:
         whole = re.compile(family.whole_on_each_rank or r"$^")
         sharded = _bytes(layer for name, layer in in_blocks if not whole.search(name))
         layers = [layer for encoder in encoders for layer in layers_of(encoder)]
-        widths = [layer.out_features for name, layer in in_blocks if not re.search("mod|norm|adaln", name, re.I)]
+        of_tokens = [layer for name, layer in in_blocks if not re.search("mod|norm|adaln", name, re.I)]
+        widths = [layer.out_features for layer in of_tokens]
+        widest = max([*widths, *(layer.in_features for layer in of_tokens)], default=0)
         stream = max(set(widths), key=widths.count, default=0)
         if config.decodes_in_tiles and hasattr(family.parts.get("vae"), "use_tiling"):
             family.parts["vae"].use_tiling = True
         return cls(
             sharded,
             _bytes(transformers) - sharded,
-            sum(_adapter_values(transformer, config) for transformer in transformers) * dtype.itemsize,
+            ADAPTER_COPIES * sum(_adapter_values(each, config) for each in transformers) * dtype.itemsize,
             _bytes(decoders),
             _bytes(encoders),
             _bytes(encoders) - _bytes(layers) + max((_bytes([layer]) for layer in layers), default=0),
-            (STREAMS * stream + WIDEST_LAYERS * max(widths, default=0)) * dtype.itemsize,
+            (STREAMS * stream + WIDEST_LAYERS * widest) * dtype.itemsize,
             [_workload(family, settings, config) for settings in _sizes_asked_for(family, config)],
         )
 
@@ -101,8 +105,8 @@ def _sizes_asked_for(family: Family, config: ServerConfig) -> Iterable[SamplingS
 def _workload(family: Family, settings: SamplingSettings, config: ServerConfig) -> Workload:
     text = with_mask(torch.empty(family.padded_length(settings) or settings.max_sequence_length, 0, device=META))
     latents = torch.empty(1, *family.latent_shape(settings), device=META)
-    with torch.no_grad():
-        decode = settings.output_type != "latent" and peak_bytes(
-            lambda: decode_batch(family, latents, settings, config.options.pixel_dtype)
-        )
-    return Workload(family.tokens(settings), family.sequence_length(text, settings), int(decode))
+    decode = Peak()
+    if settings.output_type != "latent":
+        with torch.no_grad():
+            decode = peak_bytes(lambda: decode_batch(family, latents, settings, config.options.pixel_dtype))
+    return Workload(family.tokens(settings), family.sequence_length(text, settings), decode)

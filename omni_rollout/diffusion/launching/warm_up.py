@@ -24,7 +24,7 @@ ONE_PLAIN_PASS = {
 MOST_ROWS = 48
 WARM_UP = "warm-up"
 """The key of its result."""
-ONE_TOKEN, SHORT, LONGER, MOST_WORDS = "a", "a red fox", "a red fox in the snow", 1024
+ONE_TOKEN, SHORT, MOST_WORDS = "a", "a red fox", 1024
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class WarmUp:
 
 
 def _steps(maker: DiffusionJobMaker, given: Mapping[str, Any], pass_tokens: int) -> Iterator[list[DiffusionJob]]:
-    """One row has a graph of its own. So has a mask, a text of one token, and a text with no padding to drop."""
+    """One row has a graph of its own. So has a text of one token, and a text with no padding to drop."""
     images = [Image.new("RGB", (256, 256))] * max(maker.family.image_counts[0], maker.family.needs_images)
 
     def jobs(text: str, count: int) -> list[DiffusionJob]:
@@ -57,7 +57,6 @@ def _steps(maker: DiffusionJobMaker, given: Mapping[str, Any], pass_tokens: int)
     rows = min(MOST_ROWS, max(1, pass_tokens // maker.family.tokens(settings)))
     longest = " ".join(["fox"] * min(settings.max_sequence_length, MOST_WORDS))
     yield jobs(SHORT, rows)
-    yield jobs(SHORT, 1) + jobs(LONGER, 1)
     yield jobs(SHORT, 1)
     for text in (longest, ONE_TOKEN):
         yield jobs(text, 2)

@@ -1,6 +1,6 @@
 """Each distinct prompt is encoded once, on the first rank, in a batch with the others that came with it."""
 
-import contextlib
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
@@ -27,7 +27,7 @@ class PromptEncoder:
         self.cache: LRUCache = LRUCache(cache_bytes, lambda named: sum(tensor.nbytes for tensor in named.values()))
         self.limit = BatchLimit(tokens)
         self._family, self._ranks, self._counts = family, ranks, counts
-        self._encoders_on_device = visiting.on_device if visiting else contextlib.nullcontext
+        self._visiting = visiting
 
     def encode(self, runs: Sequence[Run]) -> None:
         """Give each run its `encoded` and its `lengths`, or its `error`."""
@@ -60,8 +60,8 @@ class PromptEncoder:
         found: dict[Hashable, Conditioning | str] = {}
 
         def encode(keys: Sequence[Hashable]) -> None:
-            with self._encoders_on_device():
-                encoded = self._family.encode_batch([prompts[key] for key in keys], settings)
+            work = functools.partial(self._family.encode_batch, [prompts[key] for key in keys], settings)
+            encoded = self._visiting.run(work) if self._visiting else work()
             found.update(zip(keys, encoded, strict=True))
             self._counts.update(encoder_calls=len(keys), encoder_batches=1)
 

@@ -48,7 +48,7 @@ class ForwardPasses:
             part = family.transformer_at(run.sample.step.timestep)
             for branch in run.guidance.branches:
                 kind, length = (part, run.model_settings, run.is_fast, branch.change), run.lengths[branch.is_negative]
-                row = _Row(run, branch, kind if family.masks_padding else (kind, length), length)
+                row = _Row(run, branch, kind, length)
                 (exact[kind, length, branch] if run.is_exact else usual).append(row)
 
         def predict(rows: Sequence[_Row]) -> None:
@@ -92,7 +92,6 @@ class ForwardPasses:
             self._counts["fast_rows"] += len(rows)
         else:
             velocities = predict_with_cast_inputs(family, family.parts[part], *inputs).float()
-        padding = sum(rows[0].length - row.length for row in rows)
-        self._counts.update(forward_passes=1, forward_rows=len(rows), padding_tokens=padding)
+        self._counts.update(forward_passes=1, forward_rows=len(rows))
         self._counts["largest_batch"] = max(self._counts["largest_batch"], len(rows))
         return velocities

@@ -1,6 +1,7 @@
 """Compiling a transformer's blocks, and noticing when a rollout compiles again or runs them eagerly."""
 
 import contextlib
+import functools
 import logging
 import os
 from collections import Counter
@@ -11,36 +12,42 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch import nn
+from torch._inductor import config as inductor_config
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 from torch.fx.experimental import _config as shape_config
 from vllm import envs
 from vllm_omni.diffusion.compile import regionally_compile
 
+from omni_rollout.diffusion.model.fused_linear import fold_gelus, fused_linear
+from omni_rollout.diffusion.model.plain_layers import use_plain_layers
 from omni_rollout.weights.lora import expect_adapter
 
 logger = logging.getLogger(__name__)
 
 MOST_GRAPHS = 64
 """Of one kind of block. Past PyTorch's own limit of 8, a block runs eagerly for good."""
+CAT_IN_PLACE = {"max_pointwise_cat_inputs": 1, "max_complex_pointwise_cat_inputs": 1}
+"""The kernels that make the text's and the image's q, k and v then write them straight into the joint tensors."""
 CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 _in_this_process: Counter[str] = Counter()
 """Graphs belong to the process, and a second engine in it uses the first one's."""
 
 
 class CompiledBlocks:
-    def __init__(self, transformers: Iterable[nn.Module], od_config: Any) -> None:
+    def __init__(self, transformers: Iterable[nn.Module], od_config: Any, backend: Any = "inductor") -> None:
         _keep_cache_across_restarts()
-        # Qwen-Image fuses a kernel only above a count of tokens, and each side of it would be a graph of its own.
-        os.environ.setdefault("VLLM_OMNI_FUSED_QK_NORM_ROPE_MIN_TOKENS", "0")
         self.counts = Counter(compiled_graphs=0, compile_cache_hits=0, late_compiles=0, eager_blocks=0)
-        options = {"backend": _inductor, "dynamic": od_config.diffusion_compile_dynamic}
+        options = {"backend": _counting(backend), "dynamic": od_config.diffusion_compile_dynamic}
         for transformer in transformers:
             if od_config.diffusion_compile_granularity == "full":
                 transformer.forward = torch.compile(transformer.forward, **options)
             else:
                 regionally_compile(transformer, **options)
             for block in filter(_is_compiled, transformer.modules()):
-                expect_adapter(block)
+                # That switch asks for upstream's own kernels.
+                if not envs.VLLM_BATCH_INVARIANT:
+                    expect_adapter(block, fused_linear)
+                    use_plain_layers(block)
                 _count_eager_calls(block)
 
     @contextlib.contextmanager
@@ -70,15 +77,23 @@ class CompiledBlocks:
         )
 
 
-def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-    compiled = torch._dynamo.lookup_backend("inductor")(graph, inputs)
-    _in_this_process["graphs"] += 1
+@functools.cache
+def _counting(backend: Any) -> Callable[..., Any]:
+    """The same function each time, since a graph is reused only under the backend that made it."""
 
-    def counted(*arguments: Any) -> Any:
-        _in_this_process["graph_calls"] += 1
-        return compiled(*arguments)
+    def compile_graph(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        fold_gelus(graph)
+        with inductor_config.patch(CAT_IN_PLACE):
+            compiled = torch._dynamo.lookup_backend(backend)(graph, inputs)
+        _in_this_process["graphs"] += 1
 
-    return counted
+        def counted(*arguments: Any) -> Any:
+            _in_this_process["graph_calls"] += 1
+            return compiled(*arguments)
+
+        return counted
+
+    return compile_graph
 
 
 def _is_compiled(module: nn.Module) -> bool:

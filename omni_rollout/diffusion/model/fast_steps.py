@@ -67,15 +67,16 @@ class _Shortcut:
         change, bias_change = adapters_change(layer)
         bias = bias_change if bias is None else bias + bias_change
         if self.steps.active == "fp8" and all(size % FP8_ALIGNMENT == 0 for size in layer.weight.shape):
-            return fp8_linear(x, layer.weight.float() + change) + bias
+            return fp8_linear(x, layer.weight.float() + change, bias)
         return F.linear(x, layer.weight + change, bias)
 
 
-def fp8_linear(x: Tensor, weight: Tensor) -> Tensor:
+def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """With a scale for each token and each output, so that no row depends on the others of its pass."""
     (rows, row_scales), (columns, column_scales) = _quantized(x.reshape(-1, x.shape[-1])), _quantized(weight)
     # bfloat16 is the one output that every GPU's kernel has for scales by row.
-    product = torch._scaled_mm(rows, columns.T, row_scales, column_scales.T, None, None, torch.bfloat16, True)
+    bias = None if bias is None else bias.to(torch.bfloat16)
+    product = torch._scaled_mm(rows, columns.T, row_scales, column_scales.T, bias, None, torch.bfloat16, True)
     return product.view(*x.shape[:-1], len(weight)).to(x.dtype)
 
 

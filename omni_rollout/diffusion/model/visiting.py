@@ -1,33 +1,55 @@
 """Encoders whose weights stay on the host, and visit the device only while new prompts are encoded."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
-from typing import Any
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+
+logger = logging.getLogger(__name__)
+Result = TypeVar("Result")
 
 
 class VisitingEncoders:
     """The same kernels get the same values as on the device, so embeddings are equal to the bit."""
 
     def __init__(self, encoders: Iterable[nn.Module], device: torch.device, by_layer: bool) -> None:
-        encoders = list(encoders)
-        layers = [layer for encoder in encoders for layer in layers_of(encoder)] if by_layer else []
-        in_layers = {module for layer in layers for module in layer.modules()}
-        self._rest = _Visit({module for encoder in encoders for module in encoder.modules()} - in_layers, device)
-        for layer in layers:
-            visit = _Visit(layer.modules(), device)
-            layer.register_forward_pre_hook(visit.begin)
-            layer.register_forward_hook(visit.end, always_call=True)
+        self._encoders, self._device = list(encoders), device
+        self._modules = {module for encoder in self._encoders for module in encoder.modules()}
+        self._together, self.by_layer = _Visit(self._modules, device), False
+        if by_layer:
+            self._go_by_layer()
+
+    def run(self, encode: Callable[[], Result]) -> Result:
+        """If the device has no room for them whole, they come a layer at a time from then on."""
+        try:
+            with self.on_device():
+                return encode()
+        except torch.OutOfMemoryError:
+            if self.by_layer:
+                raise
+        logger.warning("The device has no room for the whole encoders, so they will come a layer at a time")
+        self._go_by_layer()
+        return self.run(encode)
 
     @contextlib.contextmanager
     def on_device(self) -> Iterator[None]:
         try:
-            self._rest.begin()
+            self._together.begin()
             yield
         finally:
-            self._rest.end()
+            self._together.end()
+
+    def _go_by_layer(self) -> None:
+        layers = [layer for encoder in self._encoders for layer in layers_of(encoder)]
+        in_layers = {module for layer in layers for module in layer.modules()}
+        self._together, self.by_layer = _Visit(self._modules - in_layers, self._device), True
+        for layer in layers:
+            visit = _Visit(layer.modules(), self._device)
+            layer.register_forward_pre_hook(visit.begin)
+            layer.register_forward_hook(visit.end, always_call=True)
 
 
 def layers_of(module: nn.Module) -> Iterator[nn.Module]:

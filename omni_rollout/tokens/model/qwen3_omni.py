@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from transformers import BatchFeature
 from vllm.model_executor.models import qwen3_omni_moe_thinker as upstream
-from vllm.model_executor.models.qwen2_5_omni_thinker import Qwen2_5OmniThinkerMultiModalProcessor as PlainProcessor
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.parse import AudioProcessorItems, MultiModalDataParser
 
@@ -34,15 +33,17 @@ class ThinkerInfo(upstream.Qwen3OmniMoeThinkerProcessingInfo):
 class ThinkerProcessor(upstream.Qwen3OmniMoeThinkerMultiModalProcessor):
     """Upstream pads each clip to a whole frame, which transformers cuts off, and so can give it one token more."""
 
-    def _apply_hf_processor_main(self, mm_items: Any, hf_processor_mm_kwargs: Mapping[str, Any]) -> Any:
+    def _apply_hf_processor_main(self, mm_items: Any, *by_place: Any, **by_name: Any) -> Any:
         """With the checkpoint's own processor and the options as they are. vLLM would build another from them."""
-        options = self.info.ctx.get_merged_mm_kwargs(hf_processor_mm_kwargs)
+        # The options have another name in each release.
+        [given] = *by_place, *by_name.values()
+        options = self.info.ctx.get_merged_mm_kwargs(given)
         if options.get("use_audio_in_video"):
             raise InputError("is not supported: give the sound a placeholder of its own", "use_audio_in_video")
         for key in FIXED_BY_THE_ENCODERS & {*options, *(key for group in GROUPS for key in options.get(group) or ())}:
             raise InputError("is fixed by the model's encoders", f"mm_processor_kwargs.{key}")
         counts = mm_items.get_all_counts()
-        data = dict(PlainProcessor._get_hf_mm_data(self, mm_items.select({kind for kind in counts if counts[kind]}))[0])
+        data = {key: x for items in mm_items.values() if len(items) for key, x in items.get_processor_data().items()}
 
         def process(counts: Mapping[str, int], **media: Any) -> Any:
             inputs = {"text": self.dummy_inputs.get_dummy_text(counts), **media}

@@ -77,6 +77,13 @@ def describe(frames: Any, metadata: dict[str, Any]) -> VideoMetadata:
     return VideoMetadata(**{"total_num_frames": len(frames), **known})
 
 
+def with_whole_metadata(video: Any) -> tuple[Any, dict[str, Any]]:
+    """For a processor of vLLM's that demands it. What is missing is left to transformers' defaults."""
+    frames, given = video if isinstance(video, tuple) else (video, {})
+    known = {*VideoMetadata.__dataclass_fields__, "do_sample_frames"}
+    return frames, {"total_num_frames": len(frames)} | {key: value for key, value in given.items() if key in known}
+
+
 def _image(image: UnreadImage, rescales: bool) -> Any:
     if hasattr(image.source, "shape"):
         pixels = channels_last(image.source, image.field)

@@ -15,7 +15,7 @@ from omni_rollout.base.errors import InputError
 from omni_rollout.base.token_ids import check_vocabulary, drop_masked, normalize_token_ids
 from omni_rollout.sampling.noise import key_of
 from omni_rollout.tokens.faults import refusing
-from omni_rollout.tokens.prompts.media import Media, UnreadMedia, read_media
+from omni_rollout.tokens.prompts.media import Media, UnreadMedia, read_media, with_whole_metadata
 from omni_rollout.tokens.prompts.media_room import check_room
 from omni_rollout.tokens.prompts.placeholders import find_runs
 from omni_rollout.tokens.prompts.video_timing import timed_as_by_a_trainer
@@ -89,6 +89,8 @@ class PromptMaker:
         return read_media(request, sampling, check)
 
     async def process(self, token_ids: list[int], media: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+        if "video" in media and self.renderer.mm_processor.info.data_parser.video_needs_metadata:
+            media = media | {"video": [with_whole_metadata(video) for video in media["video"]]}
         prompt = {"prompt_token_ids": token_ids, "multi_modal_data": media, "mm_processor_kwargs": options}
         with refusing(f"{min(media)}_data"):
             try:

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+from torch import Tensor
 from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems
 
 from omni_rollout.base.errors import InputError
+from omni_rollout.base.upstream import keeps_fractions_of_a_second
 from omni_rollout.tokens.faults import refusing
 from omni_rollout.tokens.prompts.media import describe
 
@@ -19,17 +22,21 @@ def timed_as_by_a_trainer(engine_input: dict[str, Any], model: Any, videos: Sequ
     items = engine_input.get("mm_kwargs", {}).get("video", ())
     if not items or SECONDS not in items[0]:
         return engine_input
-    timed, hashes, span = [], [], 0
+    timed, hashes, span = [], [], 0.0
     for index, item in enumerate(items):
         with refusing("video_data"):
             seconds, positions = _step(model.hf_config, item[SECONDS].data.item(), videos[index] if videos else None)
-        span += positions * (int(item["video_grid_thw"].data[0]) - 1)
+        patches = int(item["video_grid_thw"].data[0])
+        span += positions * (patches - 1)
         # A position beyond the rotary table would end the engine.
         if not 0 <= seconds <= model.max_model_len or span > model.max_model_len:
             raise InputError(
                 f"{seconds} s between patches does not fit in {model.max_model_len} positions", "video_data"
             )
-        element = replace(item[SECONDS], data=item[SECONDS].data.new_full(item[SECONDS].data.shape, seconds))
+        data = item[SECONDS].data.new_full(item[SECONDS].data.shape, seconds)
+        if positions % 1:
+            data = _rounded_as_by_a_trainer(data, seconds, model.hf_config.vision_config.tokens_per_second, patches)
+        element = replace(item[SECONDS], data=data)
         timed.append(MultiModalKwargsItem({**item, SECONDS: element}))
         hashes.append(f"{engine_input['mm_hashes']['video'][index]}-{seconds}")
     return engine_input | {
@@ -38,7 +45,7 @@ def timed_as_by_a_trainer(engine_input: dict[str, Any], model: Any, videos: Sequ
     }
 
 
-def _step(config: Any, seconds: float, video: Any) -> tuple[float, int]:
+def _step(config: Any, seconds: float, video: Any) -> tuple[float, float]:
     """From one patch to the next, in seconds and in positions."""
     if hasattr(config, "thinker_config"):
         positions = seconds * config.thinker_config.position_id_per_seconds
@@ -46,7 +53,17 @@ def _step(config: Any, seconds: float, video: Any) -> tuple[float, int]:
             message = f"puts patches {positions:g} positions apart, and the engine's positions are whole numbers"
             raise InputError(f"{message}: use 2, 1 or 0.5", "mm_processor_kwargs.fps")
         return seconds, round(positions)
-    # vLLM drops a video's frame rate, and keeps fractions of a second that transformers drops.
+    # vLLM 0.30 drops a video's frame rate.
     if isinstance(video, tuple):
         seconds = config.vision_config.temporal_patch_size / describe(*video).sampled_fps
-    return math.floor(seconds), math.floor(seconds) * config.vision_config.tokens_per_second
+    seconds = seconds if keeps_fractions_of_a_second() else math.floor(seconds)
+    return seconds, seconds * config.vision_config.tokens_per_second
+
+
+def _rounded_as_by_a_trainer(like: Tensor, seconds: float, rate: int, patches: int) -> Tensor:
+    """Both cut a patch's position to a whole number: transformers from float32, and vLLM from float64."""
+    wanted = (torch.arange(patches) * (rate * torch.tensor(seconds))).long()
+    for nearby in (seconds * (1 + 1e-9), float(torch.tensor(seconds)), seconds * (1 - 1e-9)):
+        if torch.equal((torch.arange(patches, dtype=torch.float64) * (nearby * rate)).long(), wanted):
+            return torch.full(like.shape, nearby, dtype=torch.float64)
+    raise InputError(f"{seconds:g} s between patches gives a trainer other positions; use another fps", "video_data")

@@ -31,7 +31,7 @@ class BeamSearch(BeamSearchOnlineMixin):
     def __init__(self, llm: Any, job: BeamJob, ticket: Ticket) -> None:
         self._llm, self._job, self._ticket = llm, job, ticket
         # The search sends each step through `generate` below, where an interruption reaches it.
-        self.renderer, self.engine_client = llm.renderer, self
+        self.renderer, self.input_processor, self.engine_client = llm.renderer, llm.input_processor, self
 
     def generate(self, engine_input: Any, parameters: Any, *_: Any, **__: Any) -> AsyncGenerator[Any, None]:
         return submit(self._llm, engine_input, parameters, self._ticket, self._job.priority)

@@ -18,7 +18,7 @@ def with_heads(earlier: Completion, flat: Any, count: int, size: int) -> dict[st
     return {"head_ids": ids, "head_log_probs": log_probs}
 
 
-def head_fields(sample: Completion, size: int, vocabulary_size: int) -> dict[str, np.ndarray]:
+def head_fields(sample: Completion, size: int, vocabulary_size: int) -> dict[str, Any]:
     values = [-math.inf if value is None else value for value in sample.head_log_probs]
     log_probs = np.array(values, np.float32).reshape(-1, size)
     return {

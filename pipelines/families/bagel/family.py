@@ -51,7 +51,6 @@ class Bagel(Family):
     frozen_parts = ("vae",)
     has_flow_shift, shards = True, False
     # Its attention rounds to bfloat16, so padding would show in a float32 replay.
-    masks_padding = False
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)

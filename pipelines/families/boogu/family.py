@@ -31,7 +31,7 @@ class BooguImage(Family):
     defaults: ClassVar = {"guidance_scale": 4.0, "max_sequence_length": 1280}
     frozen_parts = (ENCODER, "vae")
     image_counts = range(2)
-    shards = masks_padding = False
+    shards = False
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)

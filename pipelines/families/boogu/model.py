@@ -48,8 +48,8 @@ class _Attention(nn.Module):
         query, key = _rotated(self.norm_q(query), rotation), _rotated(self.norm_k(key), rotation)
         # Repeated, since not every fused kernel takes fewer key heads.
         key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], dim=2) for x in (key, value))
-        heads = (x.transpose(1, 2) for x in (query, key, value))
-        return F.scaled_dot_product_attention(*heads, attn_mask=mask).transpose(1, 2).flatten(2)
+        query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+        return F.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).flatten(2)
 
 
 class _SelfAttention(_Attention):

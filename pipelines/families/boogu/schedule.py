@@ -8,7 +8,7 @@ import numpy as np
 
 from omni_rollout.base.errors import InputError
 
-DEFAULTS = {
+DEFAULTS: dict[str, Any] = {
     **{"do_shift": True, "dynamic_time_shift": True, "time_shift_version": "v2", "seq_len": None},
     **{"base_shift": 0.5, "max_shift": 1.15, "time_shift_v2_half_scaling_factor": 60.0},
 }
@@ -17,7 +17,7 @@ BASE_TOKENS, MAX_TOKENS = 256, 4096
 
 def boogu_sigmas(scheduler_config: Mapping[str, Any], steps: int, latent_pixels: int) -> np.ndarray:
     config = DEFAULTS | dict(scheduler_config)
-    times = np.linspace(0, 1, steps + 1, dtype=np.float32)[:-1]
+    times: np.ndarray = np.linspace(0, 1, steps + 1, dtype=np.float32)[:-1]
     is_dynamic, version = config["dynamic_time_shift"], config["time_shift_version"]
     if not config["do_shift"] or not (is_dynamic or config["seq_len"]):
         return 1 - times

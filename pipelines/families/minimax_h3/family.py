@@ -39,7 +39,7 @@ class MiniMaxH3(Family):
     frozen_parts = ("text_encoder", "vae", "audio_vae")
     media, image_counts = ("video", "audio"), range(3)
     size_multiple = sizes.PIXEL_STRIDE * sizes.PATCH
-    masks_padding, has_flow_shift = False, True
+    has_flow_shift = True
 
     @cached_property
     def processor(self) -> Any:

@@ -3,7 +3,6 @@
 A process has one platform, so test_cuda_rehearsal.py runs this in another. Only what asks the driver is replaced.
 """
 
-import contextlib
 import gc
 import importlib.util
 import json
@@ -47,7 +46,6 @@ def pretend():
 
     from vllm.platforms import current_platform
     from vllm_omni.diffusion.worker.diffusion_model_runner import DiffusionModelRunner
-    from vllm_omni.diffusion.worker.diffusion_worker import DiffusionWorker
     from vllm_omni.platforms import current_omni_platform
 
     for platform in (type(current_platform), type(current_omni_platform)):
@@ -57,7 +55,6 @@ def pretend():
             setattr(platform, name, staticmethod(lambda *_: None))
         for name in ("get_current_memory_usage", "max_memory_allocated", "max_memory_reserved"):
             setattr(platform, name, staticmethod(lambda *_: 0))
-    DiffusionWorker._maybe_get_memory_pool_context = lambda *_: contextlib.nullcontext()
     DiffusionModelRunner._initialize_generator = lambda *_: None
 
     from omni_rollout.diffusion.launching.warm_up import WarmUp
@@ -94,7 +91,6 @@ def describe(worker):
         "parameters": [sum(p.numel() for p in model.parameters()) for model in (transformer, reference)],
         "no_place_for_a_lora": [name for name in linears if pipeline.policy.locate(name) is None],
         "exact_tensors_apart": exact_tensors_apart(pipeline),
-        "graphs_in_a_padded_block": graphs_in_a_padded_block(worker),
     }
 
 
@@ -102,29 +98,6 @@ def exact_tensors_apart(pipeline):
     """The parameters of diffusers' module for which the engine has no memory to lend."""
     names = (f"transformer.{name}" for name, _ in pipeline.family.checkpoint.empty("transformer").named_parameters())
     return [name for name in names if pipeline.policy.tensor(name) is None]
-
-
-def graphs_in_a_padded_block(worker):
-    """Of Qwen's, the only family that pads. The rotary embedding's kernel gives way to its plain form."""
-    from vllm_omni.diffusion.forward_context import set_forward_context
-
-    transformer = worker.model_runner.pipeline.transformer
-    if not type(transformer).__name__.startswith("Qwen"):
-        return None
-    block = transformer.transformer_blocks[0]
-    block.attn.rope._forward_method = block.attn.rope.forward_native
-    with torch.device("meta"):
-        image, text = (torch.empty(2, length, 3072, dtype=worker.od_config.dtype) for length in (1024, 40))
-        arguments = {
-            "hidden_states": image,
-            "encoder_hidden_states": text,
-            "encoder_hidden_states_mask": torch.empty(2, 40, dtype=torch.bool),
-            "temb": text[:, 0].repeat(1 + transformer.zero_cond_t, 1),
-            "image_rotary_emb": [torch.empty(length, 64, dtype=torch.complex64) for length in (1024, 40)],
-            "modulate_index": torch.empty(2, 1024, dtype=torch.int32) if transformer.zero_cond_t else None,
-        }
-    with set_forward_context(worker.vllm_config, worker.od_config), torch.no_grad():
-        return torch._dynamo.explain(type(block).forward)(block, **arguments).graph_count
 
 
 def launch(name, model, rollout, folder):

@@ -61,3 +61,10 @@ def test_on_32_replicas_a_step_costs_what_it_does_on_one(tiny_qwen):
     assert [rows[mode, "ours"]["over one replica's"] for mode in cluster.MODES] == [1, 1, 1]
     assert (rows["exact_batch=16", "ours"]["rows a sample"], rows["default", "ours"]["encodes"]) == (20, 64)
     assert rows["exact_batch=16", "verl's"]["rows a sample"] > 40
+
+
+def test_prompts_that_arrive_interleaved_still_fill_their_passes(tiny_qwen, monkeypatch):
+    monkeypatch.setattr(cluster, "MODES", {"default": {}})
+    ours, verls = cluster.measure(str(tiny_qwen), 1, [4])["rows"]
+    assert ours["rows a pass"] > 0.85 * cluster.MAX_NUM_SEQS
+    assert verls["rows a pass"] > 0.5 * cluster.MAX_NUM_SEQS

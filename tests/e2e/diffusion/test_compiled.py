@@ -99,7 +99,7 @@ def test_a_late_graph_and_an_eager_block_are_counted_and_warned_of(tiny_qwen, ca
         server.generate(**sent(server, "qwen-image", "a fox", None))
         assert "stalled to compile 1 graph(s) for 64x64 in 1 frame(s)" in caplog.text
         monkeypatch.setattr(compiling, "MOST_GRAPHS", 1)
-        server.generate(**sent(server, "qwen-image", "a fox"))
+        server.generate(**sent(server, "qwen-image", "a fox", "a dog"))
         assert "Compiled blocks ran eagerly" in caplog.text
         outcome = checks.compiling(trial)
         assert (outcome.passed, outcome.figures["late_compiles"], outcome.figures["eager_blocks"]) == (False, 1, 2 * 5)
@@ -121,4 +121,4 @@ def test_a_restart_compiles_nothing_again(tiny_qwen, tmp_path):
         (scratch := tmp_path / restart).mkdir()
         environment |= {"VLLM_CACHE_ROOT": str(tmp_path / "cache"), "TMPDIR": str(scratch)}
         printed.append(subprocess.run(command, env=environment, capture_output=True, check=True).stdout.split()[-2:])
-    assert printed == [[b"3", b"0"], [b"3", b"3"]]
+    assert printed == [[b"2", b"0"], [b"2", b"2"]]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from omni_rollout.bench import counts
+from omni_rollout.bench import blocks, counts
 
 # Teraflops and launches for a sample, and the waits for a whole group, which fill a model's tables once.
 CEILINGS = {
@@ -14,15 +14,28 @@ CEILINGS = {
 
 
 def test_the_work_of_a_sample_does_not_grow(tiny_qwen):
-    cases = [*((recipe, "ours") for recipe in CEILINGS), ("qwen_image_flow_grpo", "fp8")]
-    found = counts.measure(tiny_qwen, 1, cases)["rows"]
-    rows = {row["recipe"]: row for row in found if row["models"] == "ours"}
-    rows_of = {row["models"]: row for row in found if row["recipe"] == "qwen_image_flow_grpo"}
-    for recipe, (teraflops, launches, waits) in CEILINGS.items():
-        row = rows[recipe]
-        assert row["teraflops"] == pytest.approx(0.98 * teraflops, abs=0.02 * teraflops), recipe
+    for row in counts.measure(tiny_qwen, 1, [(recipe, "ours") for recipe in CEILINGS])["rows"]:
+        teraflops, launches, waits = CEILINGS[row["recipe"]]
+        assert row["teraflops"] == pytest.approx(0.98 * teraflops, abs=0.02 * teraflops), row
         assert (0 < row["launches"] <= launches, row["waits"] <= waits, row["graph_breaks"]) == (True, True, 0), row
-    floors = {side: rows_of[side]["h100_floor_s"] for side in ("ours", "fp8")}
-    assert floors["ours"] > rows_of["ours"]["teraflops"] / 989
-    assert floors["ours"] > 1.5 * floors["fp8"] > 1.5 * rows_of["fp8"]["teraflops"] / 1979
-    assert rows_of["fp8"]["graph_breaks"] == 0
+
+
+# GB that our blocks move, and those under fp8; and their speeds against diffusers'.
+BLOCKS = {
+    "qwen_image_flow_grpo": ((11.7, 9.1), (1.18, 1.69)),
+    "sd35_flow_grpo": ((15.1, 99), (1.13, 1)),
+    "wan22_dance_grpo": ((4.9, 99), (1.10, 1)),
+    "flux_mix_grpo": ((16.2, 99), (1.04, 1)),
+    "ltx2_flow_grpo": ((36.1, 99), (1.18, 1)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", BLOCKS)
+def test_the_traffic_of_a_block_does_not_grow(tiny_qwen, recipe):
+    _, *rows = blocks.measure(tiny_qwen, 1, [recipe])["rows"]
+    for row, gigabytes, speed in zip(rows, *BLOCKS[recipe], strict=True):
+        # Far less would mean that the count has lost some kernels.
+        assert 0.9 * gigabytes < row["GB"] <= gigabytes, row
+        assert row["speed in all steps"] >= speed, row
+        assert row["of them masked"] < 0.02 * row["ms"], row

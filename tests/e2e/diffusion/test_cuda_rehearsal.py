@@ -58,7 +58,6 @@ def test_it_launches_and_every_tensor_has_its_place(found, case):
     assert (launch["devices"], launch["max_batch_tokens"]) == (["meta"], tokens)
     assert launch["attention"] == ("SDPA" if rollout.get("dtype") == "float32" else "FLASH_ATTN")
     assert (launch["compiled_blocks"] == 0) == rollout.get("enforce_eager", False)
-    assert launch["graphs_in_a_padded_block"] == (1 if name.startswith("Qwen") else None)
 
     # The launch has loaded each of diffusers' tensors by name and shape, so equal counts leave none over.
     ours, diffusers = launch["parameters"]

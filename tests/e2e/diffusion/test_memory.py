@@ -10,17 +10,19 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelLinear
 from vllm_omni.diffusion.config import set_current_diffusion_config
 from vllm_omni.diffusion.data import TransformerConfig
+from vllm_omni.platforms import current_omni_platform
 
 from omni_rollout import InputError
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.cli.checks.memory import check_memory
 from omni_rollout.diffusion.extension import DiffusionExtension
+from omni_rollout.diffusion.launching import memory_plan
 from omni_rollout.diffusion.launching.footprint import Footprint
 from omni_rollout.diffusion.launching.peak import peak_bytes
 from omni_rollout.diffusion.model.transformer_policy import TransformerPolicy
 from omni_rollout.diffusion.model.visiting import VisitingEncoders
 from omni_rollout.diffusion.pipeline import make_transformer
-from omni_rollout.files.recipes import compose, shipped_recipes
+from omni_rollout.files.recipes import compose, load_recipe, shipped_recipes
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.server.blocking import BlockingServer
 from omni_rollout.tiny.build import build_tiny_model
@@ -71,7 +73,7 @@ def test_the_peak_counts_what_is_alive_at_once():
         del first
         return second.view(5, 100) * 2
 
-    assert peak_bytes(work) == 4 * 1500
+    assert peak_bytes(work) == (4 * 1500, 4 * 1500)
 
 
 @pytest.mark.parametrize("by_layer", [False, True])
@@ -87,6 +89,53 @@ def test_an_encoder_is_on_the_device_only_while_it_is_needed(by_layer):
         encoder(torch.empty(2, 7, device="meta"))
     assert seen == [not by_layer, True, not by_layer]
     assert not any(parameter.is_meta for parameter in encoder.parameters())
+
+
+def test_encoders_that_do_not_fit_whole_come_a_layer_at_a_time(caplog):
+    encoder = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(8, 2, 8), 3)
+    visiting = VisitingEncoders([encoder], torch.device("meta"), by_layer=False)
+
+    def with_room_for(layers):
+        def check(*_):
+            if sum(layer.linear1.weight.is_meta for layer in encoder.layers) > layers:
+                raise torch.OutOfMemoryError
+
+        with encoder.layers[1].linear1.register_forward_pre_hook(check):
+            return visiting.run(lambda: encoder(torch.empty(2, 8, device="meta"))).shape
+
+    assert (with_room_for(3), visiting.by_layer, caplog.text) == ((2, 8), False, "")
+    assert (with_room_for(1), visiting.by_layer) == ((2, 8), True)
+    assert "a layer at a time" in caplog.text
+    with pytest.raises(torch.OutOfMemoryError):
+        with_room_for(0)
+    assert not any(parameter.is_meta for parameter in encoder.parameters())
+
+
+@pytest.mark.parametrize(("free", "home"), [(79, "device"), (62, "host"), (51, "layers"), (20, "layers")])
+def test_the_encoders_home_follows_what_a_trainer_has_left_free(qwen_on_a_gpu, monkeypatch, free, home):
+    monkeypatch.setattr(type(current_omni_platform), "get_free_memory", lambda *_: free * 2**30)
+    assert qwen_on_a_gpu(1000).home_on_this_device() == home
+
+
+def test_the_copy_goes_to_a_file_where_the_host_cannot_hold_that_of_every_replica(qwen_on_a_gpu, caplog):
+    assert (qwen_on_a_gpu(480).copy_is_in_memory, qwen_on_a_gpu(450).copy_is_in_memory) == (True, False)
+    assert "8 replica(s) need 52.9 GiB each" in caplog.text
+
+
+@pytest.fixture
+def qwen_on_a_gpu(tmp_path, monkeypatch):
+    recipe = load_recipe("qwen_image_flow_grpo")
+    config = ServerConfig.read(recipe["rollout"] | {"n_gpus_per_node": 8}, recipe["model"])
+    family = open_family(without_weights("Qwen/Qwen-Image", tmp_path, frozen_parts_too=True))
+    monkeypatch.setattr(type(current_omni_platform), "has_own_memory", True, raising=False)
+    monkeypatch.setattr(memory_plan, "device_memory", lambda config: 80 * 2**30)
+    monkeypatch.setattr(memory_plan, "get_used_memory", lambda: 0)
+
+    def planned(host_gib):
+        monkeypatch.setattr(memory_plan, "get_system_memory", lambda: host_gib * 2**30)
+        return memory_plan.plan_memory(family, config, 32_768, sleeps=True)
+
+    return planned
 
 
 @pytest.mark.parametrize("family", FAMILIES)

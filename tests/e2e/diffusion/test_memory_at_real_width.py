@@ -33,9 +33,9 @@ def peak_of(work):
     return meter.peak_memory() - before
 
 
-def assert_near(what, estimate, measured, least=0.6):
+def assert_near(what, estimate, measured):
     print(f"{what}: {estimate >> 20} MiB estimated, {measured >> 20} measured")
-    assert least < estimate / measured < 2
+    assert 0.8 < estimate / measured < 2
 
 
 @pytest.mark.parametrize("model", SIZES)
@@ -52,8 +52,7 @@ def test_a_decode(tmp_path, model):
         latents = torch.randn(1, *family.latent_shape(settings))
         decode_batch(family, latents, settings, "float32")
         measured = peak_of(lambda: decode_batch(family, latents, settings, "float32"))
-    # A CPU's convolutions hold more beside their tensors than the estimate allows for.
-    assert_near(f"{model}, a decode", estimate, measured, least=0.4)
+    assert_near(f"{model}, a decode", estimate, measured)
 
 
 @pytest.mark.parametrize("model", SIZES)

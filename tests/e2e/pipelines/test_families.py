@@ -66,6 +66,18 @@ class BuiltIn(FamilyConformance):
             stored = torch.stack([sample.log_probs[step] for sample in samples])
             torch.testing.assert_close(log_probs.flatten(1).mean(1).float().cpu(), stored, atol=3e-6, rtol=0)
 
+    def test_prompts_of_unlike_lengths_put_no_mask_on_attention(self, server, monkeypatch):
+        from vllm_omni.diffusion.attention.layer import Attention
+
+        def forward(layer, query, key, value, attn_metadata=None, **others):
+            masks.append(attn_metadata and attn_metadata.attn_mask)
+            return usual(layer, query, key, value, attn_metadata, **others)
+
+        usual, masks = Attention.forward, []
+        monkeypatch.setattr(Attention, "forward", forward)
+        generate_together(server, [self.request(server, text, output_type="latent") for text in (PROMPT, "a")])
+        assert [mask.shape for mask in masks if mask is not None] == []
+
     @pytest.mark.parametrize("server", [EXACT], ids=["bfloat16"], indirect=True)
     @pytest.mark.parametrize("training", ["full", "lora"])
     def test_exact_mode_calls_the_trainers_operators(self, checkpoint, server, training, monkeypatch):

@@ -68,7 +68,6 @@ def test_two_ranks_sample_what_one_does(tmp_path, family):
         for output, request in zip(generate_together(server, requests), requests, strict=True):
             assert check(output, **request).cause is None
             assert_same_sample(output, alone.generate(**request))
-        assert server.get_stats()["padding_tokens"] > 0 or not family.startswith("qwen")
 
         long = sent(server, family, TEXTS[0], **LONG | {"num_inference_steps": 102})
         running = start_and_step(server, long)

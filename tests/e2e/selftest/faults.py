@@ -17,9 +17,9 @@ class Breakable(SelftestExtension):
                 "rollout": (family, "predict", lambda *inputs: 1.2 * predict(*inputs)),
                 "LoRA sync": (lora, "_add_in_place", lambda *_: None),
                 "full sync": (pipeline.policy, "write", lambda tensors: None),
-                "sleep": (self, "sleep", lambda level: 0),
+                "sleep": (pipeline.sleeper, "sleep", lambda: None),
                 "exactness": (exact, "_as_peft_does", lambda terms: lambda *_: None),
-                "fast steps": (fast_steps, "fp8_linear", lambda x, weight: -30 * (x @ weight.T.to(x))),
+                "fast steps": (fast_steps, "fp8_linear", lambda x, weight, bias=None: -30 * (x @ weight.T.to(x))),
                 "speed": (family, "predict", lambda *inputs: time.sleep(0.2) or predict(*inputs)),
             }[name]
         )

@@ -61,8 +61,8 @@ def test_token_ids_come_in_any_form(server, form):
 def test_unlike_requests_share_passes_and_each_replays(server, check):
     requests = [
         request(server, sde_type="sde", noise_level=1.2, sde_window_size=2),
-        request(server, "two boats on a calm lake", sde_type="cps", noise_level=0.8, sde_window_size=3, seed=2),
-        request(server, "a tree", None, sde_type="dance_sde", noise_level=0.3, num_inference_steps=9, seed=3),
+        request(server, "two boats", sde_type="cps", noise_level=0.8, sde_window_size=3, seed=2),
+        request(server, "a big oak", None, sde_type="dance_sde", noise_level=0.3, num_inference_steps=9, seed=3),
         request(server, height=96, true_cfg_scale=5.0, algorithm="mix_grpo", sde_window_size=2, global_steps=3),
     ]
     counts = Counts(server)

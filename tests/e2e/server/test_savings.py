@@ -21,18 +21,11 @@ def test_a_prompt_is_encoded_once_and_a_group_is_decoded_together(server):
         assert_same_sample(sample, server.generate(**request(server, seed=seed)))
 
 
-def test_both_guidance_branches_share_a_pass(server):
+@pytest.mark.parametrize(("negative", "passes"), [("a big dog", 6), (" ", 12)])
+def test_both_guidance_branches_share_a_pass_if_they_are_equally_long(server, negative, passes):
     counts = Counts(server)
-    server.generate(**request(server))
-    assert (counts["forward_passes"], counts["forward_rows"]) == (6, 12)
-
-
-def test_a_long_prompt_does_not_pad_short_ones(server):
-    counts = Counts(server)
-    generate_together(
-        server, [request(server, "x " * 200, None), *(request(server, "a", None, seed=s) for s in range(4))]
-    )
-    assert counts["padding_tokens"] == 0
+    server.generate(**request(server, "a red fox", negative))
+    assert (counts["forward_passes"], counts["forward_rows"]) == (passes, 12)
 
 
 @pytest.mark.parametrize("together", [True, False])
@@ -82,7 +75,7 @@ def test_a_tree_pays_for_each_node_once(server, check):
 def test_a_short_tail_keeps_the_window_and_saves_passes(server, check):
     sent, counts = request(server, num_inference_steps=10, tail_steps=2, **SHARED), Counts(server)
     short = server.generate(**sent)
-    assert counts["forward_passes"] == 4 + 2
+    assert counts["forward_rows"] == 2 * (4 + 2)
     whole = server.generate(**request(server, num_inference_steps=10, **SHARED))
     assert short.extra_fields["all_latents"].equal(whole.extra_fields["all_latents"])
     assert not short.diffusion_output.equal(whole.diffusion_output)

@@ -12,10 +12,12 @@ import pytest
 import ray
 import torch
 import transformers
+from packaging.version import Version
 from PIL import Image
 from safetensors.torch import load_file
 
 from omni_rollout import InputError, WeightSyncError, load_rollouts
+from omni_rollout.base.upstream import release
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tokens.replay import TokenReplayCheck
 from tests.e2e.support import disturb
@@ -27,7 +29,10 @@ CLIP, EDGE, SHORT, LONGEST = sound(20_001), sound(17_330, 1), sound(5_003, 2), s
 VIDEO = np.concatenate([PIXELS, PIXELS])[:4, :64, :96]
 SMALL_FRAMES = {"size": {"shortest_edge": 64 * 64, "longest_edge": 128 * 128}}
 VERLS = {"pipeline_name": "qwen3_omni_moe", "max_model_len": 1024}
-OMNI = CONFIG | {"enable_rollout_routing_replay": True, "engine_kwargs": {"vllm_omni": ENGINE | VERLS}}
+# From 0.32 on, vLLM reports experts only from its GPU's runner.
+ROUTES = release() < Version("0.32") or torch.accelerator.is_available()
+needs_routes = pytest.mark.skipif(not ROUTES, reason="this vLLM reports experts only on a GPU")
+OMNI = CONFIG | {"enable_rollout_routing_replay": ROUTES, "engine_kwargs": {"vllm_omni": ENGINE | VERLS}}
 OMNI |= {"load_format": "auto", "prompt_length": 64, "response_length": 9}
 ON_EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj", "mlp.gate.weight"]
 
@@ -112,6 +117,9 @@ class Prompt:
         return torch.stack(chosen, dim=1).sort().values.byte()
 
     def assert_routed_alike(self, model, output):
+        if not ROUTES:
+            assert output.routed_experts is None
+            return
         assert output.routed_experts.dtype == torch.uint8
         assert output.routed_experts.sort().values.tolist() == self.experts(model, output).tolist()
 
@@ -167,6 +175,7 @@ def test_a_request_does_not_depend_on_its_neighbours_or_on_preemption(server, mo
     assert server.get_stats()["preemptions"] > before
 
 
+@needs_routes
 def test_the_replay_fails_on_another_sound_and_on_other_experts(server, checkpoint, mixed):
     check, output = TokenReplayCheck(checkpoint), server.write(mixed.expanded)
     assert not check.policy.has_talker
@@ -293,6 +302,7 @@ def test_the_second_releases_partial_state_with_sound_resumes(server):
     assert resumed.log_probs == pytest.approx(group.samples[0].log_probs, abs=1e-4)
 
 
+@needs_routes
 def test_tokens_from_before_an_update_keep_the_experts_that_wrote_them(server, model, mixed, restoring):
     cut = server.cut_short(lambda: server.start(mixed.expanded, **SAMPLED | {"max_tokens": LONG}))
     trained = copy.deepcopy(model)

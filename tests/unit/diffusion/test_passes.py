@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from omni_rollout.api.command_line import parse_command_line, to_command_line
 from omni_rollout.base.errors import InputError
-from omni_rollout.diffusion.loop.passes import MAX_PADDING_TOKENS, pack_passes
+from omni_rollout.diffusion.loop.passes import pack_passes
 
 
 def parser():
@@ -51,12 +51,11 @@ def test_each_row_is_in_one_pass_within_the_limits(shapes, max_tokens):
     assert sorted(id(row) for batch in passes for row in batch) == sorted(map(id, rows))
     for batch in passes:
         tokens = len(batch) * max(row.length for row in batch)
-        assert len({row.kind for row in batch}) == 1
+        assert len({(row.kind, row.length) for row in batch}) == 1
         assert len(batch) == 1 or tokens <= max_tokens
-        assert tokens - sum(row.length for row in batch) <= MAX_PADDING_TOKENS
 
 
-@pytest.mark.parametrize(("group", "sizes"), [(1, [2]), (10, [20]), (11, [11, 11]), (40, [31, 9, 31, 9])])
-def test_rows_are_padded_only_where_that_saves_a_pass(group, sizes):
+@pytest.mark.parametrize(("group", "sizes"), [(1, [1, 1]), (11, [11, 11]), (40, [31, 9, 31, 9])])
+def test_rows_of_one_length_fill_their_passes(group, sizes):
     rows = [SimpleNamespace(kind=0, length=length) for length in (1054, 1030) for _ in range(group)]
     assert [len(batch) for batch in pack_passes(rows, 32_768)] == sizes

@@ -4,7 +4,6 @@ import asyncio
 import gc
 import inspect
 import io
-import re
 import sys
 import weakref
 from types import SimpleNamespace
@@ -13,7 +12,6 @@ import pytest
 import torch
 from packaging.version import Version
 from vllm.utils.system_utils import decorate_logs
-from vllm_omni.diffusion.attention.backends import flash_attn
 from vllm_omni.diffusion.attention.backends.abstract import AttentionImpl
 from vllm_omni.diffusion.models.ltx2.ltx2_transformer import TensorParallelRMSNorm
 from vllm_omni.diffusion.models.qwen_image.qwen_image_transformer import QwenEmbedRope
@@ -43,13 +41,6 @@ def test_qwens_rotary_table_is_freed_with_its_transformer(is_patched):
     del rope
     gc.collect()
     assert (held() is None) == (is_patched or release() >= Version("0.32"))
-
-
-def test_flash_attention_reads_a_mask_on_the_host_so_masked_passes_avoid_it():
-    assert re.search(r"torch\.any\(~|\.all\(\)|_upad_input", inspect.getsource(flash_attn))
-    usual, sdpa = (SimpleNamespace(forward=lambda *_, name=name: name) for name in ("flash", "sdpa"))
-    masks = None, SimpleNamespace(attn_mask=None), SimpleNamespace(attn_mask=torch.ones(1))
-    assert [patches._SdpaForMasks(usual, sdpa).forward(0, 0, 0, mask) for mask in masks] == ["flash", "flash", "sdpa"]
 
 
 def test_loops_that_poll_every_millisecond_are_slowed_for_a_while():

@@ -3,6 +3,7 @@
 import importlib
 import json
 import shutil
+from dataclasses import replace
 
 import diffusers
 import numpy as np
@@ -65,7 +66,8 @@ def test_every_shipped_recipe_plans_what_was_published(families, name):
     settings = family.read_settings(config.sampling_defaults | tiny)
     plan = make_plan(settings, family.schedule(settings), 0, tuple((at, 0) for at in config.options.branch_points))
     assert (recipe["rollout"]["n"], len(plan.steps), len(plan.window), settings.share_start) == RECIPES[name][1:]
-    trainer = TrainerConfig.of_sections(recipe["rollout"], recipe["model"] | {"path": str(family.checkpoint.folder)})
+    trainer = TrainerConfig.of_sections(recipe["rollout"], recipe["model"] | {"path": "unused"})
+    trainer = replace(trainer, likely_architecture=family.checkpoint.architecture)
     assert not list(disagreements(trainer))
 
 
@@ -79,9 +81,8 @@ def test_timesteps_are_bit_equal_to_diffusers(families, name, steps, rows, colum
         keys = "base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift"
         shift = calculate_shift(rows * columns, *(scheduler.config[key] for key in keys))
         scheduler.set_timesteps(sigmas=np.linspace(1.0, 1 / steps, steps), mu=shift)
-    ours = family.schedule(
-        resolve_settings({"num_inference_steps": steps, "height": 16 * rows, "width": 16 * columns}, {})
-    )
+    given = {"num_inference_steps": steps, "height": 16 * rows, "width": 16 * columns}
+    ours = family.schedule(resolve_settings(given, {}, family.settings_class))
     assert (list(ours.timesteps), list(ours.sigmas)) == (scheduler.timesteps.tolist(), scheduler.sigmas.tolist())
 
 

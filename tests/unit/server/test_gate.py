@@ -93,3 +93,25 @@ def test_an_update_waits_for_running_jobs_alone_and_a_death_fails_the_waiting():
             await waiting
 
     asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(("most", "order"), [(64, "x aaa bb n n"), (2, "x aa bb n n a")])
+def test_jobs_of_one_shape_wait_together_and_cannot_keep_others_out(monkeypatch, most, order):
+    monkeypatch.setattr("omni_rollout.server.gate.MOST_IN_A_TURN", most)
+
+    async def main():
+        gate, started, release = open_gate(1), [], asyncio.Event()
+
+        async def job(index, shape):
+            with gate.register(str(index)) as call:
+                async with gate.slot(call, 1, shape=None if shape == "n" else shape):
+                    started.append(shape)
+                    await release.wait()
+
+        jobs = [asyncio.create_task(job(index, shape)) for index, shape in enumerate("xabnanba")]
+        await settle()
+        release.set()
+        await asyncio.gather(*jobs)
+        assert ("".join(started), gate._turns) == (order.replace(" ", ""), {})
+
+    asyncio.run(main())
