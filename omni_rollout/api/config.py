@@ -121,7 +121,7 @@ class RolloutConfig(BaseModel, frozen=True):
     pipeline_model_parallel_size: PositiveInt = 1
     """Must be 1."""
     rollout_attn_backend: str | None = None
-    """By default the engine chooses. float32 and passes with padded prompts always use `TORCH_SDPA`. In exact mode,
+    """By default the engine chooses. float32 always uses `TORCH_SDPA`. In exact mode,
     `TORCH_SDPA` is passed over."""
     enable_sleep_mode: bool = True
     """Without it, `sleep` frees no weights."""

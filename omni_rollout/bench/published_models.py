@@ -61,7 +61,8 @@ def _without_encoders(folder: Path, in_engine: bool) -> Family:
     family: Any = open_family(folder)
     family.in_engine, family.dtype, family.device = in_engine, DTYPE, META
     with family.checkpoint.without_weights():
-        family.parts = {"vae": family.load_frozen("vae") if in_engine else family.checkpoint.empty("vae", DTYPE)}
+        vae = family.load_frozen("vae") if in_engine else family.checkpoint.empty("vae", family.dtype_of("vae"))
+        family.parts = {"vae": vae}
     if family.checkpoint.has("text_encoder_3"):
         family.parts["text_encoder_3"] = None
     config = family.checkpoint.empty("transformer").config

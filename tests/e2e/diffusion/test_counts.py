@@ -7,9 +7,9 @@ from omni_rollout.bench import blocks, counts
 # Teraflops and launches for a sample, and the waits for a whole group, which fill a model's tables once.
 CEILINGS = {
     "qwen_image_flow_grpo": (310, 10_800, 1 / 16),
-    "sd35_flow_grpo": (17.3, 3_500, 0),
-    "flux_mix_grpo": (951, 9_100, 0),
-    "wan22_dance_grpo": (660, 8_500, 1 / 8),
+    "sd35_flow_grpo": (16.7, 3_300, 0),
+    "flux_mix_grpo": (937, 8_000, 0),
+    "wan22_dance_grpo": (645, 7_100, 1 / 8),
 }
 
 
@@ -23,10 +23,10 @@ def test_the_work_of_a_sample_does_not_grow(tiny_qwen):
 # GB that our blocks move, and those under fp8; and their speeds against diffusers'.
 BLOCKS = {
     "qwen_image_flow_grpo": ((11.7, 9.1), (1.18, 1.69)),
-    "sd35_flow_grpo": ((15.1, 99), (1.13, 1)),
-    "wan22_dance_grpo": ((4.9, 99), (1.10, 1)),
-    "flux_mix_grpo": ((16.2, 99), (1.04, 1)),
-    "ltx2_flow_grpo": ((36.1, 99), (1.18, 1)),
+    "sd35_flow_grpo": ((15.1, 14.4), (1.13, 1.3)),
+    "wan22_dance_grpo": ((4.9, 6.2), (1.10, 1.44)),
+    "flux_mix_grpo": ((16.2, 18.5), (1.04, 1.34)),
+    "ltx2_flow_grpo": ((36.1, 31.4), (1.18, 1.55)),
 }
 
 
