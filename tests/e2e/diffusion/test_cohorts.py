@@ -63,8 +63,12 @@ def test_on_32_replicas_a_step_costs_what_it_does_on_one(tiny_qwen):
     assert rows["exact_batch=16", "verl's"]["rows a sample"] > 40
 
 
-def test_prompts_that_arrive_interleaved_still_fill_their_passes(tiny_qwen, monkeypatch):
+def test_many_prompts_on_a_replica_fill_their_passes_as_one_prompt_does(tiny_qwen, monkeypatch):
     monkeypatch.setattr(cluster, "MODES", {"default": {}})
-    ours, verls = cluster.measure(str(tiny_qwen), 1, [4])["rows"]
-    assert ours["rows a pass"] > 0.85 * cluster.MAX_NUM_SEQS
-    assert verls["rows a pass"] > 0.5 * cluster.MAX_NUM_SEQS
+    eight_prompts, scattered, one_prompt, _ = (
+        x["rows a pass"] for x in cluster.measure(str(tiny_qwen), 1, [4, 32])["rows"]
+    )
+    assert eight_prompts == pytest.approx(one_prompt)
+    assert one_prompt > 5.7
+    # In the order of their arrival, they would have 2.8.
+    assert scattered > 3.8

@@ -53,6 +53,8 @@ def sent(server, family, text, negative=" ", **settings):
 @pytest.mark.parametrize("family", ["qwen-image", *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)])
 def test_after_the_launch_nothing_compiles_and_everything_replays(tmp_path, family, caplog):
     caplog.set_level("WARNING", "omni_rollout")
+    # An earlier family's graphs could serve this one.
+    torch.compiler.reset()
     folder = build_tiny_model(family, tmp_path)
     check = ReplayCheck(folder)
 

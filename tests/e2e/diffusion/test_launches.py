@@ -57,7 +57,7 @@ FLOAT32 = {"dtype": "float32", "enforce_eager": True}
     ("config", "model", "message"),
     [
         ({}, {"path": "/no/such/model"}, "model: there is no folder"),
-        ({}, {"architecture": "UnknownPipeline"}, "no family runs 'UnknownPipeline'; the known ones are Flux"),
+        ({}, {"architecture": "UnknownPipeline"}, "no family runs 'UnknownPipeline'; the known ones are .*Flux"),
         ({"pipeline_model_parallel_size": 2}, {}, "pipeline_model_parallel_size: must be 1"),
         ({"engine_kwargs": {"vllm_omni": {"max_num_seq": 1}}}, {}, "did you mean 'max_num_seqs'"),
         ({"quantization": "fp8"}, {}, "^quantization: cannot be 'fp8'"),
