@@ -101,7 +101,7 @@ def test_a_late_graph_and_an_eager_block_are_counted_and_warned_of(tiny_qwen, ca
         server.generate(**sent(server, "qwen-image", "a fox", None))
         assert "stalled to compile 1 graph(s) for 64x64 in 1 frame(s)" in caplog.text
         monkeypatch.setattr(compiling, "MOST_GRAPHS", 1)
-        server.generate(**sent(server, "qwen-image", "a fox", "a dog"))
+        server.generate(**sent(server, "qwen-image", "a fox", "a fox"))
         assert "Compiled blocks ran eagerly" in caplog.text
         outcome = checks.compiling(trial)
         assert (outcome.passed, outcome.figures["late_compiles"], outcome.figures["eager_blocks"]) == (False, 1, 2 * 5)

@@ -21,7 +21,7 @@ def test_a_prompt_is_encoded_once_and_a_group_is_decoded_together(server):
         assert_same_sample(sample, server.generate(**request(server, seed=seed)))
 
 
-@pytest.mark.parametrize(("negative", "passes"), [("a big dog", 6), (" ", 12)])
+@pytest.mark.parametrize(("negative", "passes"), [("a red fox", 6), (" ", 12)])
 def test_both_guidance_branches_share_a_pass_if_they_are_equally_long(server, negative, passes):
     counts = Counts(server)
     server.generate(**request(server, "a red fox", negative))
