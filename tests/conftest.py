@@ -20,12 +20,15 @@ MAIN_LANE = (
     *(f"tests/e2e/test_{name}.py" for name in ("gpu", "manual")),
     *("tests/e2e/diffusion/test_launches.py", "tests/unit/weights/test_protocol.py"),
     # These only even out the two lanes.
-    *("tests/unit/", "tests/e2e/diffusion/test_counts.py"),
+    *(f"tests/unit/{room}/" for room in ("http", "pool", "server")),
 )
+FIRST = "tests/e2e/verl/test_token_trainers.py"
+"""Its trainers need the memory that pytest's own processes take up later."""
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.startswith(FIRST))
     for item in items:
         item.add_marker(pytest.mark.xdist_group("main" if item.nodeid.startswith(MAIN_LANE) else "side"))
 

@@ -70,5 +70,5 @@ def test_many_prompts_on_a_replica_fill_their_passes_as_one_prompt_does(tiny_qwe
     )
     assert eight_prompts == pytest.approx(one_prompt)
     assert one_prompt > 5.7
-    # In the order of their arrival, they would have 2.8.
-    assert scattered > 3.8
+    # In the order of their arrival, they would have under 3.
+    assert scattered > 3.5

@@ -61,15 +61,14 @@ def assert_within_rounding(name, log, is_float32):
 
 @pytest.fixture(scope="module")
 def text_runs(tmp_path_factory):
-    """Side by side, since each spends its time importing, on one core."""
-
+    """Two side by side, since each spends its time importing, on one core. Three would need over 20 GB."""
     runs = TEXT_RUNS | {"inexact": INEXACT}
 
     def run(name, folder):
         overrides = [*GRPO, *FLOAT32, *runs[name]]
         return name, rehearsed(sys.executable, folder, ["--family=qwen-text"], "verl.trainer.main_ppo", overrides)
 
-    with ThreadPoolExecutor() as threads:
+    with ThreadPoolExecutor(2) as threads:
         return dict(threads.map(run, runs, [tmp_path_factory.mktemp(name) for name in runs]))
 
 

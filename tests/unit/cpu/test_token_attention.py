@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omni_rollout.cpu.native_ops import fill_slots, register_ops
-from omni_rollout.cpu.token_attention import PagedSdpa, plan_step
+from omni_rollout.cpu.native_ops import register_ops
+from omni_rollout.cpu.token_attention import PagedSdpa, fill_slots, plan_step
 
 HEADS, KEY_HEADS, WIDTH, BLOCK, BLOCKS_EACH = 4, 2, 8, 4, 6
 LENGTHS = st.integers(1, BLOCK * BLOCKS_EACH)
