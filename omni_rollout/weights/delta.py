@@ -22,7 +22,7 @@ PART = re.compile(r"__(?P<role>delta_spec|positions|values)__(?P<flush>#\d+)?")
 NO_BASE = "a delta needs the weights that the last one left, and this replica does not have them: send all weights"
 
 
-class _Entry(BaseModel):
+class _SpecEntry(BaseModel):
     name: str
     shape: list[NonNegativeInt]
     pos_start: NonNegativeInt
@@ -34,7 +34,7 @@ class _Entry(BaseModel):
 
 class _Spec(BaseModel):
     encoding: Literal["dense", "indices"]
-    params: list[_Entry]
+    params: list[_SpecEntry]
     checksum: int
 
 
@@ -103,7 +103,7 @@ class IncomingDelta:
                 raise WeightSyncError(f"{entry.name} has {len(own)} values for the shape {tuple(entry.shape)}")
         return whole
 
-    def _keep(self, entry: _Entry, position_bytes: Tensor, values: Tensor) -> None:
+    def _keep(self, entry: _SpecEntry, position_bytes: Tensor, values: Tensor) -> None:
         if not self._has_base or self._has_whole_tensors:
             raise WeightSyncError(NO_BASE)
         like = torch.empty(entry.shape, dtype=values.dtype, device="meta")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import inspect
 import time
 
@@ -135,7 +136,8 @@ class FakeServer:
 
     def _report(self, version):
         self.version, self.asleep, self.is_half_written = version, self.asleep - {"weights"}, False
-        return {"missing": 0, "fingerprint": repr((self.weights, self.adapter)), "policy_version": version}
+        fingerprint = hashlib.sha256(repr((self.weights, self.adapter)).encode()).hexdigest()
+        return {"missing": 0, "fingerprint": fingerprint, "policy_version": version}
 
     async def abort_request(self, request_id, reset_prefix_cache):
         self.interrupted.add(request_id)

@@ -168,7 +168,7 @@ def test_a_language_model_means_tokens_and_an_adapter_means_no_compiling(languag
     model = language_model(transformers.Qwen3Config(), lora_rank=rank, lora={"merge": merge})
     config = ServerConfig.read(server_config(given, "hybrid", model), model)
     assert (config.output_mode, config.engine_overrides) == ("ar", {"block_size": 64})
-    assert config.options.sampling == {"ignore_eos": True, "blocked_token_ids": []}
+    assert config.options.sampling == {"ignore_eos": True, "blocked_token_ids": [], "reports_length": False}
     assert config.rollout.enforce_eager == eager
 
 
