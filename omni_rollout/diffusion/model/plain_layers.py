@@ -22,7 +22,7 @@ def use_plain_layers(block: nn.Module) -> None:
         elif type(module) is RotaryEmbeddingWan:
             patch(module, "_forward_method", rotated)
         elif type(module) is RotaryEmbedding and module.interleaved and module.half_head_dim:
-            patch(module, "_forward_method", _rotated_by_position)
+            patch(module, "_forward_method", functools.partial(_rotated_by_position, module))
 
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -32,11 +32,15 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return (pairs * cos[..., None] + pairs.flip(-1) * sin[..., None] * sign).flatten(-2).to(x.dtype)
 
 
-def _rotated_by_position(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _rotated_by_position(rope: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Like upstream's, it takes a batch's tables to be alike."""
+    if 2 * cos.shape[-1] != x.shape[-1]:
+        return rope.forward_native(x, cos, sin)
     return rotated(x, *((table[0] if table.ndim == 3 else table)[:, None] for table in (cos, sin)))
 
 
-def _rms_norm(norm: Any, x: Tensor) -> Tensor:
+def _rms_norm(norm: Any, x: Tensor, residual: Tensor | None = None) -> Any:
+    if residual is not None:
+        return norm.forward_native(x, residual)
     weight = norm.weight.float() if norm.has_weight else None
     return F.rms_norm(x.float(), x.shape[-1:], weight, norm.variance_epsilon).to(x.dtype)
