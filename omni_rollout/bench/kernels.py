@@ -71,7 +71,7 @@ class KernelList(list[Kernel]):
             node.target, node.kwargs = ours.counted_attention.default, {}
             node.args = given["query"], given["key"], given["value"], given.get("attn_mask")
         graph.recompile()
-        fused = _inductors_own(graph, inputs)
+        fused = _inductors_own(graph)
 
         def run(*arguments: Any) -> Any:
             self.extend(fused)
@@ -127,25 +127,20 @@ class _PlannedError(Exception):
     """Ends a compilation once its kernels are known."""
 
 
-def _inductors_own(graph: torch.fx.GraphModule, inputs: list[Any]) -> list[Kernel]:
+def _inductors_own(graph: torch.fx.GraphModule) -> list[Kernel]:
     kernels: list[Kernel] = []
 
     def note(nodes: list[Any]) -> list[Any]:
         kernels.extend(_planned(node) for node in nodes if not _is_counted_elsewhere(node))
         raise _PlannedError
 
-    def on_the_gpu(value: Any) -> Any:
-        if isinstance(value, Tensor) and value.is_meta:
-            return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=GPU)
-        return GPU if value == torch.device("meta") else value
-
     moved = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))
     for node in moved.graph.nodes:
-        node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), _moved_device)
+        node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), _on_the_gpu)
     moved.recompile()
     examples = [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
     with cast(Any, torch._guards.TracingContext.get().fake_mode):
-        fakes = [on_the_gpu(x) if isinstance(x, Tensor) and x.is_meta else x for x in examples]
+        fakes = [_on_the_gpu(example) for example in examples]
     settings = {"fx_graph_cache": False, "shape_padding": False, "joint_graph_constant_folding": False}
     with _as_on_an_h100(), config.patch(settings | {"_post_fusion_custom_pass": note}):
         try:
@@ -157,7 +152,9 @@ def _inductors_own(graph: torch.fx.GraphModule, inputs: list[Any]) -> list[Kerne
     return kernels
 
 
-def _moved_device(value: Any) -> Any:
+def _on_the_gpu(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.is_meta:
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=GPU)
     return GPU if isinstance(value, torch.device) and value.type == "meta" else value
 
 
