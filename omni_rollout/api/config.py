@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, BeforeValidator, Field, PositiveFloat, PositiveInt
+from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.unserved import refuse_unserved
@@ -77,6 +77,11 @@ class Options(Strict):
     """Seconds for one step of the running samples."""
     sync_timeout: PositiveFloat = 600
     """Seconds for each message of a weight update."""
+    max_restarts: NonNegativeInt = 3
+    """Under verl, how often in a row a replica is launched again before its death ends the run. A request may be on
+    that many dying replicas too. With 0, no copy of the weights is kept."""
+    health_timeout: PositiveFloat = 120
+    """Under verl, the seconds for which a replica's process may be frozen before it is restarted."""
     profile_dir: str = "profiles"
     """Where traces go. It wins over `profiler.save_path`."""
     open_routes: bool = False

@@ -110,6 +110,9 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     async def drop_caches(self) -> None: ...
 
+    async def prepare_to_sleep(self) -> None:  # noqa: B027
+        """Whatever can fail while the engine is still whole, such as finding room on the host."""
+
     @abc.abstractmethod
     async def sleep(self) -> None: ...
 

@@ -33,14 +33,14 @@ from omni_rollout.diffusion.cohorts import Cohorts, pass_shape
 from omni_rollout.diffusion.couriers import MOST_COURIERS, Couriers, Delivery, Results
 from omni_rollout.diffusion.job import DiffusionJob, DiffusionJobMaker
 from omni_rollout.diffusion.launching.engine_options import idle_options
+from omni_rollout.diffusion.launching.failures import LaunchFailures, refuse_a_second_engine
 from omni_rollout.diffusion.launching.launch import engine_arguments, pass_tokens
-from omni_rollout.diffusion.launching.leftovers import clear_leftovers, queue_segments
 from omni_rollout.diffusion.launching.memory_plan import plan_memory
 from omni_rollout.diffusion.launching.process_groups import PrivateProcessGroups
 from omni_rollout.diffusion.launching.refusals import check_family
 from omni_rollout.diffusion.launching.warm_up import WARM_UP, WarmUp
 from omni_rollout.diffusion.outcomes import Failed, Stopped
-from omni_rollout.diffusion.patches import plain_streams, polling_less_often
+from omni_rollout.diffusion.patches import closing_queues_on_failure, plain_streams, polling_less_often
 from omni_rollout.diffusion.plugin import OURS, PIPELINE, register
 from omni_rollout.diffusion.results import to_output
 from omni_rollout.pipelines.registry import open_family
@@ -52,6 +52,7 @@ logger = logging.getLogger(__name__)
 PASSES_UNDER_WAY = 4
 """How many full passes' worth of samples may be under way. The rest wait at the gate, holding only their prompts."""
 _POLLING = SharedPatch(polling_less_often)
+_CLOSING_QUEUES = SharedPatch(closing_queues_on_failure)
 
 
 class DiffusionEngine(Engine):
@@ -76,10 +77,10 @@ class DiffusionEngine(Engine):
         least_cost = -(-PASSES_UNDER_WAY * tokens // most)
         self.capacity = least_cost * most
         self.jobs = DiffusionJobMaker(self.family, config, least_cost)
+        self._model_digest = self.jobs.model_digest
         self._cohorts = Cohorts(self.family, rows, group not in (None, 1)) if rows else None
         self._couriers = Couriers(self._send)
         self.omni: Any = None
-        self._segments: set[Path] = set()
         self._groups = PrivateProcessGroups()
         self._patches = contextlib.ExitStack()
 
@@ -89,6 +90,8 @@ class DiffusionEngine(Engine):
         sleeps = bool(self.arguments.enable_sleep_mode) and self.config.rollout.free_cache_engine
         plan = await asyncio.to_thread(plan_memory, self.family, self.config, self._pass_tokens, sleeps)
         self.arguments.additional_config[OURS]["memory"] = asdict(plan)
+        failures = LaunchFailures(self._patches.enter_context(tempfile.TemporaryDirectory(prefix="omni-rollout-")))
+        self.arguments.additional_config[OURS]["failures"] = failures.folder
         register()
         self._patches.enter_context(_POLLING.held())
         options = self.arguments.get_explicit_kwargs_dict() | {"model": self._folder_for_upstream()}
@@ -98,16 +101,20 @@ class DiffusionEngine(Engine):
         # Its pool of memory is for its own sleep, and would keep what ours frees.
         options["enable_sleep_mode"] = False
         alone = self.config.parallelism.ranks == 1
-        with plain_streams(), self._groups.in_use(current_omni_platform.dist_backend if alone else None):
+        if alone and options.get("distributed_executor_backend") != "mp":
+            refuse_a_second_engine()
+        backend = current_omni_platform.dist_backend if alone else None
+        with failures.explaining(), _CLOSING_QUEUES.held(), plain_streams(), self._groups.in_use(backend):
             self.omni = await asyncio.to_thread(AsyncOmni, **options)
         # The first request starts the engine's loop, on whose thread all later calls then run.
         await self._send(Delivery())
-        workers = await self.rpc("ping")
-        self.ranks, self._segments = len(workers), queue_segments(workers)
+        self.ranks = len(await self.rpc("ping"))
         if (fast := self.config.options.fast_steps) and (refusal := (await self.rpc("set_fast_steps", fast))[0]):
             raise InputError(refusal)
         warm_up = await asyncio.to_thread(self._warm_up)
-        if warm_up and isinstance(ending := (await self._send(warm_up)).get(WARM_UP), Failed):
+        with failures.explaining():
+            ending = (await self._send(warm_up)).get(WARM_UP) if warm_up else None
+        if isinstance(ending, Failed):
             raise EngineError(f"compiling failed: {ending.error}; set enforce_eager to run without it")
 
     async def build_app(self, server: Any) -> FastAPI:
@@ -148,12 +155,12 @@ class DiffusionEngine(Engine):
             return self.turned_away(job, ticket)
         with self._cohorts.timing(job) if self._cohorts else contextlib.nullcontext():
             result = await self._couriers.result_of(replace(job, key=ticket.key, policy_version=ticket.policy_version))
-        return to_output(job, ticket, result, self.config.options)
+        return to_output(job, ticket, result, self.config.options, self._model_digest)
 
     def turned_away(self, job: DiffusionJob | Unread, ticket: Ticket) -> DiffusionOutput:
         if isinstance(job, Unread):
             return DiffusionOutput(torch.empty(0), **job.aborted(ticket))
-        return to_output(job, ticket, Stopped(), self.config.options)
+        return to_output(job, ticket, Stopped(), self.config.options, self._model_digest)
 
     async def interrupt(self, keys: list[str]) -> None:
         await self.rpc("interrupt_jobs", keys)
@@ -171,6 +178,10 @@ class DiffusionEngine(Engine):
 
     async def drop_caches(self) -> None:
         await self.rpc("drop_caches")
+
+    async def prepare_to_sleep(self) -> None:
+        if self.arguments.enable_sleep_mode:
+            await self.rpc("reserve_host_copy")
 
     async def sleep(self) -> None:
         if self.arguments.enable_sleep_mode:
@@ -194,7 +205,6 @@ class DiffusionEngine(Engine):
             with self._groups.in_use():
                 self.omni.shutdown()
             self.omni = None
-            clear_leftovers(self._segments)
         self._patches.close()
 
     def _folder_for_upstream(self) -> str:

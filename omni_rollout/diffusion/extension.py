@@ -37,6 +37,9 @@ class DiffusionExtension(ColocatedWorker):
     def rollout_policy(self) -> Policy:
         return self.model_runner.pipeline.policy
 
+    def reserve_host_copy(self) -> None:
+        self.model_runner.pipeline.sleeper.reserve()
+
     def leave_device(self) -> None:
         self.model_runner.pipeline.sleeper.sleep()
 

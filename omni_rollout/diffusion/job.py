@@ -10,6 +10,7 @@ from typing import Any
 
 from omni_rollout.api.config import ServerConfig, is_validation
 from omni_rollout.api.request import Request
+from omni_rollout.base.digests import sampled_digest
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.media import read_images
 from omni_rollout.base.validation import as_dict
@@ -72,6 +73,13 @@ class DiffusionJobMaker:
             logger.warning("The algorithm %r is sampled as %s is", config.model.algorithm, config.model.sampled_as)
         check_trainer_requests(config, family)
 
+    @cached_property
+    def model_digest(self) -> str:
+        """What a partial state knows its model by. A checkpoint that awaits its weights may lack their files."""
+        checkpoint = self.family.checkpoint
+        files = (file for part in sorted(checkpoint.parts) for file in checkpoint.files(part))
+        return sampled_digest(file for file in files if file.exists())
+
     def single(self, request: Request) -> DiffusionJob:
         job = self._job(*self._read(request)) if request.resume_from is None else self._resumed(request)
         return self._with_precision(job, request)
@@ -133,6 +141,7 @@ class DiffusionJobMaker:
         partial = request.resume_from
         if not isinstance(partial, PartialState):
             raise InputError(f"must be the `partial` of an aborted output, not {type(partial).__name__}", "resume_from")
+        partial.check_seal(self.model_digest)
         settings = self.family.check_settings(resolve_settings(partial.settings, {}, self.family.settings_class))
         job = self._job(*self._prompts(request, settings), settings, partial.branch)
         if job.prompt_key != partial.prompt_key:

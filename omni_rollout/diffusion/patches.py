@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from vllm.distributed import tensor_model_parallel_all_reduce
+from vllm_omni.diffusion.executor.multiproc_executor import MultiprocDiffusionExecutor
 from vllm_omni.engine import orchestrator
 
 from omni_rollout.base.upstream import module_of, patch, patched
@@ -64,3 +65,20 @@ def plain_streams() -> Iterator[None]:
     finally:
         for stream in plain:
             getattr(stream, "__dict__", {}).pop("write", None)
+
+
+@contextlib.contextmanager
+def closing_queues_on_failure() -> Iterator[None]:
+    """A launch that fails leaves its queue's sockets open. Collecting their context then waits for ever."""
+    start = MultiprocDiffusionExecutor._init_executor
+
+    def start_or_close(executor: Any) -> None:
+        try:
+            start(executor)
+        except BaseException:
+            if (queue := getattr(executor, "_broadcast_mq", None)) is not None:
+                queue.local_socket.context.destroy(linger=0)
+            raise
+
+    with patched(MultiprocDiffusionExecutor, "_init_executor", start_or_close):
+        yield

@@ -18,6 +18,7 @@ from vllm_omni.platforms import current_omni_platform
 from omni_rollout.api.command_line import refuse_changes
 from omni_rollout.api.config import Options
 from omni_rollout.diffusion.launching.engine_options import MISLEADING, SET_BY_THE_LAUNCH
+from omni_rollout.diffusion.launching.failures import LaunchFailures
 from omni_rollout.diffusion.launching.memory_plan import MemoryPlan
 from omni_rollout.diffusion.launching.refusals import INEXACT, sequence_split_of
 from omni_rollout.diffusion.launching.warm_up import WARM_UP, WarmUp
@@ -49,6 +50,11 @@ class LogProbPipeline(nn.Module):
     def __init__(self, *, od_config: Any, prefix: str = "") -> None:
         super().__init__()
         self.od_config, given = od_config, od_config.additional_config[OURS]
+        self._failures = LaunchFailures(given["failures"])
+        with self._failures.reporting():
+            self._build(od_config, given)
+
+    def _build(self, od_config: Any, given: dict[str, Any]) -> None:
         # A deploy config or a stage override can set what the command line did not.
         refuse_changes(INEXACT | MISLEADING | SET_BY_THE_LAUNCH, vars(od_config) | vars(od_config.parallel_config))
         self.options = Options(**given["options"])
@@ -90,7 +96,8 @@ class LogProbPipeline(nn.Module):
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         # Upstream's loader is given no files: it would mix the variants that a published folder has.
-        self.policy.load_checkpoint()
+        with self._failures.reporting():
+            self.policy.load_checkpoint()
 
     def set_fast_steps(self, arithmetic: Arithmetic | None) -> None:
         passes = self.denoiser.passes
@@ -108,7 +115,7 @@ class LogProbPipeline(nn.Module):
         denoiser = self._make_denoiser(fast=self.denoiser.passes.fast)
         for jobs in plan.steps:
             runs = [denoiser.begin(job) for job in jobs]
-            with self._ranks.in_step(), self._compiled.running():
+            with self._ranks.in_step(), self._failures.reporting(), self._compiled.running():
                 denoiser.step(runs)
             if error := next((run.error for run in runs if run.error), None):
                 return error

@@ -76,7 +76,9 @@ def checked(ending: Ending, fingerprint: str) -> Ending:
     return Failed(fault) if fault else ending
 
 
-def to_output(job: DiffusionJob, ticket: Ticket, ending: Ending, options: Options) -> DiffusionOutput:
+def to_output(
+    job: DiffusionJob, ticket: Ticket, ending: Ending, options: Options, model_digest: str
+) -> DiffusionOutput:
     if isinstance(ending, Failed):
         raise EngineError(ending.error)
     settings, preemptions = job.settings, job.resume.preemptions if job.resume else 0
@@ -97,7 +99,8 @@ def to_output(job: DiffusionJob, ticket: Ticket, ending: Ending, options: Option
         if (progress := ending.progress) is not None and progress.versions:
             output.num_preempted += 1
             counts = output.num_preempted, len(progress.versions)
-            output.partial = PartialState(dict(output.settings), job.branch, job.prompt_key, progress, *counts)
+            partial = PartialState(dict(output.settings), job.branch, job.prompt_key, progress, *counts)
+            output.partial = partial.sealed(model_digest)
         return output
 
     output.diffusion_output, output.log_probs = ending.output, ending.log_probs if settings.logprobs else None

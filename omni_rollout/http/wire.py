@@ -20,12 +20,11 @@ from omni_rollout.base import tagged_json
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.media import png_bytes, read_image
 from omni_rollout.base.validation import plain
+from omni_rollout.routes.guard import SAFETENSORS, is_safetensors, json_in
 from omni_rollout.sampling.partial import PartialState, restore
 
 JSON = "application/json"
-SAFETENSORS = "application/x-safetensors"
 OUTPUTS = {"$diffusion_output": DiffusionOutput, "$token_output": TokenOutput}
-HEADER_START = 8
 DIGEST = "Content-Digest"
 
 
@@ -49,10 +48,10 @@ def digest_of(body: bytes) -> str:
 
 def unpack(body: bytes, media_type: str | None) -> Any:
     try:
-        if not (media_type or "").startswith(SAFETENSORS):
+        if not is_safetensors(media_type):
             return _decode(json.loads(body or b"{}"), {})
         tensors = safetensors.torch.load(body)
-        header = json.loads(body[HEADER_START : HEADER_START + int.from_bytes(body[:HEADER_START], "little")])
+        header = json.loads(json_in(body, media_type))
         return _decode(json.loads(header["__metadata__"]["json"]), tensors)
     except (ValueError, TypeError, KeyError, RecursionError, safetensors.SafetensorError) as error:
         raise InputError(f"is neither JSON nor safetensors that hold JSON: {error!r:.200}", "body") from None
@@ -76,9 +75,7 @@ def _write(value: Any, field: str, tensors: dict[int, tuple[str, torch.Tensor]])
         return {"$partial": _encode(value.to_dict(), field, tensors)}
     for tag, kind in OUTPUTS.items():
         if isinstance(value, kind):
-            # An older client knows no such field.
-            fields = {name: x for name, x in vars(value).items() if name != "routed_experts" or x is not None}
-            return {tag: _encode(fields, field, tensors)}
+            return {tag: _encode(vars(value), field, tensors)}
     if isinstance(converted := plain(value), list | dict):
         return _encode(converted, field, tensors)
     raise InputError(f"a {type(value).__name__} cannot be sent over HTTP", field)

@@ -1,20 +1,19 @@
-"""Listening on an address, and draining on SIGTERM."""
+"""A web server as a program's main work: it runs until SIGTERM, and then drains."""
 
+import asyncio
 import contextlib
 import signal
-import socket
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Self
 
-import uvicorn
 from starlette.types import ASGIApp
 
 from omni_rollout.base.errors import InputError
-from omni_rollout.routes.guard import Guard, is_loopback
+from omni_rollout.routes.guard import is_loopback
+from omni_rollout.routes.web_server import WebServer
 
-# Longer than a client keeps an idle connection, so that it never writes to one that is closing.
-KEEP_ALIVE_SECONDS = 75
+POLL_SECONDS = 0.1
 
 
 class Service:
@@ -24,21 +23,18 @@ class Service:
         if not api_key and not is_loopback(host):
             message = f"{host!r} is not loopback, so it needs an API key: set OMNI_ROLLOUT_API_KEY or --api-key"
             raise InputError(message, "--host")
-        self._api_key, self._max_body_bytes, self._drain_seconds = api_key, max_body_bytes, drain_seconds
-        self._server: uvicorn.Server | None = None
+        self._web, self._is_stopping = WebServer(host, api_key, max_body_bytes, drain_seconds), False
         try:
-            self._listener = socket.create_server(
-                (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-            )
+            self._web.listen(port)
         except OSError as error:
             raise InputError(f"cannot listen on {host}:{port}: {error.strerror}", "--host, --port") from None
-        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._listener.getsockname()[1]}"
+        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._web.port}"
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._listener.close()
+        self._web.close()
 
     def run(
         self,
@@ -47,44 +43,31 @@ class Service:
         before_drain: Callable[[], Awaitable[Any]] | None = None,
     ) -> None:
         """Until SIGTERM, SIGINT or `stop`. Open requests then get `drain_seconds` to finish."""
-        config = uvicorn.Config(
-            Guard(app, self._api_key, self._max_body_bytes),
-            log_config=None,
-            access_log=False,
-            lifespan="off",
-            ws="none",
-            timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=self._drain_seconds,
-        )
-        self._server = _Server(config, on_ready, before_drain)
-        self._server.run([self._listener])
+
+        async def serve() -> None:
+            await self._web.start(app)
+            on_ready()
+            while not self._is_stopping:
+                await asyncio.sleep(POLL_SECONDS)
+            if before_drain is not None:
+                await before_drain()
+            await self._web.stop()
+
+        with self._stopping_on_signals():
+            asyncio.run(serve())
 
     def stop(self) -> None:
-        if self._server is not None:
-            self._server.should_exit = True
-
-
-class _Server(uvicorn.Server):
-    def __init__(
-        self, config: uvicorn.Config, on_ready: Callable[[], Any], before_drain: Callable[[], Awaitable[Any]] | None
-    ) -> None:
-        super().__init__(config)
-        self._on_ready, self._before_drain = on_ready, before_drain
-
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
-        self._on_ready()
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        if self._before_drain is not None:
-            await self._before_drain()
-        await super().shutdown(sockets)
+        self._is_stopping = True
 
     @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """uvicorn's own would raise the signal again after the drain, before the replicas are shut down."""
+    def _stopping_on_signals(self) -> Iterator[None]:
+        def handle(number: int, _: object) -> None:
+            if self._is_stopping and number == signal.SIGINT:
+                self._web.stop_waiting()
+            self.stop()
+
         numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, self.handle_exit) for number in numbers}
+        before = {number: signal.signal(number, handle) for number in numbers}
         try:
             yield
         finally:

@@ -1,16 +1,18 @@
 """An interrupted sample, in a form that outlives the process and the release that made it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from omni_rollout.base.digests import digest_of_values
 from omni_rollout.base.errors import InputError
 from omni_rollout.sampling.plan import Branch, Plan, boundaries
 from omni_rollout.sampling.sample import Progress
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 has no `model` and no `checksum`. Stored states of it still resume, unchecked by either."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,28 @@ class PartialState:
     preemptions: int
     position: int | None = None
     """`steps_done` as it was made, against which a damaged copy shows. The first release's states have none."""
+    model: str | None = None
+    """A digest of the checkpoint that the engine was launched on. Updates since then do not change it."""
+    checksum: str | None = None
+
+    def sealed(self, model: str) -> "PartialState":
+        state = replace(self, model=model)
+        return replace(state, checksum=state._digest())
+
+    def check_seal(self, model: str) -> None:
+        if self.checksum is None and self.model is None:
+            return
+        try:
+            is_whole = self.checksum == self._digest()
+        except (TypeError, ValueError, RuntimeError):
+            is_whole = False
+        if not is_whole:
+            raise InputError("is damaged: it does not match its checksum", "resume_from")
+        if self.model != model:
+            raise InputError("was made for another model: this checkpoint has other weights", "resume_from")
+
+    def _digest(self) -> str:
+        return digest_of_values(vars(self) | {"progress": vars(self.progress), "checksum": None})
 
     @property
     def steps_done(self) -> int:
@@ -30,7 +54,8 @@ class PartialState:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values and tensors only."""
-        return {**vars(self), "progress": dict(vars(self.progress)), "format_version": FORMAT_VERSION}
+        version = 1 if self.checksum is None else FORMAT_VERSION
+        return {**vars(self), "progress": dict(vars(self.progress)), "format_version": version}
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickles name `restore` and nothing else of ours, so the classes are free to change.
@@ -40,13 +65,14 @@ class PartialState:
 def restore(stored: dict[str, Any]) -> PartialState:
     """The inverse of `PartialState.to_dict`. Stored pickles import this by name: it must stay where it is."""
     try:
-        if stored["format_version"] != FORMAT_VERSION:
-            message = f"has format version {stored['format_version']}, and this release reads {FORMAT_VERSION}"
+        if stored["format_version"] not in (1, FORMAT_VERSION):
+            message = f"has format version {stored['format_version']}, and this release reads up to {FORMAT_VERSION}"
             raise InputError(message, "resume_from")
         branch = tuple((int(step), int(child)) for step, child in stored["branch"])
         progress = Progress(**stored["progress"])
         counts = stored["preemptions"], stored.get("position")
-        return PartialState(dict(stored["settings"]), branch, stored["prompt_key"], progress, *counts)
+        seal = () if stored["format_version"] == 1 else (str(stored["model"]), str(stored["checksum"]))
+        return PartialState(dict(stored["settings"]), branch, stored["prompt_key"], progress, *counts, *seal)
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"is not the `partial` of an aborted output ({error!r})", "resume_from") from None
 

@@ -17,7 +17,7 @@ from omni_rollout.api.request import Request, read_group_size
 from omni_rollout.base.errors import InputError, RolloutError
 from omni_rollout.base.quiet import kept_log_levels, set_upstream_level
 from omni_rollout.base.validation import as_dict, check_text, plain
-from omni_rollout.routes.embedded import WebServer, free_ports, replica_host
+from omni_rollout.routes.web_server import WebServer, free_ports, replica_host
 from omni_rollout.sampling.settings import overlay
 from omni_rollout.server.controls import Controls
 from omni_rollout.server.figures import show_figures
@@ -53,7 +53,8 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
         # Nothing is checked until the launch: an error in an actor's constructor reaches its caller as a dead actor.
         self._config, self._model_config, self._mode, self._nnodes = config, model_config, rollout_mode, nnodes
         self._replica_rank, self._job_id = replica_rank, unique_job_id()
-        self._supervisor, self._sending = Supervisor(replica_rank), asyncio.Lock()
+        self._supervisor = Supervisor(replica_rank)
+        self._sending, self._calling = asyncio.Lock(), asyncio.Lock()
         self._web = WebServer(replica_host(replica_rank))
         self._scraped: WebServer | None = None
         self._master_ports = free_ports(self._web.host, 2)
@@ -85,7 +86,7 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
             if lora is not None and is_first:
                 await self._start_with(lora)
             if self._web.port is None:
-                app = await self._supervisor.ask("building the app", self._supervisor.engine.build_app(self))
+                app = await self._supervisor.ask("building the app", lambda: self._supervisor.engine.build_app(self))
                 self._web.api_key = api_key
                 await self._web.start(with_metrics(app, self._supervisor))
 
@@ -94,10 +95,11 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
         await self._web.move_to(host)
         return self._web.host, self._web.port
 
-    async def serve_metrics(self, host: str) -> tuple[str, int | None]:
+    async def serve_metrics(self, host: str, port: int = 0) -> tuple[str, int | None]:
         """Serve `/metrics`, and nothing else, on an address that other machines reach."""
         if self._scraped is None:
             self._scraped = WebServer(host, self._web.api_key)
+            self._scraped.listen(port)
             await self._scraped.start(with_metrics(FastAPI(openapi_url=None), self._supervisor))
         return self._scraped.host, self._scraped.port
 
@@ -125,7 +127,7 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
         **unknown: Any,
     ) -> Any:
         """One sample: a `DiffusionOutput`, or a `TokenOutput` from a policy that writes tokens."""
-        known_arguments(unknown, self.generate)
+        known_arguments(unknown, RolloutServer.generate)
         request = Request(
             prompt_ids=prompt_ids,
             sampling_params=sampling_params,
@@ -157,7 +159,7 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
     ) -> GroupOutput:
         """`n` samples of one prompt, whose seeds count up from `seed`. `arguments` are those of `generate`."""
         engine, n = self._supervisor.engine, read_group_size(n)
-        arguments = known_arguments(arguments, self.generate)
+        arguments = known_arguments(arguments, RolloutServer.generate)
         request = Request.of(arguments, prompt_ids=prompt_ids, sampling_params=sampling_params, request_id=request_id)
         if request.resume_from is not None:
             raise InputError("continues one sample: pass each sample's partial to generate", "resume_from")

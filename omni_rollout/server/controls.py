@@ -65,7 +65,7 @@ class Controls:
     async def resume_kv_cache(self, **unknown: Any) -> None:
         """Caches refill by themselves."""
         known_arguments(unknown, self.resume_kv_cache)
-        _ = self._supervisor.engine
+        self._supervisor.life.check_alive()
 
     # verl's names for the same things.
     resume_generation = resume_engine_generation = open_submission_gate = resume
@@ -115,7 +115,10 @@ class Controls:
 
     async def check_health(self) -> None:
         """Raise unless the engine is alive."""
-        await self._supervisor.ask("check_health", self._supervisor.engine.check_health())
+        engine = self._supervisor.engine
+        await self._supervisor.watchdog.guard(
+            engine.check_health(), "check_health", engine.config.options.stall_timeout
+        )
 
     async def is_running(self) -> bool:
         """Whether the engine has launched, and has neither died nor been shut down."""

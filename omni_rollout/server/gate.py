@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import uuid
-from collections.abc import AsyncIterator, Hashable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from omni_rollout.base.admission import AdmissionQueue, until
@@ -47,6 +47,8 @@ class Gate:
         self._turns: dict[Hashable, _Turn] = {}
         self._turn_numbers = itertools.count()
         self._changed = asyncio.Event()
+        self.listeners: list[Callable[[Lifecycle], None]] = []
+        """They hear of each new state before any request does."""
 
     @property
     def running(self) -> int:
@@ -58,6 +60,8 @@ class Gate:
 
     def enter(self, life: Lifecycle) -> None:
         self.life = life
+        for listener in self.listeners:
+            listener(life)
         self._dispatch()
 
     @contextlib.contextmanager
@@ -91,15 +95,18 @@ class Gate:
         finally:
             self._release(job, key)
 
-    def interrupt(self, calls: Iterable[Call]) -> list[str]:
-        """Returns the keys of all running jobs that have been interrupted, now or earlier."""
+    @property
+    def interrupted_keys(self) -> list[str]:
+        """Of the jobs that have been interrupted, and still run."""
+        return [key for call in self.calls.values() if call.interrupted.is_set() for key in call.running]
+
+    def interrupt(self, calls: Iterable[Call]) -> None:
         for call in calls:
             call.interrupted.set()
         for (call, *_), answer in self._queue.waiting:
             if call.interrupted.is_set():
                 answer.set_result("")
         self._dispatch()
-        return [key for call in self.calls.values() if call.interrupted.is_set() for key in call.running]
 
     async def drained(self) -> None:
         """Until nothing runs, and nothing could start."""

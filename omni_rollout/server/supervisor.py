@@ -11,6 +11,7 @@ from omni_rollout.api.config import ServerConfig
 from omni_rollout.api.engine import Engine, Job, Ticket
 from omni_rollout.base import upstream
 from omni_rollout.base.errors import EngineError, InputError, RolloutError, UnavailableError, WeightSyncError
+from omni_rollout.base.shared_call import SharedCall
 from omni_rollout.server.figures import Figures
 from omni_rollout.server.gate import Call, Gate
 from omni_rollout.server.janitor import Janitor
@@ -69,7 +70,12 @@ class Supervisor:
         self.gate, self.figures = Gate(), Figures(replica_rank)
         self.watchdog = Watchdog(on_death=lambda cause: self.gate.enter(self.life.die(cause)))
         self._engine: Engine | None = None
-        self._janitor = Janitor()
+        self.janitor = Janitor()
+        self.fingerprint: str | None = None
+        """As the last update left the weights."""
+        self._interrupt_jobs = SharedCall(self._send_interruptions)
+        self._drop_caches = SharedCall(lambda: self.ask("dropping caches", self.engine.drop_caches))
+        self._read_counters = SharedCall(lambda: self.ask("get_stats", self.engine.stats))
         self._turn, self._preparing = asyncio.Lock(), asyncio.Semaphore(PREPARED_AT_ONCE)
 
     @property
@@ -86,17 +92,20 @@ class Supervisor:
 
     async def launch(self, config: ServerConfig, make: Callable[[ServerConfig], Engine] | None = None) -> None:
         async def start() -> None:
-            with self._janitor.watching():
-                self._engine = await asyncio.to_thread(make or make_engine, config)
-                await self._engine.start()
+            self._engine = await asyncio.to_thread(make or make_engine, config)
+            await self._engine.start()
             self.gate.capacity = self._engine.capacity
             self.watchdog.watch(self._engine, lambda: self.gate.running > 0)
 
         async with self._turn:
             if self.life.launched:
                 return
-            async with self._fatal("the launch"):
-                await self.watchdog.guard(start(), "the launch (launch_timeout)", config.options.launch_timeout)
+            try:
+                async with self._fatal("the launch"), self.janitor.watching():
+                    await self.watchdog.guard(start(), "the launch (launch_timeout)", config.options.launch_timeout)
+            except RolloutError:
+                await self._end_engine()
+                raise
             unsynced = "load_format is dummy, and no weights have been synced yet"
             fault = unsynced if config.weights_arrive_by_sync else None
             self.gate.enter(self.life.launch(config.rollout.free_cache_engine, fault))
@@ -106,10 +115,7 @@ class Supervisor:
         self.gate.enter(self.life.stop())
         self.figures.end_phases()
         self.watchdog.declare_dead(str(self.life.death))
-        engine, self._engine = self._engine, None
-        if engine is not None:
-            await asyncio.to_thread(engine.shutdown)
-        self._janitor.dismiss()
+        await self._end_engine()
 
     async def prepare(self, call: Call, make: Callable[[], Awaitable[T]]) -> T | None:
         """A few at a time, so that a flood of calls keeps no other call waiting. None if interrupted meanwhile."""
@@ -158,41 +164,56 @@ class Supervisor:
         if call.purpose == "validation" and len(self.gate.calls) == 1:
             await self._end_phase("validation")
 
-    async def ask(self, what: str, answer: Awaitable[T], deadline: float | None = None) -> T:
+    async def ask(self, what: str, call: Callable[[], Awaitable[T]], deadline: float | None = None) -> T:
         """Something that a live engine answers between two steps."""
-        return await self.watchdog.guard(answer, what, deadline or self.engine.config.options.stall_timeout)
+        try:
+            return await self.watchdog.ask(call, what, deadline or self.engine.config.options.stall_timeout)
+        except EngineError:
+            await self.watchdog.probe()
+            raise
 
-    async def rpc(self, method: str, *args: Any) -> list[Any]:
-        return await self.ask(method, self.engine.rpc(method, *args))
+    async def rpc(self, method: str, *args: Any, deadline: float | None = None) -> list[Any]:
+        return await self.ask(method, lambda: self.engine.rpc(method, *args), deadline)
 
     async def interrupt(self, calls: Iterable[Call]) -> list[str]:
         """End these calls at their next step, and wait until they have returned."""
         ending = list(calls)
-        if keys := self.gate.interrupt(ending):
-            await self.ask("an abort", self.engine.interrupt(keys))
+        self.gate.interrupt(ending)
+        if any(call.running for call in ending):
+            await self._interrupt_jobs()
         for call in ending:
             await self.gate.finished(call)
         return [call.request_id for call in ending]
 
     async def drop_caches(self) -> None:
-        await self.ask("dropping caches", self.engine.drop_caches())
+        """An engine that has not launched has none."""
+        self.life.check_alive()
+        if self.life.launched:
+            await self._drop_caches()
 
     async def read_counters(self) -> dict[str, float]:
-        self.figures.engine_counters = await self.ask("get_stats", self.engine.stats())
+        self.figures.engine_counters = await self._read_counters()
         return self.figures.engine_counters
 
     @_in_turn
     async def sleep(self) -> None:
         if self.life.sleep() == self.life:
             return
+        was_asleep = self.life.asleep
         self.gate.enter(self.life.sleep(drain=True))
         await self.gate.drained()
+        try:
+            await self.ask("preparing to sleep", self.engine.prepare_to_sleep)
+        except EngineError:
+            # Nothing has left the device yet.
+            self.gate.enter(self.life.wake(self.life.asleep - was_asleep))
+            raise
         self.gate.enter(self.life.sleep())
         await self._end_phase()
         async with self._fatal("sleep"):
             with self.figures.timing("sleep_s"):
                 await self.drop_caches()
-                await self.ask("sleep", self.engine.sleep())
+                await self.ask("sleep", self.engine.sleep)
 
     @_in_turn
     async def wake(self, tags: Iterable[str] | None) -> None:
@@ -202,7 +223,7 @@ class Supervisor:
         if tags:
             async with self._fatal("wake_up"):
                 with self.figures.timing("wake_s"):
-                    await self.ask("wake_up", self.engine.wake(tags))
+                    await self.ask("wake_up", lambda: self.engine.wake(tags))
             self.gate.enter(self.life.wake(tags))
 
     @_in_turn
@@ -234,8 +255,20 @@ class Supervisor:
     async def describe_weights(self) -> HeldWeights:
         return HeldWeights(**(await self.rpc("describe_weights"))[0])
 
+    async def _send_interruptions(self) -> None:
+        await self.ask("an abort", lambda: self.engine.interrupt(self.gate.interrupted_keys))
+
+    async def _end_engine(self) -> None:
+        engine, self._engine = self._engine, None
+        try:
+            if engine is not None:
+                await asyncio.to_thread(engine.shutdown)
+        finally:
+            await asyncio.to_thread(self.janitor.clean_up)
+
     async def _commit(self, report: SyncReport, started: float) -> None:
         await self.drop_caches()
+        self.fingerprint = report["fingerprint"]
         self.gate.enter(self.life.commit(report["policy_version"], report["missing"]))
         self.figures.count_update(report, time.monotonic() - started)
 

@@ -24,6 +24,7 @@ class WeightSyncing:
     _replica_rank: int
     _job_id: str
     _sending: asyncio.Lock
+    _calling: asyncio.Lock
     _stop_rescue = threading.Event()
 
     async def collective_rpc(
@@ -40,9 +41,7 @@ class WeightSyncing:
         if method == "update_weights_from_ipc":
             work: Any = self._receive_from_verl(*args, **kwargs)
         else:
-            engine = self._supervisor.engine
-            deadline = max(timeout or 0, engine.config.options.stall_timeout)
-            work = self._supervisor.ask(method, engine.rpc(method, *args, **kwargs), deadline)
+            work = self._call_workers(method, timeout, args, kwargs)
         try:
             # A late answer fails this call alone. The work goes on, since a worker cannot be interrupted.
             return await asyncio.wait_for(asyncio.shield(work), timeout)
@@ -98,6 +97,15 @@ class WeightSyncing:
                 return await self._supervisor.update(update, version)
         finally:
             await asyncio.to_thread(remove_dead_sockets, update.link)
+
+    async def _call_workers(
+        self, method: str, timeout: float | None, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> list[Any]:
+        # A crowd of these waits here, and not ahead of an abort or a ping.
+        async with self._calling:
+            engine = self._supervisor.engine
+            deadline = max(timeout or 0, engine.config.options.stall_timeout)
+            return await self._supervisor.ask(method, lambda: engine.rpc(method, *args, **kwargs), deadline)
 
     async def _receive_from_verl(
         self,

@@ -88,6 +88,23 @@ class VerlUpdate:
         return reports
 
 
+@dataclass
+class ReplayedUpdate:
+    """From files on the server's machine."""
+
+    supervisor: Supervisor
+    files: list[str]
+    peft_config: dict[str, Any] | None = None
+
+    async def check(self) -> None:
+        """Nothing can make it pointless."""
+
+    async def transfer(self) -> list[Any]:
+        deadline = self.supervisor.engine.config.options.launch_timeout
+        return await self.supervisor.rpc("replay_update", self.files, self.peft_config, deadline=deadline)
+
+
 async def _start_transfer(supervisor: Supervisor, transfer: Transfer) -> list[Any]:
-    answer = supervisor.engine.rpc("receive_transfer", transfer.model_dump(mode="json"))
-    return await supervisor.ask("a weight update", answer, transfer.link.whole_timeout)
+    return await supervisor.rpc(
+        "receive_transfer", transfer.model_dump(mode="json"), deadline=transfer.link.whole_timeout
+    )

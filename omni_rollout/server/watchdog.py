@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from omni_rollout.api.engine import Engine
 from omni_rollout.base.errors import EngineError, RolloutError
+from omni_rollout.base.shared_call import SharedCall
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -23,7 +24,8 @@ class Watchdog:
         self._on_death = on_death
         self._guarded: set[asyncio.Future] = set()
         self._tasks: list[asyncio.Task] = []
-        self._probe: asyncio.Task | None = None
+        self._probe = SharedCall(self._ping)
+        self._asking = asyncio.Lock()
 
     def watch(self, engine: Engine, is_generating: Callable[[], bool]) -> None:
         self._engine = engine
@@ -58,14 +60,24 @@ class Watchdog:
             self._guarded.discard(over)
             task.cancel()
 
+    async def ask(self, call: Callable[[], Awaitable[T]], what: str, deadline: float) -> T:
+        """A call that the workers answer between two steps.
+
+        They get one at a time, so that the steps go on, and so that no deadline counts the wait for other calls.
+        """
+        async with self._asking:
+            if self.cause is not None:
+                raise EngineError(self.cause)
+            return await self.guard(call(), what, deadline)
+
     async def probe(self) -> None:
-        """Declare the engine dead unless its workers and their devices answer. Callers at one time share a ping."""
+        """Declare the engine dead unless its workers and their devices answer."""
         if self.cause is None:
-            if self._probe is None or self._probe.done():
-                timeout = self._engine.config.options.stall_timeout
-                ping = self.guard(self._engine.rpc("ping"), "a ping (stall_timeout)", timeout)
-                self._probe = asyncio.create_task(self._dead_unless(ping))
-            await asyncio.shield(self._probe)
+            await self._probe()
+
+    async def _ping(self) -> None:
+        timeout = self._engine.config.options.stall_timeout
+        await self._dead_unless(self.ask(lambda: self._engine.rpc("ping"), "a ping (stall_timeout)", timeout))
 
     async def _look_for_death(self) -> None:
         while True:

@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from vllm import envs
@@ -14,9 +15,12 @@ from omni_rollout.api.config import ServerConfig
 from omni_rollout.api.request import Request
 from omni_rollout.api.token_output import SEEDS, TokenChunk
 from omni_rollout.base.devices import platform_setting
+from omni_rollout.base.digests import sampled_digest
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.token_ids import check_vocabulary
 from omni_rollout.base.validation import as_dict, parse
+from omni_rollout.pipelines.storage.hub import cached
+from omni_rollout.pipelines.storage.weight_files import weight_files
 from omni_rollout.sampling.noise import key_of
 from omni_rollout.tokens.faults import refusing
 from omni_rollout.tokens.prompts.prompt import PromptMaker, TokenPrompt
@@ -67,6 +71,7 @@ class TokenJobMaker:
         self._run_seed = (config.rollout.seed or 0) if config.given.get("full_determinism") else None
         self._lengths = parse(TrainerLengths, config.given)
         self._generation_config = vllm_config.model_config.try_get_generation_config()
+        self.model_digest = sampled_digest(_weight_files(vllm_config.model_config.model))
         self._has_gpu_runner = vllm_config.use_v2_model_runner
         self._keyed_noise = self._has_gpu_runner or platform_setting(current_platform, "keys_noise_by_position", False)
 
@@ -143,7 +148,9 @@ class TokenJobMaker:
         return read_settings(self._defaults, given)
 
     def _resumed(self, partial: TokenPartialState, prompt: TokenPrompt, settings: TokenSettings) -> list[Completion]:
-        if partial.prompt_key != prompt.key:
+        if partial.model not in (None, self.model_digest):
+            raise InputError("was made for another model: this checkpoint has other weights", "resume_from")
+        if partial.prompt_key != (prompt.key if partial.format_version == 1 else prompt.content_key):
             raise InputError("was made for another prompt, or other media", "resume_from")
         unfinished = [len(sample.token_ids) for sample in partial.samples if sample.finish_reason is None]
         if len(partial.samples) != settings.n or max(unfinished, default=0) >= (settings.max_tokens or 0):
@@ -176,3 +183,8 @@ class TokenJobMaker:
                     raise InputError(f"may name {limit} tokens at most on this engine", name.removeprefix("all_"))
             if sum(map(len, parameters.bad_words_token_ids or ())) > envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS:
                 raise InputError(f"may hold {envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS} tokens at most", "bad_words")
+
+
+def _weight_files(model: str) -> list[Path]:
+    folder = Path(model) if Path(model).is_dir() else cached(model)
+    return [file for file in weight_files(folder) if file.exists()] if folder else []

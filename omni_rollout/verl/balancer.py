@@ -1,9 +1,10 @@
-"""verl's load balancer and client, changed to keep the samples of one prompt on one replica."""
+"""verl's load balancer and client, changed to keep a prompt's samples on one replica, and to pass over a lost one."""
 
 import zlib
 from collections.abc import Mapping
 from typing import Any
 
+import ray
 from verl.workers.rollout import llm_server
 
 from omni_rollout.api.config import is_validation
@@ -19,16 +20,42 @@ VerlsBalancer: Any = getattr(_BALANCER, "__ray_actor_class__", _BALANCER)
 class GroupBalancer(VerlsBalancer):
     """Counting, adding and removing replicas, and any request that names no group, are left to verl."""
 
-    def __init__(self, servers: dict[str, Any], shape: StepShape) -> None:
-        super().__init__(servers)
-        self._placement = GroupPlacement(shape)
+    def __init__(self, servers: dict[str, Any], shape: StepShape | None, **options: Any) -> None:
+        super().__init__(servers, **options)
+        self._placement = GroupPlacement(shape) if shape else None
+        self._away: dict[str, tuple[Any, Any]] = {}
+        """The handle of each replica that is set aside, and the call that ends when it is back."""
 
     def acquire_server(self, request_id: str) -> tuple[str, Any]:
+        self._readmit()
         kind, *group = str(request_id).split("/")
-        if kind == GROUP and len(group) == 2 and self._inflight_requests:
+        if self._placement and kind == GROUP and len(group) == 2 and self._inflight_requests:
             step, prompt = group
             self._request_id_to_server[request_id] = self._placement.place(step, prompt, self._inflight_requests)
         return super().acquire_server(request_id)
+
+    def set_aside(self, server_id: str) -> None:
+        if (server := self._servers.get(server_id)) is not None:
+            super().remove_servers([server_id])
+            self._away[server_id] = server, server.until_back.remote(waits_for_an_update=True)
+
+    def remove_servers(self, server_ids: list[str]) -> None:
+        """One that the trainer removes stays out when it is back."""
+        for server_id in server_ids:
+            self._away.pop(server_id, None)
+        super().remove_servers(server_ids)
+
+    def get_known(self) -> list[Any]:
+        """The handles of all replicas, with those that are set aside."""
+        return [*self._servers.values(), *(server for server, _ in self._away.values())]
+
+    def _readmit(self) -> None:
+        for server_id, (server, back) in list(self._away.items()):
+            if ray.wait([back], timeout=0)[0]:
+                del self._away[server_id]
+                # One that has given up comes back too, so that its cause reaches the trainer.
+                if server_id not in self._servers:
+                    super().add_servers({server_id: server})
 
 
 class NamesGroups:

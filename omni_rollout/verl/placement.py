@@ -1,14 +1,15 @@
 """Which replica gets each sample of a training step, so that groups stay together and the load stays even."""
 
-from collections import Counter
+import time
+from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from cachetools import LRUCache, TTLCache
+from cachetools import LRUCache
 
 GROUP_SECONDS = 30
 """A group's samples are sent at once. One that is still short after this long without another will get no more."""
-MOST_REMEMBERED = 10_000
+MOST_STEPS = 10_000
 
 
 @dataclass(frozen=True)
@@ -35,35 +36,51 @@ class _Arriving:
     pieces: list[int]
     """The samples still to come for each. The first is being filled."""
     replica: str | None = None
+    last_seen: float = 0.0
 
 
 class GroupPlacement:
     def __init__(self, shape: StepShape) -> None:
         self._shape = shape
-        self._groups: TTLCache[tuple[str, str], _Arriving] = TTLCache(MOST_REMEMBERED, GROUP_SECONDS)
-        self._groups_seen: LRUCache[str, int] = LRUCache(MOST_REMEMBERED)
+        self._groups: OrderedDict[tuple[str, str], _Arriving] = OrderedDict()
+        """By step and prompt. The one that has been quiet for longest is first."""
+        self._promised: Counter[tuple[str, str | None]] = Counter()
+        """By step and replica. Several groups arrive at once, so a replica's load includes what is still to come."""
+        self._groups_seen: LRUCache[str, int] = LRUCache(MOST_STEPS)
 
     def place(self, step: str, prompt: str, in_flight: Mapping[str, int]) -> str:
         """The replica for the next sample of this prompt. `in_flight` has each replica that there is now."""
-        if (group := self._groups.pop((step, prompt), None)) is None:
+        self._forget_quiet_groups()
+        if (step, prompt) in self._groups:
+            group = self._take_out(step, prompt)
+        else:
             index = self._groups_seen.get(step, 0)
             self._groups_seen[step] = index + 1
             group = _Arriving(self._shape.pieces(index, len(in_flight)))
         if (replica := group.replica) is None or replica not in in_flight:
-            replica = group.replica = self._least_loaded(step, in_flight)
+            replica = group.replica = min(in_flight, key=lambda each: in_flight[each] + self._promised[step, each])
         group.pieces[0] -= 1
         if not group.pieces[0]:
             group = _Arriving(group.pieces[1:])
         if group.pieces:
+            group.last_seen = time.monotonic()
             self._groups[step, prompt] = group
+            self._promised[step, group.replica] += group.pieces[0]
         return replica
 
-    def _least_loaded(self, step: str, in_flight: Mapping[str, int]) -> str:
-        """Several groups arrive at once, so a replica's load includes what it has been promised."""
-        promised: Counter[str | None] = Counter()
-        for (its_step, _), group in self._groups.items():
-            promised[group.replica] += group.pieces[0] * (its_step == step)
-        return min(in_flight, key=lambda replica: in_flight[replica] + promised[replica])
+    def _take_out(self, step: str, prompt: str) -> _Arriving:
+        group = self._groups.pop((step, prompt))
+        self._promised[step, group.replica] -= group.pieces[0]
+        if not self._promised[step, group.replica]:
+            del self._promised[step, group.replica]
+        return group
+
+    def _forget_quiet_groups(self) -> None:
+        while self._groups:
+            key, group = next(iter(self._groups.items()))
+            if group.last_seen > time.monotonic() - GROUP_SECONDS:
+                return
+            self._take_out(*key)
 
 
 def _shares(total: int, count: int) -> list[int]:

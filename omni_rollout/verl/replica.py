@@ -13,16 +13,28 @@ from omni_rollout.base.errors import InputError
 from omni_rollout.base.quiet import show_warnings
 from omni_rollout.server.actor import MAX_CONCURRENCY, RolloutServer
 from omni_rollout.server.figures import FIGURES_VARIABLE, show_figures
+from omni_rollout.server.janitor import Janitor
 from omni_rollout.verl.reachable import reward_routes
-from omni_rollout.verl.routing import keep_groups_together
+from omni_rollout.verl.recovery.server import RestartingServer
+from omni_rollout.verl.routing import route_our_way
 from omni_rollout.verl.settings import batch_invariance, server_config
 from omni_rollout.verl.training_run import TrainingRun
+from omni_rollout.weights.host_copy import SCRATCH
+
+FOR_EVER = -1
+"""The server counts its own restarts, so that the one that ends the run can say why."""
 
 # verl's manager loads this module before it makes its balancer.
-keep_groups_together()
+route_our_way()
 
 
 class OmniRolloutReplica(RolloutReplica):
+    _trainers_gpus: int | None = None
+
+    async def init_hybrid(self, worker_group: Any) -> None:
+        self._trainers_gpus = len(worker_group.workers)
+        await super().init_hybrid(worker_group)
+
     async def launch_servers(self) -> None:
         show_warnings()
         if self.nnodes != 1:
@@ -47,7 +59,17 @@ class OmniRolloutReplica(RolloutReplica):
             # From the process's start, since importing verl already probes CUDA.
             **({"CUDA_VISIBLE_DEVICES": gpus} if gpus else {}),
         }
-        actor = ray.remote(RolloutServer).options(
+        # verl calls a reward model over HTTP, where nothing would send a lost request again.
+        kind: type = RolloutServer
+        restarts, recovery = 0, {}
+        if not role:
+            all_gpus = self._trainers_gpus or self.config.nnodes * self.config.n_gpus_per_node
+            folder = await self.workers[0].__ray_call__.remote(_make_folder)
+            kind, restarts = RestartingServer, FOR_EVER
+            recovery = {"folder": folder, "is_the_only_one": all_gpus <= self.world_size}
+        actor = ray.remote(kind).options(
+            max_restarts=restarts,
+            max_task_retries=restarts,
             name=f"{self.config.name}_server_{role}{self.replica_rank}_0{self.name_suffix}",
             scheduling_strategy=NodeAffinitySchedulingStrategy(places[0][0], soft=False),
             runtime_env={"env_vars": environment},
@@ -60,6 +82,7 @@ class OmniRolloutReplica(RolloutReplica):
             replica_rank=self.replica_rank,
             gpus_per_node=self.gpus_per_replica_node,
             cuda_visible_devices=gpus,
+            **recovery,
         )
         self.servers.append(server)
         # Ray copies what the actor prints to the trainer's log.
@@ -91,6 +114,11 @@ class OmniRolloutReplica(RolloutReplica):
 def _show_logs(server: Any) -> None:
     show_warnings()
     show_figures(os.environ.get(FIGURES_VARIABLE))
+
+
+def _make_folder(worker: Any) -> str:
+    """In the trainer's worker, which lasts as long as the run."""
+    return Janitor().make_folder(SCRATCH)
 
 
 def _place(worker: Any) -> tuple[str, list[str]]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 PREFIX = "omni_rollout/"
-SUMMED = ("filler_rows", "late_compiles", "eager_blocks", "truncated", "failed")
+SUMMED = ("filler_rows", "late_compiles", "eager_blocks", "truncated", "failed", "restarts")
 TIMED = ("sleep_s", "wake_s", "sync_s")
 """The step waits for the slowest replica."""
 
@@ -28,6 +28,9 @@ class ReplicaTotals:
 
 
 def _difference(now: Mapping[str, float], before: Mapping[str, float]) -> Counter[str]:
+    if now.get("restarts") != before.get("restarts"):
+        # A new process counts from zero.
+        before = {"restarts": before.get("restarts", 0)}
     difference = Counter(now)
     difference.subtract(before)
     return difference

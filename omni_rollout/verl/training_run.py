@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import ray
 from verl.utils.tracking import Tracking
 
+from omni_rollout.base.errors import EngineError
 from omni_rollout.base.findings import Finding
 from omni_rollout.base.upstream import patch
 from omni_rollout.verl import gaps
@@ -17,7 +18,7 @@ from omni_rollout.verl.bypass_guard import STEP_SECONDS, BypassGuard
 from omni_rollout.verl.group_order import train_group_by_group
 from omni_rollout.verl.launch import enforce
 from omni_rollout.verl.replica_metrics import ReplicaTotals
-from omni_rollout.verl.routing import keep_groups_together, step_shape
+from omni_rollout.verl.routing import route_our_way, step_shape
 from omni_rollout.verl.rules import judge_trainer
 from omni_rollout.verl.trainer_config import TrainerConfig
 from omni_rollout.verl.whole_config import setting, whole_config_around
@@ -56,6 +57,7 @@ class TrainingRun:
             enforce(judge_trainer(trainer := TrainerConfig.read(whole)))
             _join_the_logger()
             _watch_first_updates()
+            _watch_failed_groups()
             _keep_groups_whole(whole)
             cls.current = cls(trainer)
         return cls.current
@@ -87,6 +89,12 @@ class TrainingRun:
             metrics[gaps.FELL_BACK] = int(self.guard.has_given_up and not self.guard.is_bypassing)
         return metrics
 
+    def check_replicas(self) -> None:
+        """Raise the cause of one that has given up."""
+        for server in self.servers.values():
+            if cause := ray.get(server.why_given_up.remote()):
+                raise EngineError(cause)
+
     def _read_totals(self) -> dict[int, Mapping[str, float]]:
         asked = {rank: server.get_totals.remote() for rank, server in self.servers.items()}
         totals, deadline = {}, time.monotonic() + ANSWER_SECONDS
@@ -100,11 +108,11 @@ class TrainingRun:
 
 def _keep_groups_whole(whole: Any) -> None:
     """On a verl that has moved what these patch, the run goes on without them."""
-    if (shape := step_shape(whole)) is None:
-        return
-    if reason := keep_groups_together():
-        logger.warning("verl will spread each group over the replicas, which is slower: %s", reason)
-    if shape.unit > 1 and setting(whole, "trainer.use_v1") and (reason := train_group_by_group()):
+    if reason := route_our_way():
+        message = "verl will spread each group over the replicas, which is slower, and a lost sample will end the run"
+        logger.warning("%s: %s", message, reason)
+    is_exact = (shape := step_shape(whole)) is not None and shape.unit > 1
+    if is_exact and setting(whole, "trainer.use_v1") and (reason := train_group_by_group()):
         logger.warning("The trainer's micro-batches will mix prompts, which may widen the log-probs' gap: %s", reason)
 
 
@@ -137,6 +145,23 @@ def _watch_first_updates() -> None:
         trainer = getattr(sys.modules.get(module), name, None)
         if (update := getattr(trainer, "_update_actor", None)) is not None:
             patch(trainer, "_update_actor", _noting_updates(update))
+
+
+@functools.cache
+def _watch_failed_groups() -> None:
+    """The v1 trainers replace a group that has failed, and would go on doing so with no replica left to serve it."""
+    buffer = getattr(sys.modules.get("verl.trainer.ppo.v1.replay_buffer"), "ReplayBuffer", None)
+    if (poll := getattr(buffer, "_sync_metadata_from_transfer_queue", None)) is None:
+        return
+
+    @functools.wraps(poll)
+    def poll_and_check(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = poll(self, *args, **kwargs)
+        if TrainingRun.current is not None and any(getattr(self, "failure_keys", {}).values()):
+            TrainingRun.current.check_replicas()
+        return result
+
+    patch(buffer, "_sync_metadata_from_transfer_queue", poll_and_check)
 
 
 def _noting_updates(update: Any) -> Any:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 
 from omni_rollout.base.devices import wait_for
 from omni_rollout.base.errors import RolloutError, TransferFailed
@@ -84,6 +85,19 @@ class ColocatedWorker:
             return update.finish()
 
         return self._reporting_errors(receive)
+
+    def replay_update(self, files: list[str], peft_config: dict[str, Any] | None) -> dict[str, Any]:
+        """An update of verl's, from the files in which its buckets were kept. With none, it only reports."""
+
+        def replay() -> dict[str, Any]:
+            if not files:
+                return report_of(self.rollout_policy(), "lora", [])
+            update = IncomingUpdate(self.rollout_policy(), peft_config)
+            for file in files:
+                update.take(load_file(file))
+            return update.finish()
+
+        return self._reporting_errors(replay)
 
     def describe_weights(self) -> dict[str, Any]:
         return self.rollout_policy().describe().model_dump()

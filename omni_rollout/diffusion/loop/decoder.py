@@ -55,7 +55,7 @@ class LatentDecoder:
             self._counts["decoder_calls"] += 1
 
         for alike in grouped(runs, size):
-            results |= dict(self.limit.run(decode, alike, family.tokens(alike[0].job.settings), family.device))
+            results |= dict(self.limit.run(decode, alike, alike[0].tokens, family.device))
         return [results[run] for run in runs]
 
 

@@ -64,6 +64,7 @@ class Denoiser:
         return {**self.counts, "cached_bytes": self._encoder.cache.currsize + self._velocities.currsize}
 
     def begin(self, job: DiffusionJob) -> Run:
+        """The family is asked here for all that a step will need, so that a hook that raises fails this job alone."""
         family, settings = self.family, job.settings
         progress = None if job.resume is None else job.resume.progress
         sample = Sample(job.plan, family.latent_shape(settings), family.device, settings.trajectory, progress)
@@ -75,7 +76,9 @@ class Denoiser:
         guidances = [
             family.guidance(settings, x.timestep, has_negative) if x.may_guide else Guidance() for x in job.plan.steps
         ]
-        return Run(job, sample, model_settings, keys, guidances, wants_exact, wants_fast)
+        parts = [family.transformer_at(step.timestep) for step in job.plan.steps]
+        sizes = family.tokens(settings), family.padded_length(settings)
+        return Run(job, sample, model_settings, keys, guidances, parts, *sizes, wants_exact, wants_fast)
 
     def step(self, runs: Sequence[Run], may_wait: bool = True) -> None:
         """Advance the oldest by a step or more. One that fails gets its `error`."""

@@ -3,6 +3,7 @@
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 from cachetools import LRUCache
 
@@ -11,7 +12,6 @@ from omni_rollout.diffusion.loop.ranks import Ranks
 from omni_rollout.diffusion.loop.run import Run
 from omni_rollout.diffusion.model.visiting import VisitingEncoders
 from omni_rollout.pipelines.family import Conditioning, Family, Prompt
-from omni_rollout.sampling.settings import SamplingSettings
 
 
 class PromptEncoder:
@@ -33,39 +33,41 @@ class PromptEncoder:
         """Give each run its `encoded` and its `lengths`, or its `error`."""
         found: dict[Hashable, Conditioning | str] = {}
         wanted: dict[Hashable, dict[Hashable, Prompt]] = defaultdict(dict)
-        settings: dict[Hashable, SamplingSettings] = {}
+        examples: dict[Hashable, Run] = {}
         for run in runs:
             for key, prompt in zip(run.prompt_keys, run.job.prompts, strict=True):
                 if key in self.cache:
                     found[key] = self.cache[key]
                 else:
-                    wanted[key[1]][key], settings[key[1]] = prompt, run.job.settings
+                    wanted[key[1]][key], examples[key[1]] = prompt, run
         self._counts["prompt_cache_hits"] += sum(len(run.prompt_keys) for run in runs) - sum(map(len, wanted.values()))
         for kind, prompts in wanted.items():
-            own = self._encode_alike(prompts, settings[kind]) if self._ranks.own == 0 else None
+            own = self._encode_alike(prompts, examples[kind]) if self._ranks.own == 0 else None
             for new, each in zip(prompts, self._ranks.share(own, 0), strict=True):
                 found[new] = each
                 if not isinstance(each, str) and self.cache.getsizeof(each) <= self.cache.maxsize:
                     self.cache[new] = each
         for run in runs:
-            for each in map(found.__getitem__, run.prompt_keys):
-                if isinstance(each, str):
-                    run.fail(each)
-                else:
-                    run.encoded.append(each)
-                    run.lengths.append(self._family.sequence_length(each, run.job.settings))
+            encodings = [found[key] for key in run.prompt_keys]
+            errors = [each for each in encodings if isinstance(each, str)]
+            if errors := errors or self._ranks.attempt(functools.partial(self._hand_over, run, encodings)):
+                run.fail(errors[0])
 
-    def _encode_alike(self, prompts: Mapping[Hashable, Prompt], settings: SamplingSettings) -> list[Conditioning | str]:
-        """The encoding of each, or its error."""
+    def _hand_over(self, run: Run, encodings: list[Any]) -> None:
+        run.lengths = [self._family.sequence_length(each, run.job.settings) for each in encodings]
+        run.encoded = encodings
+
+    def _encode_alike(self, prompts: Mapping[Hashable, Prompt], run: Run) -> list[Conditioning | str]:
+        """The encoding of each, or its error. They all have this run's encoder settings."""
         found: dict[Hashable, Conditioning | str] = {}
 
         def encode(keys: Sequence[Hashable]) -> None:
-            work = functools.partial(self._family.encode_batch, [prompts[key] for key in keys], settings)
+            work = functools.partial(self._family.encode_batch, [prompts[key] for key in keys], run.job.settings)
             encoded = self._visiting.run(work) if self._visiting else work()
             found.update(zip(keys, encoded, strict=True))
             self._counts.update(encoder_calls=len(keys), encoder_batches=1)
 
         longest = max(len(ids) for prompt in prompts.values() for ids in prompt.ids.values())
-        tokens = max(longest, self._family.padded_length(settings))
+        tokens = max(longest, run.padded_length)
         found |= dict(self.limit.run(encode, list(prompts), tokens, self._family.device))
         return [found[key] for key in prompts]

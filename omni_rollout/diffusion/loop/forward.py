@@ -45,9 +45,9 @@ class ForwardPasses:
         usual: list[_Row] = []
         exact: dict[Hashable, list[_Row]] = defaultdict(list)
         for run in runs:
-            part = family.transformer_at(run.sample.step.timestep)
             for branch in run.guidance.branches:
-                kind, length = (part, run.model_settings, run.is_fast, branch.change), run.lengths[branch.is_negative]
+                kind = run.part, run.model_settings, run.is_fast, branch.change
+                length = run.lengths[branch.is_negative]
                 row = _Row(run, branch, kind, length)
                 (exact[kind, length, branch] if run.is_exact else usual).append(row)
 
@@ -71,7 +71,7 @@ class ForwardPasses:
 
     def _predict(self, rows: Sequence[_Row]) -> Tensor:
         family, first = self._family, rows[0].run
-        part, exact = family.transformer_at(first.sample.step.timestep), self.exact if first.is_exact else None
+        part, exact = first.part, self.exact if first.is_exact else None
         computed = filled(rows, exact.rows) if exact else rows
         latents = family.model_input(torch.stack([row.run.sample.progress.latent for row in computed]))
         timesteps = to_device([row.run.sample.step.timestep for row in computed], family.device, torch.float32)

@@ -22,6 +22,11 @@ class Run:
     """What each encoding is cached under: the prompt's, then the negative prompt's."""
     guidances: list[Guidance]
     """Of each step of its plan."""
+    parts: list[str]
+    """The transformer of each step."""
+    tokens: int
+    """Of its latent."""
+    padded_length: int
     wants_exact: bool
     wants_fast: bool
     encoded: list[Conditioning] = field(default_factory=list)
@@ -48,6 +53,10 @@ class Run:
     def guidance(self) -> Guidance:
         """Its next step has a row for each branch of this."""
         return self.guidances[self.sample.position]
+
+    @property
+    def part(self) -> str:
+        return self.parts[self.sample.position]
 
     @property
     def step_tokens(self) -> int:

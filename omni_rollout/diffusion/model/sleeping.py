@@ -31,16 +31,20 @@ class Sleeper:
         if self._copy is not None:
             self._copy.mark_written()
 
-    def sleep(self) -> None:
+    def reserve(self) -> HostCopy:
+        """If the host has no room, this raises and changes nothing."""
         if self._copy is None:
             weights = (weight for part in self._parts for weight in part.parameters())
             self._copy = HostCopy(weights, self._device, self._in_memory)
-        if self._copy.is_away:
+        return self._copy
+
+    def sleep(self) -> None:
+        if (copy := self.reserve()).is_away:
             return
         if self._saved_changes != (changes := self._policy.loaded.base_changes):
-            self._copy.mark_written(self._policy.parameters())
+            copy.mark_written(self._policy.parameters())
         self._policy.move_adapter(HOST)
-        self._copy.leave_device()
+        copy.leave_device()
         self._saved_changes = changes
         platform_setting(current_omni_platform, "give_memory_back", current_omni_platform.empty_cache)()
 

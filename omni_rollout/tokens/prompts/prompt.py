@@ -11,6 +11,7 @@ from vllm.inputs import tokens_input
 from vllm.model_executor.model_loader import get_model_cls
 
 from omni_rollout.api.request import Request
+from omni_rollout.base.digests import digest_of_values
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.token_ids import check_vocabulary, drop_masked, normalize_token_ids
 from omni_rollout.sampling.noise import key_of
@@ -36,6 +37,12 @@ class TokenPrompt:
     @property
     def key(self) -> str:
         return f"{key_of(self.token_ids, sorted(self.engine_input.get('mm_hashes', {}).items())):016x}"
+
+    @property
+    def content_key(self) -> str:
+        """Of the tokens and of what the encoders get. `key` is quicker, but vLLM's hashes include the model's path."""
+        media = self.engine_input.get("mm_kwargs", {})
+        return digest_of_values([self.token_ids, {kind: [x.get_data() for x in media[kind]] for kind in media}])
 
     def followed_by(self, token_ids: list[int]) -> dict[str, Any]:
         return {**self.engine_input, "prompt_token_ids": self.token_ids + token_ids}

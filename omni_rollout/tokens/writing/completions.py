@@ -40,8 +40,8 @@ class CompletionRunner:
             kept = [s if keep or s.finish_reason else Completion(preemptions=s.preemptions) for s in job.samples]
             first.stop_reason = "aborted"
             first.partial = TokenPartialState(
-                prompt_key=job.prompt.key, settings=first.settings, samples=kept
-            ).model_dump(mode="json")
+                prompt_key=job.prompt.content_key, settings=first.settings, samples=kept, model=self._jobs.model_digest
+            ).sealed()
         elif job.settings.reports_length and job.samples[0].finish_reason == "length":
             first.stop_reason = "length"
         return first

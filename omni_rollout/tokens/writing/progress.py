@@ -7,10 +7,12 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
+from omni_rollout.base.digests import digest_of_values
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.validation import parse
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 has no `model` and no `checksum`, and its key for media depends on the checkpoint's path."""
 
 
 class Span(BaseModel):
@@ -92,15 +94,27 @@ class TokenPartialState(BaseModel):
     """A hash of the prompt and its media, so that no other request can continue it."""
     settings: dict[str, Any]
     samples: list[Completion]
+    model: str | None = None
+    """A digest of the checkpoint that the engine was launched on. Updates since then do not change it."""
+    checksum: str | None = None
+
+    def sealed(self) -> dict[str, Any]:
+        """As an aborted output has it."""
+        return self.model_dump(mode="json") | {"checksum": self._digest()}
+
+    def _digest(self) -> str:
+        return digest_of_values(self.model_dump(mode="json", exclude={"checksum"}))
 
     @classmethod
     def read(cls, stored: Any) -> "TokenPartialState":
         if not isinstance(stored, Mapping) or "format_version" not in stored:
             raise InputError(f"must be the `partial` of an aborted output, not {stored!r:.80}", "resume_from")
-        if stored["format_version"] != FORMAT_VERSION:
-            message = f"has format version {stored['format_version']}, and this release reads {FORMAT_VERSION}"
+        if stored["format_version"] not in (1, FORMAT_VERSION):
+            message = f"has format version {stored['format_version']}, and this release reads up to {FORMAT_VERSION}"
             raise InputError(message, "resume_from")
         partial = parse(cls, stored, "resume_from.")
         if not all(sample.is_consistent for sample in partial.samples):
             raise InputError("is damaged: its tokens, log-probs and spans do not match", "resume_from")
+        if partial.format_version > 1 and partial.checksum != partial._digest():
+            raise InputError("is damaged: it does not match its checksum", "resume_from")
         return partial

@@ -78,8 +78,8 @@ class BroadcastSender:
                 for bucket in self._buckets:
                     fill(buffer, bucket, source)
                     group.broadcast(buffer[: bucket.size])
-                # A worker may still be passing the last bucket on, and takes a closed store for a lost sender.
-                wait(taking_part, self._timeout, "FIRST_EXCEPTION")
+            # A worker takes a closed store for a lost sender.
+            wait(taking_part, self._timeout, "FIRST_EXCEPTION")
         except TransferFailed as error:
             logger.warning("%s. Each replica that it reached reports its own error", error)
 

@@ -94,7 +94,7 @@ def release_sender(link: SyncLink, stop: threading.Event) -> None:
     with zmq.Context() as context, contextlib.ExitStack() as stack:
         while not stop.wait(0.01) and time.monotonic() < deadline:
             paths = list(filter(is_our_socket, addresses))
-            if sockets and not paths:
+            if len(sockets) >= link.ranks and not paths:
                 return
             for path in paths:
                 if path not in sockets:

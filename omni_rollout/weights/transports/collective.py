@@ -1,9 +1,10 @@
 """A process group for one update, apart from any that the process has. No wait in it is without a deadline."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from datetime import timedelta
 from typing import Any
 
@@ -15,7 +16,10 @@ from omni_rollout.base.environment import changed_environment
 from omni_rollout.base.errors import TransferFailed
 from omni_rollout.weights.transports import POLL_SECONDS
 
+logger = logging.getLogger(__name__)
+
 CONNECT_SECONDS = 30
+TEARDOWN_SECONDS = 30
 
 
 class Collective:
@@ -31,6 +35,7 @@ class Collective:
         timeout: float,
         check: Callable[[], Any],
     ) -> None:
+        self._store, self._size = store, size
         self._device, self._timeout, self._check = device, timeout, check
         kind: Any = dist.ProcessGroupGloo if device.type == "cpu" else dist.ProcessGroupNCCL
         if device.type == "cpu":
@@ -61,12 +66,12 @@ class Collective:
         return self
 
     def __exit__(self, failed: object, *_: object) -> None:
+        """NCCL's teardown waits for the node's other ranks, so all parties begin it together."""
+        is_clean = not failed and self._others_finish()
         last_reference, self._group = [self._group], None
-        if failed:
+        if not is_clean or not _ends_in_time(last_reference[0].shutdown):
             # NCCL's abort and gloo's destructor both wait for a call that is stuck on a silent node.
             _in_a_thread(lambda: last_reference.pop().abort())
-        else:
-            last_reference.pop().shutdown()
 
     def broadcast(self, tensor: Tensor) -> None:
         try:
@@ -78,6 +83,16 @@ class Collective:
         finally:
             # An error's traceback would keep it, and with it the group's connections.
             work = None
+
+    def _others_finish(self) -> bool:
+        """This party has all of the update by now, so one that never comes only costs a clean teardown."""
+        try:
+            self._store.add("finished", 1)
+            self._wait_until(lambda: self._store.add("finished", 0) == self._size)
+        except (TransferFailed, RuntimeError) as error:
+            logger.warning("A party to the broadcast did not finish it: %s", error)
+            return False
+        return True
 
     def _wait_until(self, is_done: Callable[[], bool]) -> None:
         started = checked = time.monotonic()
@@ -96,6 +111,16 @@ def _connect(group: Any, device: torch.device) -> None:
         torch.accelerator.set_device_index(device)
         group.eager_connect_single_device(device)
     group.broadcast([torch.zeros(1, device=device)], dist.BroadcastOptions()).wait()
+
+
+def _ends_in_time(shutdown: Callable[[], None]) -> bool:
+    ending = _in_a_thread(shutdown)
+    if wait([ending], TEARDOWN_SECONDS).not_done:
+        logger.warning("The broadcast's group was not torn down within %s s, and is aborted", TEARDOWN_SECONDS)
+        return False
+    if (error := ending.result()) is not None:
+        logger.warning("The broadcast's group was not torn down, and is aborted: %s", error)
+    return error is None
 
 
 def _in_a_thread(work: Callable[..., Any], *arguments: Any) -> "Future[str | None]":

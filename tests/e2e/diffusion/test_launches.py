@@ -2,11 +2,15 @@
 
 import asyncio
 import gc
+import json
 import os
 import pickle
 import re
 import shutil
+import socket
+import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections import Counter
@@ -197,6 +201,8 @@ def test_a_fault_anywhere_in_a_request_is_its_own(tiny_qwen, monkeypatch):
             "encode_batch",
             lambda family, prompts, _: any([*x.ids["prompt_ids"]] == bad["prompt_ids"] for x in prompts),
         ),
+        (QwenImage, "sequence_length", lambda family, encoded, settings: settings.height == 112),
+        (QwenImage, "transformer_at", lambda family, timestep: timestep in own_timesteps),
         (QwenImage, "guide", lambda family, conditional, negative, scale: scale == 7),
         (denoiser, "advance", lambda samples, *_: any(len(sample.plan.steps) == 7 for sample in samples)),
         (QwenImage, "decode", lambda family, latents, settings: settings.height == 112),
@@ -206,6 +212,8 @@ def test_a_fault_anywhere_in_a_request_is_its_own(tiny_qwen, monkeypatch):
         good = [request(server, seed=seed) for seed in range(3)]
         bad = request(server, "a tree", seed=7, true_cfg_scale=7, num_inference_steps=7, height=112)
         expected = [server.generate(**sent) for sent in good]
+        own_timesteps = server.generate(**bad).extra_fields["all_timesteps"].tolist()[1:2]
+        server.reset_prefix_cache()
         for owner, name, is_at_fault in faults:
 
             def faulty(*arguments, sound=getattr(owner, name), is_at_fault=is_at_fault):  # noqa: B008
@@ -269,6 +277,85 @@ def test_the_trajectory_that_the_worker_stacks_is_the_one_that_the_caller_gets(t
     with BlockingServer(FLOAT32, {"path": tiny_qwen}) as server:
         output = server.generate(**request(server))
     assert output.extra_fields["all_latents"].data_ptr() == results[0].fields["all_latents"].data_ptr()
+
+
+def test_a_second_engine_and_a_sleep_with_no_room_are_errors_and_the_first_serves_on(tiny_qwen, monkeypatch):
+    def full_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    with BlockingServer(FLOAT32, {"path": tiny_qwen}) as server:
+        expected = server.generate(**request(server))
+        with pytest.raises(InputError, match="already runs a diffusion"), BlockingServer(FLOAT32, {"path": tiny_qwen}):
+            pass
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "posix_fallocate", full_disk)
+            with pytest.raises(EngineError, match="/var/tmp has no room"):
+                server.sleep()
+        assert server.get_status()["state"] == "serving"
+        assert_same_sample(server.generate(**request(server)), expected)
+        server.sleep()
+
+
+def test_a_partial_state_resumes_on_a_copy_of_its_checkpoint_and_on_no_other(tiny_qwen, tmp_path):
+    copy, other = (shutil.copytree(tiny_qwen, tmp_path / name) for name in ("copy", "other"))
+    [file] = other.glob("transformer/*.safetensors")
+    save_file({name: tensor + 0.01 for name, tensor in load_file(file).items()}, file)
+    with BlockingServer(FLOAT32, {"path": tiny_qwen}) as server:
+        sent = request(server, **LONG)
+        running = start_and_step(server, sent)
+        server.cancel()
+    partial = pickle.loads(pickle.dumps(running.result().partial))
+    with BlockingServer(FLOAT32, {"path": copy}) as server:
+        assert_same_sample(server.generate(**sent, resume_from=partial), server.generate(**sent))
+    with BlockingServer(FLOAT32, {"path": other}) as server, pytest.raises(InputError, match="for another model"):
+        server.generate(**sent, resume_from=partial)
+
+
+def test_a_replicas_own_ports_have_the_services_guard(tiny_qwen):
+    with BlockingServer(FLOAT32, {"path": tiny_qwen}) as server:
+        for address in (server.get_server_address(), server.serve_metrics("127.0.0.1")):
+            url = "http://{}:{}/metrics".format(*address)
+            foreign = [{}, {"Origin": "http://site.example"}, {"Host": "site.example"}]
+            assert [httpx.get(url, headers=headers).status_code for headers in foreign] == [200, 403, 403]
+            assert httpx.post(url, json={"prompt_ids": [[]] * 2**19}).status_code == 413
+            with socket.create_connection(address) as connection:
+                connection.sendall(b"POST /metrics HTTP/1.1\r\nHost: localhost\r\nContent-Length: 629145600\r\n\r\n")
+                assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+FAILING_LAUNCH = """
+import gc, json, os, sys, psutil
+from omni_rollout import EngineError
+from omni_rollout.server.blocking import BlockingServer
+
+if __name__ == "__main__":
+    try:
+        with BlockingServer({"dtype": "float32", "tensor_model_parallel_size": 2}, {"path": sys.argv[1]}):
+            pass
+    except EngineError as error:
+        cause = str(error)
+    gc.collect()
+    ours = psutil.Process()
+    children = [child.pid for child in ours.children() if "resource_tracker" not in str(child.cmdline())]
+    sockets = [each.laddr for each in ours.net_connections("unix") if each.laddr]
+    segments = [region.path for region in ours.memory_maps() if "/psm_" in region.path and os.path.exists(region.path)]
+    print(json.dumps([cause, children + sockets + segments]))
+"""
+
+
+@pytest.mark.skipif(torch.accelerator.device_count() == 1, reason="two ranks need two accelerators, or none")
+def test_a_failed_launch_of_two_ranks_names_the_workers_cause_and_leaves_nothing(tiny_qwen, tmp_path):
+    [file] = shutil.copytree(tiny_qwen, tmp_path / "model").glob("transformer/*.safetensors")
+    save_file({name: tensor for name, tensor in load_file(file).items() if name != "proj_out.bias"}, file)
+    (program := tmp_path / "program.py").write_text(FAILING_LAUNCH)
+    with tempfile.TemporaryDirectory() as scratch:
+        environment = os.environ | {"TMPDIR": scratch}
+        command = [sys.executable, program, tmp_path / "model"]
+        ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
+        files = [path for path in Path(scratch).rglob("*") if path.is_socket() or "omni-rollout" in path.name]
+    cause, left = json.loads(ended.stdout.splitlines()[-1])
+    assert re.search(r"a worker failed: .*proj_out\.bias", cause), ended.stderr
+    assert (left, files, ended.returncode) == ([], [], 0)
 
 
 def test_a_launch_does_not_take_a_job_scripts_port(tiny_qwen, monkeypatch):

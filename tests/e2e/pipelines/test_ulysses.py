@@ -2,6 +2,7 @@
 
 import uuid
 
+import psutil
 import pytest
 import torch
 from peft import LoraConfig
@@ -74,6 +75,9 @@ def test_two_ranks_sample_what_one_does(tmp_path, family):
         server.cancel()
         server.resume()
         assert_same_sample(server.generate(**long, resume_from=running.result().partial), alone.generate(**long))
+        workers = [psutil.Process(pid) for pid in server.collective_rpc("ping")]
+        workers[1].suspend()
+    assert not any(worker.is_running() for worker in workers)
 
 
 @pytest.mark.parametrize("family", families("wan-ti2v"))

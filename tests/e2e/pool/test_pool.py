@@ -23,7 +23,6 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 
 from omni_rollout import (
-    EngineError,
     InputError,
     RolloutClient,
     RolloutPool,
@@ -37,6 +36,7 @@ from omni_rollout.http.app import build_pool_app
 from omni_rollout.routes.service import Service
 from omni_rollout.server import updates
 from omni_rollout.tiny.shapes import TOY_MODEL
+from tests.e2e.poison import ENGINE_OPTIONS, POISON
 from tests.e2e.pool.chaos import Chaos
 from tests.e2e.pool.probes import assert_same, has_ended, inside, process_of, start_batch, status, worker_of
 from tests.e2e.support import wait_until
@@ -53,7 +53,7 @@ ADAPTER = (
     {f"{ADAPTED}.lora_A.weight": torch.eye(4, INPUTS), f"{ADAPTED}.lora_B.weight": torch.eye(OUTPUTS, 4)},
     {"r": 4, "lora_alpha": 4},
 )
-NODE_CPUS, POISON = 16, 666
+NODE_CPUS = 16
 
 
 @pytest.fixture(scope="module")
@@ -80,21 +80,16 @@ def shared_pool(second_node, worker_flag):
     class Server(RolloutServer):
         def __init__(self, config, model_config, replica_rank):
             if worker_flag.exists():
-                config["engine_kwargs"]["vllm_omni"] = {"distributed_executor_backend": "mp"}
+                config["engine_kwargs"]["vllm_omni"]["distributed_executor_backend"] = "mp"
             super().__init__(config, model_config, replica_rank=replica_rank)
-
-        def _at_this_step(self, request):
-            # Numbers that would fail in the engine are refused before it, so the fault is put in here.
-            if request.sampling_params.get("group_seed") == POISON:
-                raise EngineError("this request is poisoned")
-            return super()._at_this_step(request)
 
     # Two of these do not fit on one node.
     options = {"cpus_per_replica": NODE_CPUS // 2 + 1, "samples_per_replica": 64, "backoff": 0.05}
     # Both nodes are this machine, where the pool would otherwise use shared memory.
     options["transport"] = "broadcast"
+    config = {"dtype": "float32", "engine_kwargs": {"vllm_omni": ENGINE_OPTIONS}}
     with RolloutPool(
-        {"dtype": "float32"}, {"path": TOY_MODEL}, server_class=Server, health_interval=0.2, health_timeout=8, **options
+        config, {"path": TOY_MODEL}, server_class=Server, health_interval=0.2, health_timeout=8, **options
     ) as pool:
         worker_flag.unlink()
         yield pool
@@ -198,7 +193,7 @@ def test_one_poisoned_request_among_64_fails_alone(pool, grown):
     prompt = pool.tokenize("a green square")
     batch = [prompt | {"sampling_params": TINY | {"seed": seed}} for seed in range(64)]
     batch[41]["sampling_params"]["group_seed"] = POISON
-    with pytest.raises(SamplingError, match="request 41 failed after 4 attempt") as raised:
+    with pytest.raises(SamplingError, match=r"request 41 failed after 4 attempt.*poisoned") as raised:
         pool.generate(batch)
     assert [sample and sample.settings["seed"] for sample in raised.value.samples] == [*range(41), None, *range(42, 64)]
     assert (raised.value.failures[0].status, grown("replicas_lost")) == ("engine_error", 0)

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from omni_rollout import EngineError, InputError, UnavailableError, push_weights
+from omni_rollout.http.wire import pack, unpack
 from tests.e2e.senders import leftovers
 from tests.e2e.support import (
     LONG,
@@ -77,6 +78,34 @@ def test_a_cancelled_sample_resumes_without_redoing_a_step(server, check):
     assert_same_sample(resumed, server.generate(**sent))
     with pytest.raises(InputError, match="resume_from: was made for another prompt"):
         server.generate(**request(server, "a tree"), resume_from=aborted.partial)
+
+
+def test_a_partial_state_with_any_value_changed_is_refused(server):
+    sent = request(server, **LONG)
+    partial = interrupted(server, sent).partial
+    harms = [
+        lambda state: state.progress.latent.view(-1)[3].add_(1e-3),
+        lambda state: state.progress.log_probs[0].add_(1e-6),
+        lambda state: state.progress.window_latents[0].view(-1)[-1].add_(1),
+        lambda state: state.progress.versions.__setitem__(0, 99),
+        lambda state: state.settings.update(noise_level=0.5),
+    ]
+    for harm in harms:
+        harm(damaged := pickle.loads(pickle.dumps(partial)))
+        with pytest.raises(InputError, match="does not match its checksum"):
+            server.generate(**sent, resume_from=damaged)
+    assert server.generate(**sent, resume_from=unpack(*pack(partial))).stop_reason == "completed"
+
+
+def test_a_burst_of_aborts_shares_its_steps(server):
+    requests = [request(server, seed=seed, num_inference_steps=1000, sde_window_size=2) for seed in range(100)]
+    futures, counts = submit_together(server, requests), Counts(server)
+    server.collective_rpc("ping")
+    before = counts["forward_passes"]
+    aborts = [server.submit("abort_request", sent["request_id"]) for sent in requests]
+    assert all(abort.result()["aborted"] for abort in aborts)
+    assert {future.result().stop_reason for future in futures} == {"aborted"}
+    assert counts["forward_passes"] - before < 50
 
 
 def test_a_sample_resumed_under_new_weights_says_which_took_each_step(server, check):

@@ -8,6 +8,7 @@ import ray
 from PIL import Image
 
 from omni_rollout.base.media import png_bytes
+from omni_rollout.tokens.writing.progress import TokenPartialState
 from tests.e2e.support import Remote
 
 # Prefill comes in chunks of 64 tokens, and the cache holds 1,536, so that chunking and preemption both happen.
@@ -54,3 +55,9 @@ CHAT = [{"role": "user", "content": [image_part(IMAGE), {"type": "text", "text":
 
 def letters(token_processor):
     return {"allowed_token_ids": token_processor.tokenizer.convert_tokens_to_ids(list("bcdfghjkmpqvwxyz"))}
+
+
+def with_settings(partial, **changes):
+    """As if the request had been made with these, which a test can only choose once it has seen the tokens."""
+    state = TokenPartialState.read(partial)
+    return state.model_copy(update={"settings": state.settings | changes}).sealed()

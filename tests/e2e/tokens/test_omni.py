@@ -1,9 +1,11 @@
 """Qwen3-Omni's thinker on the real engine, against transformers: sound, pictures, experts and their routing."""
 
+import asyncio
 import base64
 import copy
 import io
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +19,23 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from omni_rollout import InputError, WeightSyncError, load_rollouts
+from omni_rollout.api.request import Request
 from omni_rollout.base.upstream import release
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tokens.replay import TokenReplayCheck
 from tests.e2e.support import disturb
-from tests.e2e.tokens.support import CONFIG, ENGINE, GREEDY, IMAGE, LONG, PIXELS, SAMPLED, TokenRemote, image_part
+from tests.e2e.tokens.support import (
+    CONFIG,
+    ENGINE,
+    GREEDY,
+    IMAGE,
+    LONG,
+    PIXELS,
+    SAMPLED,
+    TokenRemote,
+    image_part,
+    with_settings,
+)
 from tests.sounds import encoded, movie, sound
 
 # None is a whole number of 160-sample frames. The second is a token shorter than if it were rounded up to one.
@@ -294,10 +308,14 @@ def test_cancel_and_resume_keep_the_tokens_and_their_experts(server, model, mixe
 def test_the_second_releases_partial_state_with_sound_resumes(server):
     stored = Path(__file__).parents[2] / "fixtures" / "f467493"
     group, partial = load_rollouts(stored / "folder")[1], json.loads((stored / "token_partial.json").read_text())
-    # vLLM's hash of a clip includes the checkpoint's path, which was another one then.
-    long = group.request["sampling_params"] | {"max_tokens": LONG}
-    cut = server.cut_short(lambda: server.handle.generate.remote(**group.request | {"sampling_params": long}))
-    resumed = server.generate(**group.request, resume_from=partial | {"prompt_key": cut.partial["prompt_key"]})
+
+    def key_at_this_path(server):
+        reading = server._supervisor.engine.jobs.prompt(Request.of(group.request))
+        return ThreadPoolExecutor().submit(asyncio.run, reading).result().key
+
+    # In that format the key of a clip includes the checkpoint's path, which was another one then.
+    key = ray.get(server.handle.__ray_call__.remote(key_at_this_path))
+    resumed = server.generate(**group.request, resume_from=partial | {"prompt_key": key})
     assert resumed.token_ids == group.samples[0].token_ids
     assert resumed.log_probs == pytest.approx(group.samples[0].log_probs, abs=1e-4)
 
@@ -323,7 +341,7 @@ def test_a_stream_and_a_stop_string_across_a_seam_have_their_experts(server, mod
     mixed.assert_routed_alike(model, whole)
     cut = server.cut_short(lambda: server.start(mixed.expanded, **settings))
     seam = len(cut.token_ids)
-    cut.partial["settings"]["stop"] = [whole.extra_fields["text"][seam - 3 : seam + 2]]
+    cut.partial = with_settings(cut.partial, stop=[whole.extra_fields["text"][seam - 3 : seam + 2]])
     resumed = server.generate(**mixed.expanded, request_id="rest", resume_from=cut.partial)
     assert resumed.token_ids == whole.token_ids[: seam + 2]
     mixed.assert_routed_alike(model, resumed)

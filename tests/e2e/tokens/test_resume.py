@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import time
 from pathlib import Path
 
@@ -12,11 +13,14 @@ import transformers
 
 from omni_rollout import InputError, UnavailableError
 from tests.e2e.tokens.support import (
+    CONFIG,
     GREEDY,
     LONG,
     PIXELS,
     SAMPLED,
+    TokenRemote,
     letters,
+    with_settings,
 )
 
 
@@ -83,6 +87,10 @@ def test_a_partial_resumes_to_the_whole_completion(token_server, token_prompts, 
     partial = json.loads(json.dumps(cut.partial))
     with pytest.raises(InputError, match="another prompt"):
         token_server.write(prompt | {"image_data": PIXELS[2], "resume_from": partial})
+    damaged = json.loads(json.dumps(partial))
+    damaged["samples"][0]["log_probs"][0] += 1e-3
+    with pytest.raises(InputError, match="does not match its checksum"):
+        token_server.write(prompt | {"resume_from": damaged})
     token_server.update_weights(str(token_model))
     resumed = token_server.write(prompt | {"resume_from": partial})
     assert [sample.token_ids for sample in resumed.samples()] == [sample.token_ids for sample in whole.samples()]
@@ -99,7 +107,7 @@ def test_a_stop_string_across_the_seam_is_seen(token_server, token_prompts, toke
     text = token_server.write(token_prompts["text"], **settings).extra_fields["text"]
     cut = token_server.cut_short(lambda: token_server.start(token_prompts["text"], **settings))
     seam = len(cut.token_ids)
-    cut.partial["settings"]["stop"] = [text[seam - 3 : seam + 2]]
+    cut.partial = with_settings(cut.partial, stop=[text[seam - 3 : seam + 2]])
     resumed = token_server.write(token_prompts["text"] | {"resume_from": cut.partial})
     assert (resumed.extra_fields["text"], len(resumed.token_ids)) == (text[: seam - 3], seam + 2)
 
@@ -124,3 +132,18 @@ def test_a_partial_of_format_version_1_always_resumes(token_server):
     assert (output.stop_reason, output.token_ids[:2], output.log_probs[:2]) == ("completed", [4, 5], [-0.5, -1.25])
     assert len(output.token_ids) > 2
     assert (output.settings["seed"], output.extra_fields["first_policy_version"]) == (7, 3)
+
+
+@pytest.mark.slow
+def test_a_partial_with_an_image_resumes_on_a_copy_of_the_checkpoint(
+    token_server, token_prompts, token_model, tmp_path
+):
+    prompt, settings = token_prompts["image"], SAMPLED | {"max_tokens": LONG}
+    cut = token_server.cut_short(lambda: token_server.start(prompt, **settings))
+    copy = TokenRemote.launch(CONFIG, shutil.copytree(token_model, tmp_path / "copy"))
+    try:
+        resumed = copy.write(prompt | {"resume_from": cut.partial})
+    finally:
+        copy.shutdown()
+        ray.kill(copy.handle)
+    assert resumed.token_ids == token_server.write(prompt, **settings).token_ids

@@ -131,7 +131,7 @@ def test_a_replicas_process_starts_with_its_gpus_and_needs_one_for_each_rank(tin
         async def launch_server(self, api_key):
             raise InputError(os.environ["CUDA_VISIBLE_DEVICES"])
 
-    monkeypatch.setattr(module, "RolloutServer", Server)
+    monkeypatch.setattr(module, "RestartingServer", Server)
     monkeypatch.setattr(module, "_place", lambda _: (ray.get_runtime_context().get_node_id(), ["5"]))
     for rank, (degree, message) in enumerate([(1, "5$"), (2, "tensor_model_parallel_size: must be 2")]):
         kwargs = {"vllm_omni": {"ulysses_degree": degree}}

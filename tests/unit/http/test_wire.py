@@ -1,6 +1,8 @@
 import io
 import json
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -13,6 +15,8 @@ from PIL import Image
 from omni_rollout import DiffusionOutput, InputError, TokenOutput
 from omni_rollout.http.connection import base_url
 from omni_rollout.http.wire import JSON, SAFETENSORS, pack, unpack
+from omni_rollout.routes.faults import TooLarge
+from omni_rollout.routes.guard import check_json
 from omni_rollout.sampling.partial import PartialState
 from omni_rollout.sampling.sample import Progress
 
@@ -85,3 +89,31 @@ def test_a_base_url_needs_a_host_and_no_scheme():
     assert base_url("localhost:8000") == "http://localhost:8000/"
     with pytest.raises(InputError, match="base_url"):
         base_url("ftp://localhost")
+
+
+UNDER_A_CAP = """
+import resource, psutil
+from omni_rollout.http.bodies import SampleBody
+from omni_rollout.http.wire import unpack
+from omni_rollout.routes.guard import MAX_JSON_VALUES, check_json
+
+cap = psutil.Process().memory_info().vms + 2**28
+resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+for item, values in {b"[]": 2, b"{}": 2, b'{"a":1}': 2, b"1.5": 1, b'"ab"': 1, b"[[[[]]]]": 5}.items():
+    body = b'{"prompt_ids": [' + b",".join([item] * (MAX_JSON_VALUES // values - 2)) + b"]}"
+    check_json(body, None)
+    SampleBody(**unpack(body, None))
+check_json(body := b'{"image_data": [{"$bytes": "' + b"A" * 2**25 + b'"}]}', None)
+SampleBody(**unpack(body, None))
+"""
+
+
+def test_the_largest_bodies_that_the_guard_admits_are_read_in_256_mib():
+    subprocess.run([sys.executable, "-c", UNDER_A_CAP], check=True)
+
+
+@pytest.mark.parametrize("tensors", [{}, {"image_data": torch.ones(1)}])
+def test_json_of_too_many_values_is_refused_before_it_is_parsed(tensors):
+    check_json(*pack({"prompt_ids": [1] * 2**18, **tensors}))
+    with pytest.raises(TooLarge, match="JSON values"):
+        check_json(*pack({"prompt_ids": [[]] * 2**18, **tensors}))

@@ -85,8 +85,8 @@ def test_a_partial_state_of_format_1_still_resumes():
     assert (partial.steps_done, partial.preemptions) == (3, 1)
     resumed, whole = advance(start(partial.progress, **partial.settings)), advance(start(**partial.settings))
     torch.testing.assert_close(torch.stack(resumed.window_latents), torch.stack(whole.window_latents))
-    with pytest.raises(InputError, match="format version 2"):
-        restore(partial.to_dict() | {"format_version": 2})
+    with pytest.raises(InputError, match="format version 3"):
+        restore(partial.to_dict() | {"format_version": 3})
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,8 @@ def test_an_interruption_turns_waiting_jobs_away_and_names_the_running_ones():
         await settle()
         with pytest.raises(InputError, match="already in flight"):
             await hold(gate, "a", 1, release)
-        keys = gate.interrupt([gate.calls["a"], gate.calls["b"]])
+        gate.interrupt([gate.calls["a"], gate.calls["b"]])
+        keys = gate.interrupted_keys
         assert (await second, gate.waiting) == ("", 1)
         release.set()
         assert keys == [await first]

@@ -1,11 +1,14 @@
 """No call outlasts an engine that dies, stalls or never starts."""
 
+import asyncio
+from collections import Counter
+
 import pytest
 
 from omni_rollout import EngineError, UnavailableError
 from omni_rollout.server.blocking import BlockingServer
 from tests.unit.pool.fakes import wait_until
-from tests.unit.server.stub_engine import stub_engines
+from tests.unit.server.stub_engine import StubEngine, stub_engines
 
 ENDLESS = {"steps": 10**9}
 
@@ -56,3 +59,32 @@ def test_a_shutdown_fails_every_call_and_is_no_error():
         assert all("shut down" in str(future.exception(30)) for future in futures)
         assert isinstance(futures[-1].exception(), UnavailableError)
         assert (server.errored(), server.is_stopped(), server.get_status()["state"]) == (False, True, "stopped")
+
+
+def test_no_burst_of_calls_is_taken_for_a_stall_and_like_calls_share_a_step(monkeypatch):
+    calls, turn = Counter(), asyncio.Lock()
+
+    def between_steps(name):
+        """As in a real engine, each call waits for a step of its own."""
+        answer = getattr(StubEngine, name)
+
+        async def slow_answer(*arguments):
+            async with turn:
+                calls[name] += 1
+                await asyncio.sleep(0.02)
+            return await answer(*arguments)
+
+        monkeypatch.setattr(StubEngine, name, slow_answer)
+
+    for name in ("interrupt", "drop_caches", "stats", "rpc"):
+        between_steps(name)
+    monkeypatch.setattr(StubEngine, "capacity", 1000)
+    with stub_engines(), server_with(stall_timeout=1) as server:
+        futures = [server.submit("generate", None, ENDLESS, str(index)) for index in range(201)]
+        wait_until(lambda: server.get_status()["running"] == 201)
+        burst = [server.submit("collective_rpc", "ping") for _ in range(100)]
+        for index in range(200):
+            burst += [server.submit("abort_request", str(index)), server.submit("get_stats")]
+        assert not any(call.exception(60) for call in burst)
+        assert (server.errored(), futures[-1].done()) == (False, False)
+    assert max(calls["interrupt"], calls["drop_caches"], calls["stats"]) < 20

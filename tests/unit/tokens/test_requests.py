@@ -68,7 +68,7 @@ def test_spans_give_each_token_its_version(pieces):
         stored = TokenPartialState(
             prompt_key="", settings={}, samples=[progress.extended([7] * count, [-1.0] * count, version)]
         )
-        (progress,) = TokenPartialState.read(json.loads(json.dumps(stored.model_dump()))).samples
+        (progress,) = TokenPartialState.read(json.loads(json.dumps(stored.sealed()))).samples
     versions = [version for count, version in pieces for _ in range(count)]
     runs = [(version, len(list(run))) for version, run in itertools.groupby(versions)]
     assert [(span.policy_version, span.end - span.start) for span in progress.spans] == runs
@@ -79,7 +79,8 @@ def test_the_first_format_is_read_and_a_damaged_or_later_one_is_refused():
     stored = {"format_version": 1, "prompt_key": "00", "settings": {}, "samples": [sample]}
     assert TokenPartialState.read(stored).samples[0].token_ids == [4]
     for message, bad in [
-        ("format version 2", stored | {"format_version": 2}),
+        ("format version 3", stored | {"format_version": 3}),
+        ("checksum", stored | {"format_version": 2}),
         ("do not match", stored | {"samples": [sample | {"log_probs": []}]}),
         ("resume_from.samples.0.token_ids", stored | {"samples": [sample | {"token_ids": ["x"]}]}),
         ("must be the `partial`", [4]),

@@ -130,7 +130,7 @@ def test_a_patch_whose_target_has_moved_is_left_out_with_a_warning(monkeypatch, 
     if owner is replay_buffer:
         monkeypatch.setattr(training_run, "train_group_by_group", group_order.train_group_by_group.__wrapped__)
     else:
-        monkeypatch.setattr(training_run, "keep_groups_together", routing.keep_groups_together.__wrapped__)
+        monkeypatch.setattr(training_run, "route_our_way", routing.route_our_way.__wrapped__)
     before = dict(vars(LLMServerManager)) if owner is not replay_buffer else None
     training_run._keep_groups_whole(script({f"{OPTIONS}.exact_batch": 16, "trainer.use_v1": owner is replay_buffer}))
     [record] = caplog.records

@@ -2,7 +2,9 @@
 
 import asyncio
 import itertools
+import sys
 from collections import Counter, defaultdict
+from random import Random
 from types import SimpleNamespace
 
 import pytest
@@ -149,3 +151,23 @@ def test_the_v1_trainer_gets_its_samples_group_by_group(monkeypatch):
         batch.keys,
         {"x": 1},
     )
+
+
+def test_the_work_for_each_sample_does_not_grow_with_the_groups_that_are_open():
+    def lines_run(groups):
+        to, prompts = balancer(8, StepShape(groups, 4)), list(range(groups)) * 4
+        Random(0).shuffle(prompts)
+        count = itertools.count()
+
+        def trace(*_):
+            next(count)
+            return trace
+
+        sys.settrace(trace)
+        try:
+            send(to, prompts)
+        finally:
+            sys.settrace(None)
+        return next(count) / groups
+
+    assert lines_run(1024) < 1.1 * lines_run(64)

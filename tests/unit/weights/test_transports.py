@@ -2,9 +2,11 @@
 
 import copy
 import math
+import threading
 import time
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,6 +21,7 @@ from omni_rollout.weights.sending import send_update
 from omni_rollout.weights.sources import open_source
 from omni_rollout.weights.transports import broadcast, collective, shared_memory
 from omni_rollout.weights.update import IncomingUpdate
+from tests.unit.pool.fakes import wait_until
 from tests.unit.weights.support import HARMS, Model, PlainPolicy, Worker, harming, push, send
 
 TRANSPORTS = pytest.mark.parametrize("transport", ["auto", "broadcast"])
@@ -173,6 +176,26 @@ def test_a_peer_that_stalls_while_connecting_is_left_at_the_deadline(monkeypatch
     group = collective.Collective(torch.distributed.HashStore(), 0, 1, torch.device("cpu"), "127.0.0.1", 0.1, int)
     with pytest.raises(TransferFailed, match="stood still"), group:
         pass
+
+
+@pytest.mark.parametrize("one_never_ends", [False, True])
+def test_the_parties_tear_their_group_down_together_and_under_a_deadline(monkeypatch, one_never_ends):
+    """NCCL's teardown returns only once every rank of the node has begun its own."""
+    monkeypatch.setattr(collective, "TEARDOWN_SECONDS", 1)
+    store, meeting, ends = torch.distributed.HashStore(), threading.Barrier(2 + one_never_ends, timeout=10), []
+
+    def take_part(rank):
+        with collective.Collective(store, rank, 2, torch.device("cpu"), "127.0.0.1", 30, int) as party:
+            party.broadcast(torch.ones(1))
+            party._group = SimpleNamespace(shutdown=meeting.wait, abort=lambda: ends.append("aborted"))
+            # Longer than the deadline, as when a worker writes its last bucket.
+            time.sleep(2 * rank)
+        ends.append("left")
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(take_part, range(2), timeout=60))
+    assert not meeting.broken
+    wait_until(lambda: sorted(ends) == ["aborted"] * 2 * one_never_ends + ["left"] * 2)
 
 
 @pytest.mark.parametrize(
