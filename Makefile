@@ -10,7 +10,13 @@ UPSTREAM := .upstream/$(VERSION)
 UPSTREAM_TESTS ?= tests/unit/diffusion/test_patches.py tests/e2e/pipelines/test_families.py \
 	tests/e2e/server/test_weight_sync.py tests/e2e/server/test_lifecycle.py
 
-.PHONY: install demo test test-upstream lint docs lock
+# For test-trainer. docs/reference/verl.md gives the reason for each version.
+TRAINER := .upstream/trainer
+VERL ?= https://github.com/verl-project/verl/archive/8a694930275061f52ebd538c906ef8819af56dbd.tar.gz
+VERL_OMNI ?= https://github.com/verl-project/verl-omni/archive/a1139bafffb5b9711f0a6b6edff8ecaa60bfff30.tar.gz
+TRAINER_TESTS ?= tests/e2e/verl/test_trainer.py tests/e2e/verl/test_token_trainers.py
+
+.PHONY: install demo test test-upstream test-trainer lint docs lock
 
 install: .venv/installed
 
@@ -25,6 +31,9 @@ test-upstream: | $(UV)
 	$(UV) pip install --quiet --no-config --python $(UPSTREAM) --editable . hypothesis pytest pytest-timeout pytest-xdist \
 		vllm==$(firstword $(subst rc, ,$(VERSION))) vllm-omni==$(VERSION)
 	OMP_WAIT_POLICY=PASSIVE $(UPSTREAM)/bin/pytest $(UPSTREAM_TESTS) $(ARGS)
+
+test-trainer: install $(TRAINER)/installed
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest $(TRAINER_TESTS) --trainer-python $(CURDIR)/$(TRAINER)/bin/python
 
 lint: install
 	$(BIN)/ruff check .
@@ -46,6 +55,14 @@ $(UV):
 .venv/installed: pyproject.toml requirements.lock | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv
 	$(UV) pip install --quiet --python .venv --compile-bytecode --constraint requirements.lock --editable '.[engine,dev]'
+	touch $@
+
+$(TRAINER)/installed: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(TRAINER)
+	printf '%s\n' transformers==5.14.1 'accelerate>=1.14.0' > $(TRAINER)/overrides.txt
+	$(UV) pip install --quiet --no-config --python $(TRAINER) --compile-bytecode --override $(TRAINER)/overrides.txt \
+		--editable '.[engine]' 'peft==0.20.*' qwen-vl-utils qwen-omni-utils Levenshtein \
+		'verl @ $(VERL)' 'verl-omni @ $(VERL_OMNI)'
 	touch $@
 
 # The report is tested in a real browser.

@@ -19,7 +19,16 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 REF2VA = "MiniMaxH3Ref2VA"
-MINIMAX_H3 = (MODULAR_INDEX, "transformer", "text_encoder", "processor", "vae", "audio_vae")
+MINIMAX_H3 = (
+    MODULAR_INDEX,
+    "transformer",
+    "text_encoder",
+    "processor",
+    "vae",
+    "audio_vae",
+    "scheduler",
+    "audio_scheduler",
+)
 LIBRARIES = {"diffusers": "diffusers", "transformers": "transformers", "ltx2": "diffusers.pipelines.ltx2"}
 OWN_CLASSES = {"BooguImageTransformer2DModel": "omni_rollout.pipelines.families.boogu.model:BooguTransformer"}
 """For checkpoints that name code of their own, which is never run."""
@@ -62,9 +71,13 @@ class Checkpoint:
         """From now on, `part` is read from this other folder."""
         self._folders[part] = folder
 
+    def folder_of(self, part: str) -> Path:
+        """Where a part's config and weights are."""
+        return self.folder / self._folders.get(part, part)
+
     def files(self, part: str) -> list[Path]:
         """The files that hold a part's weights."""
-        return weight_files(self.folder / self._folders.get(part, part))
+        return weight_files(self.folder_of(part))
 
     @property
     def parts(self) -> list[str]:
@@ -109,9 +122,7 @@ class Checkpoint:
             options |= diffusers_dtype(options.pop("dtype"))
         variant = {"variant": name} if (name := self.variant(part)) else {}
         with NO_LOADING_BARS.held():
-            return self.class_of(part).from_pretrained(
-                self.folder / self._folders.get(part, part), **variant, **options
-            )
+            return self.class_of(part).from_pretrained(self.folder_of(part), **variant, **options)
 
     def variant(self, part: str) -> str | None:
         """Such as `fp16`, where the part has no weights without one."""

@@ -8,6 +8,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from omni_rollout.pipelines.checkpoint import Checkpoint
+from omni_rollout.pipelines.config_checks import require_scheduler, require_values
 from omni_rollout.pipelines.family import MAIN, Conditioning, Family, Prompt, TextInput, with_mask
 from omni_rollout.pipelines.speedups.upsampling import fuse_upsampling
 from omni_rollout.sampling.settings import SamplingSettings
@@ -22,6 +23,8 @@ class ClipAndT5(Family):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self.size_multiple = 2 * 2 ** (len(checkpoint.config("vae")["block_out_channels"]) - 1)
+        require_scheduler(checkpoint)
+        require_values(checkpoint.config("text_encoder"), "text_encoder", {"max_position_embeddings": CLIP_LENGTH})
         self.t5 = f"text_encoder{self.t5_suffix}"
 
     @cached_property

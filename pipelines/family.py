@@ -88,7 +88,14 @@ class Family(OptionalHooks):
 
     def read_settings(self, given: Mapping[str, Any], images: Sequence[Image] = ()) -> SamplingSettings:
         """A request's settings, laid over the family's defaults and checked."""
-        return self.check_settings(resolve_settings(given, self.defaults_for(images), self.settings_class))
+        settings = self.check_settings(resolve_settings(given, self.defaults_for(images), self.settings_class))
+        scale = self.guidance_scale(settings)
+        for key in self.unread_guidance(settings):
+            # Trainers' recipes may give one scale under both names.
+            if getattr(settings, key) > 1 and getattr(settings, key) != scale:
+                message = f"is not read by this {self.checkpoint.architecture}, whose CFG scale would be {scale:g}"
+                raise InputError(f"{message}; unset it", key)
+        return settings
 
     def check_settings(self, settings: SamplingSettings) -> SamplingSettings:
         """Refuse what the model cannot make, and return the settings as it will use them."""
@@ -143,7 +150,7 @@ class Family(OptionalHooks):
         key = repr(vars(settings) | ANY_SAMPLE)
         with _SCHEDULES_LOCK:
             if key not in self._schedules:
-                self._schedules[key] = checked_schedule(self.schedule(settings), self.has_flow_shift)
+                self._schedules[key] = checked_schedule(self._schedule_by_sigmas(settings), self.has_flow_shift)
             return self._schedules[key]
 
     def flow_schedule(
@@ -159,9 +166,10 @@ class Family(OptionalHooks):
         return Schedule(tuple(scheduler.timesteps.tolist()), tuple(scheduler.sigmas.tolist()))
 
     def even_schedule(self, settings: SamplingSettings, tokens: int | None = None) -> Schedule:
-        """Sigmas evenly spaced from 1 to 1/N, shifted for `tokens`: by default, the latent's length."""
+        """`sigmas`, or else even steps from 1 to 1/N, shifted for `tokens`: by default, the latent's length."""
         steps, tokens = settings.num_inference_steps, tokens or self.tokens(settings)
-        return self.flow_schedule(steps, np.linspace(1.0, 1 / steps, steps), tokens, settings.flow_shift)
+        sigmas = np.array(settings.sigmas) if settings.sigmas else np.linspace(1.0, 1 / steps, steps)
+        return self.flow_schedule(steps, sigmas, tokens, settings.flow_shift)
 
     def id_tensor(self, ids: Sequence[int], pad_to: int = 0, pad_id: int = 0) -> Tensor:
         """A batch of one, on the device."""
@@ -171,6 +179,15 @@ class Family(OptionalHooks):
         """Padded on the right, at least to the longest."""
         length = max(pad_to, *map(len, rows))
         return to_device([[*ids, *[pad_id] * (length - len(ids))] for ids in rows], self.device)
+
+    def _schedule_by_sigmas(self, settings: SamplingSettings) -> Schedule:
+        """A family from another package may not read them."""
+        schedule = self.schedule(settings)
+        if settings.sigmas:
+            halved = tuple(sigma / 2 for sigma in settings.sigmas)
+            if schedule == self.schedule(settings.model_copy(update={"sigmas": halved})):
+                raise InputError(f"the schedule of {self.checkpoint.architecture} does not follow them", "sigmas")
+        return schedule
 
     @cached_property
     def _scheduler_config(self) -> dict[str, Any]:

@@ -30,6 +30,8 @@ class Prompt:
     videos: Sequence[np.ndarray] = ()
     sounds: Sequence[np.ndarray] = ()
     """THWC frames, and samples by channels, at the family's `recording_rates`."""
+    tracks: Mapping[int, np.ndarray] = field(default_factory=dict)
+    """The sound of each video that has one, by the video's index."""
 
     @cached_property
     def image_digests(self) -> list[tuple[tuple[int, int], bytes]]:
@@ -39,7 +41,10 @@ class Prompt:
     @cached_property
     def recording_digests(self) -> list[tuple[tuple[int, ...], bytes]]:
         """The shape and a hash of each video and sound."""
-        return [(x.shape, hashlib.blake2b(x.tobytes()).digest()) for x in (*self.videos, *self.sounds)]
+        digests = [(x.shape, hashlib.blake2b(x.tobytes()).digest()) for x in (*self.videos, *self.sounds)]
+        return digests + [
+            ((index, *x.shape), hashlib.blake2b(x.tobytes()).digest()) for index, x in self.tracks.items()
+        ]
 
     @cached_property
     def key(self) -> int:

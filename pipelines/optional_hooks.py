@@ -37,6 +37,8 @@ class OptionalHooks(RequiredHooks):
     longest_side = 8192
     has_flow_shift = False
     """Whether `schedule` reads that setting."""
+    has_empty_negative = False
+    """Whether an empty text stands for a missing negative prompt, as in its diffusers pipeline."""
     in_engine = False
     """True when the transformers are vllm-omni's, and false when they are diffusers'."""
     encoders_home: torch.device | None = None
@@ -144,6 +146,10 @@ class OptionalHooks(RequiredHooks):
     def guidance_scale(self, settings: SamplingSettings) -> float:
         """The weight of guidance by a negative prompt, which is on above 1."""
         return settings.guidance_scale
+
+    def unread_guidance(self, settings: SamplingSettings) -> tuple[str, ...]:
+        """Those of `guidance_scale` and `true_cfg_scale` that have no effect, and are refused above 1."""
+        return ()
 
     def guide(self, conditional: Tensor, unconditional: Tensor, scale: float) -> Tensor:
         """One sample's velocity under CFG."""

@@ -79,4 +79,9 @@ def open_family(model: str | Path, architecture: str | None = None) -> "Family":
     checkpoint = open_checkpoint(model, architecture)
     if upstream.installed("vllm"):
         upstream.require(checkpoint.architecture, "model")
-    return family_class(checkpoint.architecture)(checkpoint)
+    family = family_class(checkpoint.architecture)(checkpoint)
+    if family.__module__.startswith("omni_rollout."):
+        from omni_rollout.pipelines.config_checks import refuse_unknown_keys
+
+        refuse_unknown_keys(checkpoint)
+    return family

@@ -4,14 +4,15 @@ import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from omni_rollout.api.algorithms import check_algorithm, sampled_as
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.unserved import refuse_unserved
 from omni_rollout.base.validation import Strict, as_dict, parse, plain
-from omni_rollout.sampling.settings import Algorithm, overlay
+from omni_rollout.sampling.settings import overlay
 
 SHORT_DTYPES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
 Dtype = Annotated[
@@ -23,7 +24,8 @@ VARIANTS = {
     "MiniMaxH3Ref2VA": ("task", "ref2va", ("MiniMaxH3Pipeline", "MiniMaxH3ModularPipeline")),
 }
 """Families that load other parts of a checkpoint: the setting that asks for each, and the models that have it."""
-ALGORITHMS_BY_MODEL_TYPE = {"diffusion_nft_model": "diffusion_nft", "diffusion_dpo_model": "dpo"}
+HAS_TRAINER = "_has_trainer"
+"""A key of the rollout config, set where verl's trainer sends the weights and replays the samples."""
 
 
 class RolloutMode(enum.Enum):
@@ -89,7 +91,8 @@ class Options(Strict):
     verbose: bool = False
     """Show vLLM's INFO lines. `VLLM_LOGGING_LEVEL` wins."""
     lora: Annotated[str, BeforeValidator(str)] | None = None
-    """An adapter to start with: a file, a folder, or a checkpoint of verl-omni's trainer."""
+    """An adapter to start with: a file, a folder, or a checkpoint of verl-omni's trainer. Without a trainer, the
+    default is the model config's `lora_adapter_path`."""
 
 
 class ProfilerConfig(BaseModel):
@@ -176,9 +179,16 @@ class ModelConfig(BaseModel, frozen=True):
     architecture: str | None = None
     """Overrides `_class_name` in model_index.json, which chooses the family."""
     algorithm: str | None = None
-    """The default algorithm. An unknown name is taken to change only the loss, and is sampled as `flow_grpo`."""
+    """The default algorithm. Another name is refused, unless verl-omni has registered it. Then it is taken to change
+    only the loss, and is sampled as `flow_grpo`."""
     model_type: str | None = None
     """It can say that such an algorithm is sampled as DiffusionNFT or DPO instead."""
+    external_lib: Annotated[Any, BeforeValidator(plain)] = None
+    """verl-omni's modules that register such a name."""
+    config_path: str | None = None
+    """With these two a trainer takes its transformer from elsewhere. Without a trainer, that is refused."""
+    transformer_subfolder: str = "transformer"
+    """The same."""
     trust_remote_code: bool = False
     """Passed to the engine."""
     attn_backend: str | None = None
@@ -190,10 +200,7 @@ class ModelConfig(BaseModel, frozen=True):
 
     @property
     def sampled_as(self) -> str | None:
-        """A name that has no sampling of its own changes only the trainer's loss."""
-        if self.algorithm is None or self.algorithm in get_args(Algorithm):
-            return self.algorithm
-        return ALGORITHMS_BY_MODEL_TYPE.get(self.model_type or "", "flow_grpo")
+        return sampled_as(self.algorithm, self.model_type)
 
 
 @dataclass(frozen=True)
@@ -218,6 +225,8 @@ class ServerConfig:
         if options.get("exact_batch") == "auto":
             message = "is auto, and no actor.ppo_micro_batch_size_per_gpu is known here; give the number"
             raise InputError(message, "engine_kwargs.omni_rollout.exact_batch")
+        if not given.get(HAS_TRAINER):
+            options["lora"] = options.get("lora") or model.get("lora_adapter_path")
         overrides = as_dict(rollout.engine_kwargs.get("vllm_omni"), "engine_kwargs.vllm_omni")
         overrides = {str(key).replace("-", "_"): value for key, value in overrides.items()}
         read = cls(
@@ -229,10 +238,16 @@ class ServerConfig:
             given,
         )
         refuse_unserved([read.model.architecture, read.model.algorithm, overrides.get("pipeline_name")], "model_config")
+        if read.output_mode == "diffusion":
+            check_algorithm(read.model.algorithm, read.model.external_lib)
         variant = variant_for(read.sampling_defaults)
         if variant is None or read.model.architecture not in (None, *VARIANTS[variant][2]):
             return read
         return replace(read, model=read.model.model_copy(update={"architecture": variant}))
+
+    @property
+    def has_trainer(self) -> bool:
+        return bool(self.given.get(HAS_TRAINER))
 
     @cached_property
     def parallelism(self) -> Parallelism:
@@ -329,7 +344,7 @@ def _public(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _model_keys(model_config: Any) -> dict[str, Any]:
     # A trainer's model config also holds tokenizers, and interpolations that no longer resolve.
-    names = [*ModelConfig.model_fields, "local_path"]
+    names = [*ModelConfig.model_fields, "local_path", "lora_adapter_path"]
     if hasattr(model_config, "keys"):
         return {name: model_config.get(name) for name in names}
     if not any(hasattr(model_config, name) for name in names):

@@ -1,6 +1,7 @@
 """Sound, from the forms that it arrives in as one channel of float32 at 16 kHz."""
 
 import io
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
 from typing import Any
@@ -23,6 +24,7 @@ CODEC_PADDING_SECONDS = 0.25
 MIN_RATE, MAX_RATE, MAX_CHANNELS = 1000, 192_000, 8
 MAX_AMPLITUDE = 2**16
 """Floats on the scale of 16-bit samples still pass. Far beyond it a spectrogram overflows."""
+MP3_TAGS = (b"ID3", b"TAG", b"APETAGEX")
 Clip = tuple[np.ndarray, int]
 
 
@@ -53,21 +55,30 @@ class UnreadClip:
         return self._read(rate, lambda x: (x if x.shape[1] <= 2 else x.mean(1, keepdims=True)).astype(np.float32))
 
     def _read(self, wanted_rate: int, mixed: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        pieces, rate = [], 0
-        for samples, rate in [(self._samples, self._rate)] if self._file is None else self._decode(self._file):  # noqa: B007
-            if not np.abs(samples).max() <= MAX_AMPLITUDE:
-                raise InputError(f"holds values that are not finite, or beyond {MAX_AMPLITUDE}", self.field)
-            pieces.append(mixed(samples))
-        _check_size(sum(map(len, pieces)), 1, rate, self.field)
-        whole = np.concatenate(pieces)
-        return whole if rate == wanted_rate else soxr.resample(whole, float(rate), wanted_rate)
+        parts = []
+        pieces = [(self._samples, self._rate)] if self._file is None else self._decode(self._file)
+        # Files that were joined may differ in their rate and their channels.
+        for rate, run in itertools.groupby(pieces, key=lambda piece: piece[1]):
+            parts.append((_joined([mixed(self._checked(samples)) for samples, _ in run]), rate))
+        seconds = sum(len(samples) / rate for samples, rate in parts)
+        if not seconds:
+            raise InputError("is empty", self.field)
+        if not MIN_SECONDS <= seconds <= MAX_SECONDS:
+            raise _bad_length(seconds, self.field)
+        return _joined([x if rate == wanted_rate else soxr.resample(x, float(rate), wanted_rate) for x, rate in parts])
+
+    def _checked(self, samples: np.ndarray) -> np.ndarray:
+        if not np.abs(samples).max() <= MAX_AMPLITUDE:
+            raise InputError(f"holds values that are not finite, or beyond {MAX_AMPLITUDE}", self.field)
+        return samples
 
     def _decode(self, file: FileBytes) -> Iterator[Clip]:
-        seconds, to_floats = 0.0, av.AudioResampler("flt")
+        seconds = 0.0
         with first_stream(file, "audio", self.field) as stream:
-            for frame in (x for decoded in stream.container.decode(stream) for x in to_floats.resample(decoded)):
+            for frame in _as_floats(_frames(stream)):
                 _check_format(frame.layout.nb_channels, frame.sample_rate, self.field)
-                if (seconds := seconds + frame.samples / frame.sample_rate) > self.seconds + CODEC_PADDING_SECONDS:
+                seconds += frame.samples / frame.sample_rate
+                if seconds > self.seconds + CODEC_PADDING_SECONDS:
                     raise InputError(f"is damaged: it decodes to more than its {self.seconds:g} s", self.field)
                 yield frame.to_ndarray().reshape(frame.samples, -1), frame.sample_rate
 
@@ -93,6 +104,29 @@ def flac_bytes(waveform: np.ndarray, rate: int) -> bytes:
     encoded = io.BytesIO()
     soundfile.write(encoded, waveform.clip(-1, 1), rate, format="FLAC")
     return encoded.getvalue()
+
+
+def _frames(stream: Any) -> Iterator[Any]:
+    for packet in stream.container.demux(stream):
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            # Where two MP3 files were joined, their tags come as a packet.
+            if not bytes(packet).startswith(MP3_TAGS):
+                raise
+
+
+def _as_floats(frames: Iterator[Any]) -> Iterator[Any]:
+    for _, run in itertools.groupby(frames, key=lambda x: (x.format.name, x.layout.name, x.sample_rate)):
+        to_floats = av.AudioResampler("flt")
+        for frame in run:
+            yield from to_floats.resample(frame)
+
+
+def _joined(pieces: list[np.ndarray]) -> np.ndarray:
+    """One channel beside two is heard on both."""
+    channels = max(piece.shape[1:] for piece in pieces)
+    return np.concatenate([np.broadcast_to(piece, (len(piece), *channels)) for piece in pieces])
 
 
 def _has_rate(clip: Any) -> bool:

@@ -1,6 +1,8 @@
 """Knowing values and files by their content."""
 
+import hashlib
 import json
+import logging
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,7 +10,11 @@ from typing import Any
 
 import xxhash
 
+logger = logging.getLogger(__name__)
+
 SLICES, SLICE_BYTES = 64, 2**16
+REMEMBERED_BYTES = 2**26
+"""A file of this size or more is read once, and its digest is kept until the file changes."""
 
 
 def digest_of_values(values: Any) -> str:
@@ -27,6 +33,36 @@ def sampled_digest(files: Iterable[Path]) -> str:
             for start in range(0, size, max(SLICE_BYTES, size // SLICES)):
                 digest.update(os.pread(stream.fileno(), SLICE_BYTES, start))
     return digest.hexdigest()
+
+
+def file_state(file: Path) -> tuple[str, int, int, int, int]:
+    """Any write changes it, even one that sets the file's modification time back."""
+    status = file.stat()
+    return str(file.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def file_digest(file: Path) -> str:
+    """Of every byte."""
+    if file.stat().st_size < REMEMBERED_BYTES:
+        return _read_digest(file)
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "omni_rollout" / "digests"
+    entry = cache / digest_of_values(file_state(file))
+    try:
+        return str(entry.readlink())
+    except OSError:
+        digest = _read_digest(file)
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        # A link is made whole or not at all.
+        entry.symlink_to(digest)
+    except OSError as error:
+        logger.info("The digest of %s is not kept, so the next run reads it again: %s", file, error)
+    return digest
+
+
+def _read_digest(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
 
 
 def _describe_tensor(tensor: Any) -> list[Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from omni_rollout.base.audio import MAX_TOTAL_SECONDS
+from omni_rollout.base.audio import MAX_TOTAL_SECONDS, UnreadClip
 from omni_rollout.base.containers import FileBytes, first_stream, seconds_of
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.media import UnreadImage, check_count, check_size
@@ -56,6 +56,13 @@ class UnreadVideo:
                 raise InputError("must have frames that are all of one size", self.field)
             video[index] = frame
         return video
+
+    def sound_track(self) -> UnreadClip | None:
+        if not self.is_file:
+            return None
+        with first_stream(self.source, "video", self.field) as stream:
+            has_sound = bool(stream.container.streams.audio)
+        return UnreadClip(self.source, self.field) if has_sound else None
 
     def _sampled(self, rate: float) -> Iterator[np.ndarray]:
         count, taken, showing, start = self.count(rate), 0, None, None

@@ -1,6 +1,5 @@
 """The arguments that several commands take."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,7 +8,11 @@ Overrides = Annotated[list[str] | None, typer.Argument(help="Settings, as key=va
 Model = Annotated[str | None, typer.Option(help="A checkpoint's folder, or its name on the hub.")]
 Config = Annotated[str | None, typer.Option(help="A YAML file, or a shipped recipe's name.")]
 Lora = Annotated[
-    Path | None, typer.Option(help="An adapter: a safetensors file, a PEFT folder, or a checkpoint of verl-omni's.")
+    str | None,
+    typer.Option(
+        help="An adapter: a safetensors file, a PEFT folder, or a checkpoint of verl-omni's. "
+        "For Wan 2.2, transformer=PATH,transformer_2=PATH says which is which."
+    ),
 ]
 Replicas = Annotated[int, typer.Option(min=1, help="How many engines to run.")]
 RayAddress = Annotated[str | None, typer.Option(help="A Ray cluster to use, instead of a local one.")]

@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.api.outputs import Replay
 from omni_rollout.base.errors import InputError
 from omni_rollout.files.group import Group
+from omni_rollout.files.run_identity import lora_components, with_sampled_algorithm
 from omni_rollout.weights.lora_file import LoraFile
 
 
@@ -54,16 +54,16 @@ def can_replay(group: Group) -> bool:
     return all(sample.log_probs is not None and sample.settings.get("trajectory", True) for sample in group.samples)
 
 
-def load_check(run: Mapping[str, Any], model: str | None = None, lora: Path | None = None) -> Callable[..., Replay]:
+def load_check(
+    run: Mapping[str, Any], model: str | None = None, lora: str | LoraFile | None = None
+) -> Callable[..., Replay]:
     """The check for a folder's run, on `model` and `lora` where those are given."""
     if not {"config", "model_config"} <= run.keys():
         raise InputError("was not written by `omni-rollout sample`: its run has no config and model_config", "folder")
-    config = ServerConfig.read(run["config"], run["model_config"])
+    config = ServerConfig.read(run["config"], with_sampled_algorithm(run)["model_config"])
     path, dtype = model or config.model.path, config.rollout.dtype
     if lora is None and "lora" in run:
-        lora = Path(run["lora"]["path"])
-        if not lora.exists() or LoraFile.open(lora).sha256 != run["lora"]["sha256"]:
-            raise InputError(f"the adapter that made this run is no longer at {lora}; say where it is", "--lora")
+        lora = _own_adapter(run)
     if config.output_mode == "ar":
         from omni_rollout.tokens.replay import TokenReplayCheck
 
@@ -71,6 +71,18 @@ def load_check(run: Mapping[str, Any], model: str | None = None, lora: Path | No
     from omni_rollout.diffusion.trainer.replay import ReplayCheck
 
     return ReplayCheck(path, dtype=dtype, architecture=config.model.architecture, lora=lora)
+
+
+def _own_adapter(run: Mapping[str, Any]) -> LoraFile:
+    stored = run["lora"]
+    gone = f"the adapter that made this run is no longer at {stored['path']}"
+    try:
+        lora = LoraFile.open(stored["path"])
+    except InputError as error:
+        raise InputError(f"{gone} ({error}); say where it is", "--lora") from None
+    if lora.sha256 != stored["sha256"]:
+        raise InputError(f"{gone}; say where it is", "--lora")
+    return replace(lora, parts=dict(zip(lora_components(run), lora.parts.values(), strict=True)))
 
 
 def replay_group(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from omni_rollout.cli.replaying import Verdict, can_replay, load_check, replay_g
 from omni_rollout.cli.run_plan import RunPlan
 from omni_rollout.files.folder import FolderWriter, Group, load_rollouts
 from omni_rollout.files.report import write_report
-from omni_rollout.files.rows import PromptRow
+from omni_rollout.files.row_media import RowMedia, refuse_changed_media
 from omni_rollout.pool.pool import RolloutPool
 
 SAMPLES_IN_FLIGHT = 64
@@ -26,6 +27,7 @@ def run_sampling(plan: RunPlan, out: Path, replicas: int, cluster: AbstractConte
     console = Console(stderr=True)
     bars = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console)
     with FolderWriter(out, plan.description) as writer:
+        refuse_changed_media(writer, plan.rows())
         with bars:
             failures = _roll_out(plan, writer, replicas, cluster, bars)
             # Only now, since a device may not hold the engine's model and diffusers' at once.
@@ -51,7 +53,7 @@ def _roll_out(
     if done == plan.count:
         return failures
     bar = bars.add_task("Starting the engine", total=plan.count, completed=done, start=False)
-    sent: dict[int, tuple[int, PromptRow, dict[str, Any]]] = {}
+    sent: dict[int, Group] = {}
 
     def requests(pool: RolloutPool) -> Iterator[dict[str, Any]]:
         position = 0
@@ -59,13 +61,13 @@ def _roll_out(
             if writer.has(index):
                 continue
             try:
-                media = {"image": row.images, "audio": row.audios, "video": row.videos}
-                request = pool.tokenize(*plan.texts(row), *(_contents(files, kind) for kind, files in media.items()))
+                media = RowMedia.read(row)
+                request = pool.tokenize(*plan.texts(row), *media.arguments)
             except InputError as error:
                 failures[index] = error
                 continue
             request |= {"sampling_params": plan.sampling_params(index), "request_id": f"prompt-{index}"}
-            sent[position] = index, row, request
+            sent[position] = Group(index, row, request, [], media_digest=media.digest)
             position += 1
             yield request | {"n": plan.n}
 
@@ -74,11 +76,11 @@ def _roll_out(
         bars.start_task(bar)
         in_flight = replicas * max(2, SAMPLES_IN_FLIGHT // plan.n)
         for position, samples in pool.stream_groups(requests(pool), in_flight):
-            index, row, request = sent.pop(position)
+            group = sent.pop(position)
             if isinstance(samples, Exception):
-                failures[index] = samples
+                failures[group.index] = samples
             else:
-                writer.write(Group(index, row, request, samples))
+                writer.write(replace(group, samples=samples))
             bars.advance(bar)
     return failures
 
@@ -87,13 +89,6 @@ def _replay(plan: RunPlan, writer: FolderWriter, bars: Progress) -> Verdict:
     verdict, check = Verdict(), None
     for group in bars.track(load_rollouts(writer.path), description="Replaying"):
         if can_replay(group):
-            check = check or load_check(plan.description)
+            check = check or load_check(plan.description, lora=plan.lora)
             writer.set_gaps(group.index, *replay_group(check, group, verdict))
     return verdict
-
-
-def _contents(files: tuple[Path | bytes, ...], kind: str) -> list[bytes] | None:
-    try:
-        return [file if isinstance(file, bytes) else file.read_bytes() for file in files] or None
-    except OSError as error:
-        raise InputError(f"cannot read {error.filename}: {error.strerror}", kind) from None

@@ -3,7 +3,6 @@
 import itertools
 import json
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -38,15 +37,11 @@ def sample(
     options: PromptOptions,
 ) -> None:
     """Roll out a group for each prompt of a file, into a folder with a report."""
-    from omni_rollout.api.config import writes_tokens
     from omni_rollout.files.recipes import load_recipe
 
     named = {"n": n, "height": height, "width": width, "num_inference_steps": steps, "seed": seed}
     settings = [f"{key}={json.dumps(value)}" for key, value in named.items() if value is not None]
     recipe = load_recipe(config, [*settings, *(overrides or ())], model, lora)
-    if not writes_tokens(recipe["rollout"]):
-        # No diffusion model takes these from a prompt file, so such a column is for a reward.
-        options = replace(options, audio_column=options.audio_column or "", video_column=options.video_column or "")
     rows = _rereadable(prompts, options, limit)
     quiet_libraries(verbose)
 

@@ -14,7 +14,7 @@ ROWS_SHOWN = 60
 def verify(
     folder: Annotated[Path, typer.Argument(help="A rollout folder.")],
     model: Annotated[str | None, typer.Option(help="Replay on this checkpoint, instead of the run's own.")] = None,
-    lora: Annotated[Path | None, typer.Option(help="Replay with this adapter, instead of the run's own.")] = None,
+    lora: Annotated[str | None, typer.Option(help="Replay with this adapter, instead of the run's own.")] = None,
     tolerance: Annotated[
         float | None, typer.Option(min=0, help="The largest gap allowed: by default, the dtype's.")
     ] = None,

@@ -1,7 +1,6 @@
 """One checked diffusion request, as the server hands it to the workers."""
 
 import itertools
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,14 +15,12 @@ from omni_rollout.base.media import read_images
 from omni_rollout.base.validation import as_dict
 from omni_rollout.diffusion.launching.trainer_requests import check_trainer_requests, checked_tokens
 from omni_rollout.pipelines.family import Family, Prompt
-from omni_rollout.pipelines.requests import read_prompts
+from omni_rollout.pipelines.requests import read_prompts, without_guidance
 from omni_rollout.sampling.limits import check_noise
 from omni_rollout.sampling.noise import key_of
 from omni_rollout.sampling.partial import PartialState, check_fits
 from omni_rollout.sampling.plan import Branch, Plan, Schedule, checked_window, make_plan
 from omni_rollout.sampling.settings import SamplingSettings, overlay, resolve_settings
-
-logger = logging.getLogger(__name__)
 
 MAX_TRAJECTORY_BYTES = 2**31
 STEPS_IN_A_UNIT_OF_COST = 8
@@ -65,12 +62,11 @@ class DiffusionJobMaker:
     def __init__(self, family: Family, config: ServerConfig, least_cost: int) -> None:
         self.family, self.options, self.least_cost = family, config.options, least_cost
         self.defaults = config.sampling_defaults
-        self._warned_of_guidance, self._val_kwargs = False, config.rollout.val_kwargs
+        self._val_kwargs = config.rollout.val_kwargs
+        self._trainers_scale = config.rollout.pipeline.get("true_cfg_scale") if config.has_trainer else None
         # A misspelt key in the config is found at the launch. Values may still be overridden by each request.
         unknown = {key: value for key, value in self.defaults.items() if key not in family.settings_class.model_fields}
         resolve_settings(unknown | {"algorithm": config.model.sampled_as}, {}, family.settings_class)
-        if config.model.sampled_as != config.model.algorithm:
-            logger.warning("The algorithm %r is sampled as %s is", config.model.algorithm, config.model.sampled_as)
         check_trainer_requests(config, family)
 
     @cached_property
@@ -104,7 +100,17 @@ class DiffusionJobMaker:
 
     def _read(self, request: Request) -> tuple[Prompt, Prompt | None, SamplingSettings]:
         request, settings = self._settings(request)
-        return *self._prompts(request, settings), settings
+        prompt, negative = read_prompts(self.family, request, settings)
+        if negative is not None or not settings.makes_media or self.family.guidance_scale(settings) <= 1:
+            return prompt, negative, settings
+        validates = is_validation(as_dict(request.sampling_params, "sampling_params"), self._val_kwargs)
+        if (self._trainers_scale or 1) > 1 and not validates:
+            raise InputError(
+                f"is missing, and the trainer would replay with true_cfg_scale={self._trainers_scale}; "
+                "give the data set a negative_prompt, or set rollout.pipeline.true_cfg_scale=1",
+                "negative_prompt_ids",
+            )
+        return prompt, None, without_guidance(self.family, settings)
 
     def _settings(self, request: Request) -> tuple[Request, SamplingSettings]:
         request = replace(request, image_data=read_images(request.image_data))
@@ -113,14 +119,6 @@ class DiffusionJobMaker:
             self.defaults, sent, self.options.validation_sampling if is_validation(sent, self._val_kwargs) else {}
         )
         return request, self.family.read_settings(given, request.image_data)
-
-    def _prompts(self, request: Request, settings: SamplingSettings) -> tuple[Prompt, Prompt | None]:
-        prompt, negative = read_prompts(self.family, request, settings)
-        is_guided = settings.makes_media and self.family.guidance_scale(settings) > 1
-        if negative is None and is_guided and not self._warned_of_guidance:
-            self._warned_of_guidance = True
-            logger.warning("The guidance scale is above 1 and there is no negative prompt: sampling without guidance")
-        return prompt, negative
 
     def _job(
         self, prompt: Prompt, negative: Prompt | None, settings: SamplingSettings, branch: Branch = ()
@@ -143,7 +141,7 @@ class DiffusionJobMaker:
             raise InputError(f"must be the `partial` of an aborted output, not {type(partial).__name__}", "resume_from")
         partial.check_seal(self.model_digest)
         settings = self.family.check_settings(resolve_settings(partial.settings, {}, self.family.settings_class))
-        job = self._job(*self._prompts(request, settings), settings, partial.branch)
+        job = self._job(*read_prompts(self.family, request, settings, partial.settings), settings, partial.branch)
         if job.prompt_key != partial.prompt_key:
             raise InputError("was made for another prompt or negative prompt", "resume_from")
         check_fits(partial, job.plan, self.family.latent_shape(settings), settings.trajectory)

@@ -3,6 +3,7 @@
 import base64
 import binascii
 import copy
+import io
 import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
@@ -58,6 +59,8 @@ def locate_attachment(source: Any, kind: str, folder: Path) -> Path | bytes:
         for key in (key for key, usual in FRAME_CHOICES.items() if source.get(key) not in (None, usual)):
             remedy = "remove it, and set engine_kwargs.vllm_omni.media_io_kwargs.video.fps for all videos"
             raise InputError(f"the {kind} has its own {key!r}, which is not read; {remedy}")
+        if kind == "audio" and source.get("array") is not None and not source.get("bytes"):
+            return _as_wav(source)
         if held := _held(source, kind):
             return locate_attachment(held, kind, folder)
     if isinstance(source, bytes):
@@ -91,7 +94,9 @@ def is_file_of(kind: str, source: Any) -> bool:
         return any(is_file_of(kind, each) for each in source)
     if isinstance(source, str):
         return source.startswith("data:") or source.strip().lower().endswith(SUFFIXES[kind])
-    return isinstance(source, bytes) or (isinstance(source, Mapping) and is_file_of(kind, _held(source, kind)))
+    if isinstance(source, Mapping):
+        return (kind == "audio" and "array" in source) or is_file_of(kind, _held(source, kind))
+    return isinstance(source, bytes)
 
 
 def parts_of(prompt: Any, kind: str) -> list[Any]:
@@ -113,3 +118,15 @@ def with_places_for_media(row: PromptRow) -> Messages | None:
 
 def _held(source: Mapping[str, Any], kind: str) -> Any:
     return next(filter(None, map(source.get, ("bytes", kind, f"{kind}_url", "path", "url", "uri"))), None)
+
+
+def _as_wav(clip: Mapping[str, Any]) -> bytes:
+    """A decoded clip of a Hugging Face data set. Its `path` is on the machine that made the data set."""
+    from scipy.io import wavfile
+
+    from omni_rollout.base.audio import UnreadClip
+
+    if not isinstance(rate := clip.get("sampling_rate"), int | float):
+        raise InputError("the audio has an array, and no sampling_rate")
+    wavfile.write(file := io.BytesIO(), int(rate), UnreadClip((clip["array"], rate), "audio").read_channels(int(rate)))
+    return file.getvalue()

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from omni_rollout.base.errors import InputError, did_you_mean
+from omni_rollout.base.errors import NOUNS, InputError, did_you_mean
 from omni_rollout.files.attachments import is_file_of, locate_attachment, parts_of
 from omni_rollout.files.rows import Messages, PromptOptions, PromptRow
 
@@ -97,18 +97,31 @@ class RowMaker:
             raise InputError("the prompt is empty; pass --skip-empty to leave such rows out")
         negative_prompt, negative_messages = _text_of(negative, "the negative prompt")
         media = {kind: self._attachments(cell, value, kind) for kind, cell in ({"image": sources} | cells).items()}
-        for kind in (kind for kind in media if messages and media[kind]):
-            prompt = prompt.replace(f"<{kind}>", "")
+        for kind, files in media.items():
+            if not files and self._misses(kind, record, prompt, messages):
+                remedy = f"name the column with --{kind}-column, or pass --{kind}-column '' if the marker is text"
+                raise InputError(f"the prompt has <{kind}>, and the row has no {NOUNS[kind]}; {remedy}")
+            if files and messages:
+                prompt = prompt.replace(f"<{kind}>", "")
         if negative_prompt:
             # A lone space is Qwen-Image's usual negative prompt.
             negative_prompt = negative_prompt.strip() or negative_prompt
-        files = {f"{kind}s": each for kind, each in media.items()}
-        return PromptRow(prompt.strip(), negative_prompt, messages, negative_messages, extra=json_safe(rest), **files)
+        named = {f"{kind}s": files for kind, files in media.items()}
+        return PromptRow(prompt.strip(), negative_prompt, messages, negative_messages, extra=json_safe(rest), **named)
 
     def finish(self) -> None:
         """Refuse a column that an option named and that no record had."""
         if self._unseen:
             raise InputError(f"has no column {min(self._unseen)!r}")
+
+    def _misses(self, kind: str, record: Mapping[str, Any], prompt: str, messages: Messages | None) -> bool:
+        """A marker stands for a medium in a chat's plain text, and beside a column for that medium."""
+        if (column := getattr(self._options, f"{kind}_column")) == "":
+            return False
+        if messages:
+            return any(isinstance(text := turn.get("content"), str) and f"<{kind}>" in text for turn in messages)
+        names = (fold(column),) if column else RECORDING_NAMES.get(kind, IMAGE_NAMES)
+        return f"<{kind}>" in prompt and any(fold(key) in names for key in record)
 
     def _take(self, record: dict[str, Any], given: str | None, names: tuple[str, ...], option: str) -> Any:
         key = None if given == "" else _find(record, given, names, option)

@@ -15,6 +15,7 @@ from typing import IO, Any, Self
 from omni_rollout.base.errors import InputError, RolloutError
 from omni_rollout.files.codec import json_bytes
 from omni_rollout.files.group import RECORD, Group, load_group, pack_group, record_with_gaps
+from omni_rollout.files.run_identity import run_differences
 
 __all__ = ["FolderWriter", "Group", "RolloutFolder", "load_rollouts"]
 
@@ -23,18 +24,6 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 _GROUPS, _STAGING, _LOCK = "groups", ".staging", ".lock"
 _NOT_CONTENT = {_STAGING, _LOCK, ".DS_Store", "lost+found"}
-_UNSET = object()
-WITHOUT_EFFECT = {
-    "config": (
-        *("name", "calculate_log_probs", "log_prob_micro_batch_size_per_gpu", "max_prompt_embed_length"),
-        *("load_format", "rollout_attn_backend", "enforce_eager", "max_num_seqs", "gpu_memory_utilization"),
-    ),
-    "model_config": (
-        *("custom_chat_template", "extra_tokenizers", "attn_backend"),
-        *("lora_rank", "lora_alpha", "target_modules"),
-    ),
-}
-"""A run's keys that change no sample beyond rounding. A recipe may gain them, and its old folders still continue."""
 
 
 class RolloutFolder:
@@ -146,7 +135,7 @@ class FolderWriter:
 
     def _check_ownership(self) -> None:
         if (self.path / MANIFEST).exists():
-            if differences := list(_differences(_read_run(self.path), self.run, "")):
+            if differences := run_differences(_read_run(self.path), self.run):
                 more = f", and {len(differences) - 5} more" if len(differences) > 5 else ""
                 message = f"holds another run ({'; '.join(differences[:5])}{more}); choose another folder"
                 raise InputError(message, str(self.path))
@@ -176,15 +165,6 @@ def _read_run(folder: Path) -> dict[str, Any]:
     if version != FORMAT_VERSION or not isinstance(manifest.get("run"), dict):
         raise InputError("is damaged: it lacks a valid format_version or run", str(path))
     return manifest["run"]
-
-
-def _differences(stored: Any, given: Any, key: str) -> Iterator[str]:
-    if isinstance(stored, dict) and isinstance(given, dict):
-        for name in sorted((stored.keys() | given.keys()) - {*WITHOUT_EFFECT.get(key, ())}):
-            yield from _differences(stored.get(name, _UNSET), given.get(name, _UNSET), f"{key}.{name}" if key else name)
-    elif stored != given:
-        there, here = ("unset" if value is _UNSET else f"{value!r:.80}" for value in (stored, given))
-        yield f"{key} is {there} there and {here} here"
 
 
 def _sync(path: Path) -> None:

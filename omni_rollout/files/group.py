@@ -35,6 +35,8 @@ class Group:
     """For each sample, the replay gap of each recorded step or token."""
     checks: list[dict[str, Any]] | None = None
     """For each sample, the replay's `cause`, `same_weights` and largest `velocity_error`."""
+    media_digest: str | None = None
+    """Of the row's images, clips and videos, by which a command knows that they have not changed."""
 
 
 def pack_group(group: Group) -> dict[str, bytes]:
@@ -53,6 +55,7 @@ def pack_group(group: Group) -> dict[str, bytes]:
         "samples": [_pack_sample(packer, group.samples[number], number) for number in range(len(group.samples))],
         "gaps": packer.encode(group.gaps, "gaps"),
         **({"checks": packer.encode(group.checks, "checks")} if group.checks else {}),
+        **({"media_digest": group.media_digest} if group.media_digest else {}),
     }
     # For listening. The request holds the exact samples.
     for number, clip in enumerate(read_audios(group.request.get("audio_data"))):
@@ -127,4 +130,5 @@ def load_group(folder: Path) -> Group:
             fields |= {name: unpacker.decode(sample[name]) for name in sample.keys() & {"routed_experts"}}
             samples.append(output_type(unpacker.decode(sample["output"]), **fields))
         row, request, gaps = (unpacker.decode(record[name]) for name in ("row", "request", "gaps"))
-        return Group(record["index"], PromptRow(**row), request, samples, gaps, unpacker.decode(record.get("checks")))
+        checks = unpacker.decode(record.get("checks"))
+        return Group(record["index"], PromptRow(**row), request, samples, gaps, checks, record.get("media_digest"))

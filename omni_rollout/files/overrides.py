@@ -14,6 +14,7 @@ from omni_rollout.sampling.settings import SamplingSettings
 
 VERL_ROOT = "actor_rollout_ref"
 SECTIONS = ("model", "rollout")
+LORA = "rollout.engine_kwargs.omni_rollout.lora"
 _SAMPLING_KEYS = tuple(SamplingSettings.model_fields)
 _SAMPLING_PLACES = ("rollout.pipeline", "rollout.algo", "rollout.engine_kwargs.omni_rollout.sampling")
 # The other sampling keys live in `rollout.pipeline`.
@@ -32,7 +33,7 @@ ROLLOUT_KEYS = (
 )
 MODEL_KEYS = (
     *("path", "local_path", "architecture", "algorithm", "trust_remote_code"),
-    *("lora_rank", "lora_alpha", "target_modules"),
+    *("lora_rank", "lora_alpha", "target_modules", "lora_adapter_path", "config_path", "transformer_subfolder"),
 )
 
 
@@ -60,7 +61,7 @@ def _targets(config: DictConfig, root: str, key: str) -> list[str]:
     if head == "rollout" and tail in _SAMPLING_KEYS and tail not in ROLLOUT_KEYS and root + short not in written:
         raise InputError(f"would have no effect; write {tail}=... or {home}.{tail}=...", key)
     if short == "lora":
-        return [f"{root}rollout.engine_kwargs.omni_rollout.lora"]
+        return [root + LORA]
     if head in SECTIONS:
         return [root + short]
     if short in _SAMPLING_KEYS or (short in family_keys() and short not in ROLLOUT_KEYS):

@@ -11,7 +11,7 @@ from omegaconf.errors import InterpolationToMissingValueError, OmegaConfBaseExce
 
 from omni_rollout.api.config import with_lora
 from omni_rollout.base.errors import InputError, did_you_mean
-from omni_rollout.files.overrides import MODEL_KEYS, ROLLOUT_KEYS, SECTIONS, VERL_ROOT, apply_override, first_line
+from omni_rollout.files.overrides import LORA, MODEL_KEYS, ROLLOUT_KEYS, SECTIONS, VERL_ROOT, apply_override, first_line
 from omni_rollout.files.text import open_bytes, read_lines
 
 SHIPPED = Path(__file__).parent.parent / "configs"
@@ -28,7 +28,9 @@ def load_recipe(
     source: str | Path | None, overrides: Sequence[str] = (), model: str | None = None, lora: str | Path | None = None
 ) -> dict[str, Any]:
     """`{"model": ..., "rollout": ...}` from a YAML file or a shipped recipe's name. The last two replace its own."""
-    recipe = recipe_of(compose(source, overrides), model)
+    config = compose(source, overrides)
+    recipe = recipe_of(config, model)
+    lora = lora or OmegaConf.select(config, f"{_root(config)}{LORA}") or _checkpoint_to_resume(config)
     return recipe if lora is None else recipe | {"rollout": with_lora(recipe["rollout"], lora)}
 
 
@@ -56,6 +58,13 @@ def recipe_of(config: DictConfig, model: str | None = None) -> dict[str, Any]:
         micro_batch = f"{_root(config)}actor.ppo_micro_batch_size_per_gpu"
         options["exact_batch"] = OmegaConf.select(config, micro_batch, throw_on_resolution_failure=False) or "auto"
     return recipe
+
+
+def _checkpoint_to_resume(config: DictConfig) -> str | None:
+    """The weights that the trainer would start from, if its config names some."""
+    if OmegaConf.select(config, "trainer.resume_mode") != "resume_path":
+        return None
+    return OmegaConf.select(config, "trainer.resume_from_path")
 
 
 def _root(config: DictConfig) -> str:

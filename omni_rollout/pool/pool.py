@@ -165,8 +165,8 @@ class RolloutPool(Sampler):
     async def _launch(self) -> None:
         await self._fleet.start(self._can_sleep)
         if self._lora is not None:
-            component = self._lora.component(await self._controller.describe_weights())
-            await self._controller.update_weights(self._lora.path, None, 0, component)
+            for weights, component in self._lora.updates(await self._controller.describe_weights()):
+                await self._controller.update_weights(weights, None, 0, component)
 
     def _check_started(self) -> None:
         if self._starting is None:

@@ -2,14 +2,15 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.validation import parse
 
-MOST_NOISE = 1e12
+MOST_NOISE, MOST_STEPS = 1e12, 1000
 TRAINER_DEFAULTS = "trainer_defaults"
 """A key that lists, for other keys, the values at which they are passed over if the family does not know them."""
 
@@ -28,6 +29,19 @@ PIXELS = ("pt", "np", "pil")
 OutputType = Annotated[Literal["image", "latent", "both"], BeforeValidator(lambda x: "image" if x in PIXELS else x)]
 
 
+def _falling_sigmas(sigmas: tuple[float, ...]) -> tuple[float, ...]:
+    """Some makers list the last sigma, 0, and diffusers does not."""
+    sigmas = sigmas[:-1] if sigmas[-1:] == (0,) else sigmas
+    if not 2 <= len(sigmas) <= MOST_STEPS:
+        raise ValueError(f"must have from 2 to {MOST_STEPS} values above 0")
+    if not 0 < sigmas[-1] < sigmas[0] <= 1 or any(this <= following for this, following in pairwise(sigmas)):
+        raise ValueError("must fall at every step, from 1 or less towards 0")
+    return sigmas
+
+
+Sigmas = Annotated[tuple[float, ...], AfterValidator(_falling_sigmas)]
+
+
 class LoopSettings(BaseModel):
     """What the one loop reads, for every model. docs/reference/sampling.md describes each key."""
 
@@ -41,8 +55,11 @@ class LoopSettings(BaseModel):
     """The same."""
     num_frames: Positive = 1
     """Each video model rounds it to what its VAE makes."""
-    num_inference_steps: Annotated[int, Field(ge=2, le=1000)] = 50
+    num_inference_steps: Annotated[int, Field(ge=2, le=MOST_STEPS)] = 50
     """From 2 to 1,000."""
+    sigmas: Sigmas | None = None
+    """One for each step, in place of evenly spaced ones, as a distilled model needs. They decide
+    `num_inference_steps`. As in diffusers, the checkpoint's shift is applied to them."""
     flow_shift: Shift | None = None
     """Each sigma s becomes shift * s / (1 + (shift - 1) s), in place of the checkpoint's shift. verl-omni's trainers
     build their own tables, so leave it unset there."""
@@ -52,10 +69,10 @@ class LoopSettings(BaseModel):
     """Names of `artifacts` to return: `image_preview`, `image_latent`, `video_preview`, `video_latent`, `audio` and
     `audio_latent`."""
     true_cfg_scale: GuidanceScale = 1.0
-    """The CFG scale of Qwen-Image and FLUX.1, up to 100. CFG is on above 1. Without a negative prompt, the server
-    warns once and samples unguided."""
+    """The CFG scale of Qwen-Image and FLUX.1, up to 100. CFG is on above 1. Without a negative prompt they sample
+    unguided, and `output.settings` says 1."""
     guidance_scale: GuidanceScale = 1.0
-    """That of the other families, and FLUX.1's distilled guidance."""
+    """That of the other families, and FLUX.1's distilled guidance. Their negative prompt is empty by default."""
     max_sequence_length: Positive = 512
     """The most tokens of a prompt, without Qwen's template; for SD3 256, and for LTX-2 1,024. Families that pad to
     it take up to 4,096. No prompt may pass 8,192."""
@@ -101,6 +118,11 @@ class LoopSettings(BaseModel):
     """False drops CFG from the steps after the window."""
     for_verl_omni: bool = False
     """Follow the conventions of verl-omni's trainers after a1139ba. verl's replica sets it beside such a trainer."""
+
+    @classmethod
+    def steps_for(cls, sigmas: Sequence[float], given: Mapping[str, Any]) -> int:
+        """The `num_inference_steps` with which the model runs once for each of these."""
+        return len(sigmas)
 
     @property
     def step_count(self) -> int:
@@ -182,13 +204,13 @@ class SamplingSettings(LoopSettings):
     aspect_ratio: Any = None
     """MiniMax-H3's canvas, where `height` and `width` are not given."""
     video_flow_shift: Any = 12.0
-    """The shift of MiniMax-H3's video."""
+    """The shift of MiniMax-H3's video: by default, its scheduler's."""
     sde_contiguous: Any = True
     """False lets LTX-2's window have gaps."""
     whole_timesteps: Any = False
     """Give Wan's transformer truncated timesteps, as verl-omni's trainer does."""
     reference_image_short_edge: Any = None
-    """The size of MiniMax-H3's reference images: a multiple of 32, and by default 2,048."""
+    """The size of MiniMax-H3's reference images: a multiple of 32, and by default the checkpoint's 2,048."""
     condition_pixels: Any = 1024 * 1024
     """The area to which Qwen-Image-Edit and FLUX.2 klein resize an input image."""
 
@@ -196,6 +218,10 @@ class SamplingSettings(LoopSettings):
     def family_values(self) -> dict[str, Any]:
         """The keys that only a family reads."""
         return {key: value for key, value in vars(self).items() if key not in _LOOP_KEYS}
+
+
+class _GivenSigmas(BaseModel, allow_inf_nan=False):
+    sigmas: Sigmas
 
 
 class _TrainerDefaults(BaseModel):
@@ -224,7 +250,10 @@ def resolve_settings(
     given.pop(TRAINER_DEFAULTS, None)
     defaults = {**family_defaults, **({"share_start": True} if given.get("algorithm") == "dance_grpo" else {})}
     filled = {key: value for key, value in defaults.items() if given.get(key) is None}
-    settings = parse(kind, {**given, **filled})
+    values = given | filled
+    if values.get("sigmas") is not None:
+        values["num_inference_steps"] = kind.steps_for(parse(_GivenSigmas, values).sigmas, values)
+    settings = parse(kind, values)
     if "share_start" in filled and not settings.takes_noise:
         # The group would be one sample, many times over.
         return settings.model_copy(update={"share_start": False})

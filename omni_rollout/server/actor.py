@@ -201,7 +201,8 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
 
     async def _start_with(self, lora: LoraFile) -> None:
         try:
-            await self.update_weights(lora.path, None, 0, lora.component(await self.describe_weights()))
+            for weights, component in lora.updates(await self.describe_weights()):
+                await self.update_weights(weights, None, 0, component)
         except RolloutError as error:
             # It must not go on to serve the base in the adapter's place.
             await self._supervisor.stop()

@@ -34,16 +34,20 @@ class TokenMethods:
     ) -> tuple[list[int], list[float], bool]:
         """(token ids, log-probs, whether it was cancelled). To go on, send the prompt followed by those tokens."""
         engine = self._token_engine("generate_for_partial")
-        settings = as_dict(sampling_params, "sampling_params") | {"logprobs": True}
+        given = as_dict(sampling_params, "sampling_params") | {"logprobs": True}
         with self._supervisor.gate.register(request_id) as call:
             if call.interrupted.is_set():
                 self._supervisor.figures.counts["aborted"] += 1
                 return [], [], True
-            job = await engine.prepare(Request(prompt_ids, settings, request_id, image_data, video_data, audio_data))
+            job = await engine.prepare(Request(prompt_ids, given, request_id, image_data, video_data, audio_data))
             if job.settings.n != 1:
                 raise InputError("must be 1, since generate_for_partial returns one completion", "n")
             output = await self._supervisor.run(call, job)
-        return output.token_ids, output.log_probs, output.stop_reason == "aborted"
+        is_cancelled, settings = output.stop_reason == "aborted", job.settings
+        # As part of the next prompt, its tokens would not count towards any of these.
+        if is_cancelled and (not settings.can_be_continued or settings.stop or settings.min_tokens):
+            return [], [], True
+        return output.token_ids, output.log_probs, is_cancelled
 
     async def generate_stream(
         self, prompt_ids: Any = None, sampling_params: Any = None, request_id: str = "", **arguments: Any

@@ -23,7 +23,7 @@ from omni_rollout.pipelines.storage.hub import cached
 from omni_rollout.pipelines.storage.weight_files import weight_files
 from omni_rollout.sampling.noise import key_of
 from omni_rollout.tokens.faults import refusing
-from omni_rollout.tokens.prompts.prompt import PromptMaker, TokenPrompt
+from omni_rollout.tokens.prompts.prompt import PromptMaker, TokenPrompt, refuse_short_clips
 from omni_rollout.tokens.prompts.rendered import RenderedReader, is_rendered, rendered_settings
 from omni_rollout.tokens.settings import TokenSettings, TrainerLengths, read_settings
 from omni_rollout.tokens.writing.progress import Completion, TokenPartialState
@@ -91,6 +91,8 @@ class TokenJobMaker:
         # A partial carries its settings, since a request without a seed would draw another.
         settings = self._settings(request) if partial is None else read_settings(partial.settings)
         prompt = await self.prompt(request)
+        if settings.logprobs and partial is None:
+            refuse_short_clips(prompt, self._config.model_config.hf_config)
         room = self.prompts.room_after(prompt)
         wanted = settings.max_tokens or self._lengths.after(len(prompt.token_ids)) or room
         if self._run_seed is not None and "seed" not in settings.model_fields_set:

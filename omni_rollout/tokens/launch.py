@@ -28,8 +28,12 @@ TRAINER_KEYS = (
     "quantization",
 )
 MAX_BEAM_WIDTH = 64
-# vllm-omni registers its own class under this name, which runs only as a stage of its own engine.
-MODEL_CLASSES = {"Qwen3OmniMoeForConditionalGeneration": "omni_rollout.tokens.model.qwen3_omni:Thinker"}
+MODEL_CLASSES = {
+    # vllm-omni registers its own class under this name, which runs only as a stage of its own engine.
+    "Qwen3OmniMoeForConditionalGeneration": "omni_rollout.tokens.model.qwen3_omni:Thinker",
+    "Qwen2_5_VLForConditionalGeneration": "omni_rollout.tokens.model.qwen_vl:Qwen25VL",
+    "Qwen2VLForConditionalGeneration": "omni_rollout.tokens.model.qwen_vl:Qwen2VL",
+}
 
 
 def engine_arguments(config: ServerConfig) -> AsyncEngineArgs:

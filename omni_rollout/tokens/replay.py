@@ -40,7 +40,7 @@ class TokenReplayCheck:
         dtype: torch.dtype | str = torch.float32,
         device: torch.device | str | None = None,
         trust_remote_code: bool = False,
-        lora: str | Path | None = None,
+        lora: str | Path | LoraFile | None = None,
     ) -> None:
         trust = {"trust_remote_code": trust_remote_code}
         try:

@@ -52,11 +52,13 @@ class Comparison:
 
     @property
     def cells(self) -> dict[str, str]:
-        unranked = "other groups" if self.saving == self.saving.counterpart else "only ties"
-        return {
-            "setting": self.saving.name,
-            "speed": f"{self.speed:.2f}",
-            "rank correlation": f"{self.correlation:.2f}" if self.correlation else unranked * bool(self.saving.options),
+        cells = {"setting": self.saving.name, "speed": f"{self.speed:.2f}", "rank correlation": "", "against": ""}
+        if self.saving != self.saving.counterpart:
+            cells["rank correlation"] = f"{self.correlation:.2f}" if self.correlation else "only ties"
+            cells["against"] = self.saving.counterpart.name
+        elif self.saving.options:
+            cells["rank correlation"] = "other groups"
+        return cells | {
             "shift of the mean reward": f"{self.shift:+.2g}" if self.saving.options else "",
             "spread in a group": f"{self.spread:.2g}",
         }

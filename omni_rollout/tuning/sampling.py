@@ -4,7 +4,7 @@ import contextlib
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,11 @@ import torch
 from peft import get_peft_model_state_dict
 
 from omni_rollout.api.config import ServerConfig, with_options
+from omni_rollout.api.outputs import DiffusionOutput
 from omni_rollout.base.errors import InputError
 from omni_rollout.diffusion.model.fast_steps import arithmetics_for
 from omni_rollout.files.folder import FolderWriter, Group, load_rollouts
+from omni_rollout.files.row_media import RowMedia, refuse_changed_media
 from omni_rollout.files.rows import PromptRow
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.server.blocking import BlockingServer
@@ -37,6 +39,8 @@ class Study:
     """All that decides the samples, but for the saving."""
     out: Path
     repeats: int = 1
+    try_first: Callable[[PromptRow, DiffusionOutput], None] | None = None
+    """It gets one sample before any other is made, while the engine sleeps."""
 
     def folder(self, saving: Saving) -> Path:
         return self.out / saving.name
@@ -51,6 +55,7 @@ class Study:
             server = None
             for saving in self._savings():
                 with FolderWriter(self.folder(saving), self.description | {"saving": saving.name}) as writer:
+                    refuse_changed_media(writer, self.rows)
                     if missing := [index for index in range(len(self.rows)) if not writer.has(index)]:
                         server = server or stack.enter_context(self._engine())
                         if refusal := server.collective_rpc("set_fast_steps", args=[saving.fast_steps])[0]:
@@ -79,6 +84,11 @@ class Study:
         with BlockingServer(config, self.model) as server:
             if self.model.get("lora_rank") and "lora" not in self.description:
                 self._send_blank_adapter(server)
+            if self.try_first is not None:
+                sample = server.generate(**self._unsampled(server, Saving(), 0).request)
+                server.sleep()
+                self.try_first(self.rows[0], sample)
+                server.wake_up()
             yield server
 
     def _send_blank_adapter(self, server: BlockingServer) -> None:
@@ -90,7 +100,8 @@ class Study:
         server.update_weights(zeros, lora, component="transformer")
 
     def _timed(self, server: BlockingServer, saving: Saving, indices: Sequence[int]) -> list[Group]:
-        requests = [self._request(server, saving, index) for index in indices]
+        unsampled = [self._unsampled(server, saving, index) for index in indices]
+        requests = [group.request for group in unsampled]
 
         def roll_out(requests: Sequence[dict[str, Any]]) -> tuple[float, list[Any]]:
             server.reset_prefix_cache()
@@ -101,22 +112,20 @@ class Study:
         # The first use of a setting may compile, or tune kernels.
         roll_out(requests[:1])
         times, rounds = zip(*(roll_out(requests) for _ in range(self.repeats)), strict=True)
-        groups = [
-            Group(i, self.rows[i], sent, x.samples()) for i, sent, x in zip(indices, requests, rounds[-1], strict=True)
-        ]
+        groups = [replace(group, samples=x.samples()) for group, x in zip(unsampled, rounds[-1], strict=True)]
         for group in groups:
             group.samples[0].extra_fields[SECONDS] = statistics.median(times) / len(groups)
         return groups
 
-    def _request(self, server: BlockingServer, saving: Saving, index: int) -> dict[str, Any]:
+    def _unsampled(self, server: BlockingServer, saving: Saving, index: int) -> Group:
         row = self.rows[index]
         negative = self.negative_prompt if row.negative_prompt is None else row.negative_prompt
         seed = self.seed + index * self.n
         settings = {**IN_FULL, **saving.sampling, "seed": seed, "group_seed": seed, "trajectory": False}
         try:
-            sent = server.tokenize(
-                row.prompt, negative, [x if isinstance(x, bytes) else x.read_bytes() for x in row.images]
-            )
-        except (InputError, OSError) as error:
+            media = RowMedia.read(row)
+            sent = server.tokenize(row.prompt, negative, *media.arguments)
+        except InputError as error:
             raise InputError(str(error), f"prompt {index + 1}") from None
-        return sent | {"sampling_params": settings, "request_id": f"prompt-{index + 1}"}
+        request = sent | {"sampling_params": settings, "request_id": f"prompt-{index + 1}"}
+        return Group(index, row, request, [], media_digest=media.digest)

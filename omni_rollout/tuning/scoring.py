@@ -46,7 +46,11 @@ def compare(
 
 
 def write_comparison(
-    study: Study, comparisons: Sequence[Comparison], rewards: Mapping[str, Rewards], chosen: Comparison
+    study: Study,
+    comparisons: Sequence[Comparison],
+    rewards: Mapping[str, Rewards],
+    chosen: Comparison,
+    notes: Sequence[str],
 ) -> Path:
     def pictures(saving: Saving, index: int) -> list[dict[str, Any]]:
         with open_group(group_path(study.folder(saving), index)) as (record, unpacker):
@@ -61,4 +65,6 @@ def write_comparison(
         for index, row in enumerate(study.rows[:PROMPTS_SHOWN])
     )
     table = [each.cells for each in comparisons]
-    return write_page("tune.html.jinja", study.out / PAGE, table=table, prompts=prompts, chosen=chosen.saving)
+    return write_page(
+        "tune.html.jinja", study.out / PAGE, table=table, prompts=prompts, chosen=chosen.saving, notes=notes
+    )

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from omni_rollout.api.config import RolloutMode, with_checkpoint_loaded, with_options, writes_tokens
+from omni_rollout.api.config import HAS_TRAINER, RolloutMode, with_checkpoint_loaded, with_options, writes_tokens
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.unserved import refuse_unserved_checkpoint
 from omni_rollout.base.upstream import installed
@@ -24,9 +24,6 @@ def server_config(config: Any, rollout_mode: Any, model: Mapping[str, Any]) -> d
         given = _with_sampling(given, reports_length=reports_length())
         # A compiled model would pass over an adapter.
         given["enforce_eager"] = given.get("enforce_eager") or _sends_an_adapter(model)
-    else:
-        # Its Wan trainer gives the model each timestep as an integer.
-        given = _with_sampling(given, whole_timesteps=True)
     if mode is not RolloutMode.HYBRID:
         # Only a trainer in the same process is sure to send weights before the first request.
         given = with_checkpoint_loaded(given)
@@ -43,7 +40,11 @@ def batch_invariance(rollout: Mapping[str, Any]) -> dict[str, str]:
 
 
 def with_conventions(rollout: dict[str, Any]) -> dict[str, Any]:
-    """What the installed verl-omni means by its diffusion config, which alone has `val_kwargs.pipeline`."""
+    """What the installed trainer means by its config. Only verl-omni's diffusion config has `val_kwargs.pipeline`."""
+    rollout = rollout | {HAS_TRAINER: True}
+    if not writes_tokens(rollout):
+        # Its Wan trainer gives the model each timestep as an integer.
+        rollout = _with_sampling(rollout, whole_timesteps=True)
     if "pipeline" not in (rollout.get("val_kwargs") or {}):
         return rollout
     if (degree := rollout.get("ulysses_degree")) not in (None, 1):

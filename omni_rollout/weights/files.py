@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,13 +31,19 @@ class Stored:
     config: dict[str, Any] | None = None
     """An adapter's, from beside its file."""
     header: dict[str, str] = field(default_factory=dict)
-    file: Path | None = None
-    """Set where all of it is one safetensors file."""
+    origin: str = ""
+    """The name of its folder."""
     base: dict[str, Tensor] = field(default_factory=dict)
     """Some of the frozen tensors that an adapter was trained on."""
 
 
 def read_files(path: Path, held: HeldWeights | None = None) -> Stored:
+    stored = _read_files(path, held)
+    stored.origin = (path if path.is_dir() else path.parent).name
+    return stored
+
+
+def _read_files(path: Path, held: HeldWeights | None) -> Stored:
     if is_checkpoint(path):
         checkpoint = open_checkpoint(path, held.architecture if held else None)
         found = {part.name for part in path.glob("transformer*/")} - {*UNUSED_PARTS}
@@ -49,7 +55,6 @@ def read_files(path: Path, held: HeldWeights | None = None) -> Stored:
     stored = Stored({})
     try:
         for file in weight_files(path) if path.is_dir() else [path]:
-            stored.file = None if stored.tensors else file
             with safetensors.safe_open(file, "pt") as opened:
                 for name in opened.keys():  # noqa: SIM118
                     if name in stored.tensors:
@@ -80,12 +85,8 @@ def convert_lora(stored: Stored, held: HeldWeights) -> tuple[dict[str, Tensor], 
     """An adapter that has no config of PEFT's, under PEFT's names and with the config that diffusers gives it."""
     plain = {WRAPPERS.sub("", name): tensor for name, tensor in stored.tensors.items()}
     _refuse_frozen_parts(plain)
-    is_diffusers = held.components and all(x.startswith("transformer.") or ".default." in x for x in stored.tensors)
-    if is_diffusers or not _is_native(plain, held):
-        converted, header = _with_diffusers(stored, held.architecture)
-        converted = plain if _is_native(plain, held) else converted
-    else:
-        converted, header = plain, json.loads(stored.header.get("lora_adapter_metadata", "null"))
+    converted = plain if _is_native(plain, held) else _with_diffusers(stored, held.architecture)
+    header = json.loads(stored.header.get("lora_adapter_metadata", "null"))
     alphas = {name.removesuffix(".alpha"): float(x) for name, x in converted.items() if name.endswith(".alpha")}
     adapter = {name: tensor for name, tensor in converted.items() if not name.endswith(".alpha")}
     if header:
@@ -94,8 +95,44 @@ def convert_lora(stored: Stored, held: HeldWeights) -> tuple[dict[str, Tensor], 
     if strays := [name for name in adapter if not LORA_NAME.fullmatch(name)]:
         raise InputError(f"{strays[0]} is no part of a LoRA that diffusers loads into {held.architecture}", "weights")
     downs = [match for match in map(LORA_NAME.fullmatch, adapter) if match and match["side"] == "A"]
+    if held.architecture.startswith("MiniMaxH3") and (alpha := _alpha_in_header(stored)) is not None:
+        alphas = {match["layer"]: alpha for match in downs}
     scales = {m[0]: alphas[m["layer"]] / len(adapter[m[0]]) if m["layer"] in alphas else 1.0 for m in downs}
     return adapter, {"scales": scales}
+
+
+def with_own_ranks(config: dict[str, Any] | None, tensors: Mapping[str, Tensor]) -> dict[str, Any] | None:
+    """verl saves one `r` beside an adapter whose layers differ in rank."""
+    if config is None or config.get("rank_pattern") or config.get("target_parameters"):
+        return config
+    downs = (match for match in map(LORA_NAME.fullmatch, tensors) if match and match["side"] == "A")
+    # A tensor of experts stacks all their ranks.
+    ranks = {match["layer"]: len(tensors[match[0]]) for match in downs if "experts" not in match["layer"]}
+    if len(set(ranks.values())) < 2:
+        return config
+    names = {layer: re.sub(r"^transformer(_2)?\.", "", WRAPPERS.sub("", layer)) for layer in ranks}
+    return config | {"rank_pattern": {f"^{re.escape(names[layer])}": rank for layer, rank in ranks.items()}}
+
+
+def with_bagels_names(stored: Stored) -> Stored:
+    """Its makers' code, and flow_grpo's, hold the layers inside a language model."""
+
+    def renamed(name: str) -> str:
+        return re.sub(r"^(base_model\.model\.|transformer\.)?(language_model\.)?model\.(?=layers\.)", r"\1", name)
+
+    return replace(stored, tensors={renamed(name): tensor for name, tensor in stored.tensors.items()})
+
+
+def _alpha_in_header(stored: Stored) -> float | None:
+    """diffusers reads it for MiniMax-H3 alone, and only where no layer has its own."""
+    if "alpha" not in stored.header or any(name.endswith(".alpha") for name in stored.tensors):
+        return None
+    try:
+        return float(stored.header["alpha"])
+    except ValueError:
+        raise InputError(
+            f"its header has alpha={stored.header['alpha']!r:.40}, which is no number", "weights"
+        ) from None
 
 
 def _refuse_frozen_parts(tensors: Mapping[str, Tensor]) -> None:
@@ -113,20 +150,19 @@ def _is_native(tensors: dict[str, Tensor], held: HeldWeights) -> bool:
     return not held.components or all(map(is_known, tensors))
 
 
-def _with_diffusers(stored: Stored, architecture: str) -> tuple[dict[str, Any], dict[str, Any] | None]:
-    """The tensors, and the config that it makes of the file's header."""
+def _with_diffusers(stored: Stored, architecture: str) -> dict[str, Any]:
     import diffusers
 
     loaders = diffusers.loaders
     own = getattr(diffusers, architecture, diffusers.QwenImagePipeline)
     own = loaders.MiniMaxH3LoraLoaderMixin if architecture.startswith("MiniMaxH3") else own
-    source = dict(stored.tensors) if stored.file is None else str(stored.file)
+    source = dict(stored.tensors)
     try:
         if issubclass(own, loaders.FluxLoraLoaderMixin):
-            converted, alphas, header = own.lora_state_dict(source, return_alphas=True, return_lora_metadata=True)
+            converted, alphas = own.lora_state_dict(source, return_alphas=True)
             converted |= alphas or {}
         else:
-            converted, header = own.lora_state_dict(source, return_lora_metadata=True)
+            converted = own.lora_state_dict(source)
         # Qwen-Image's converter reads kohya's spelling of any of diffusers' layers, which some models' own do not.
         if any(".lora_down." in name or name.startswith("diffusion_model.") for name in converted):
             bare = {name.removeprefix("transformer."): tensor for name, tensor in converted.items()}
@@ -137,4 +173,4 @@ def _with_diffusers(stored: Stored, architecture: str) -> tuple[dict[str, Any], 
         ) from error
     if not converted:
         raise InputError(f"diffusers finds no layer of {architecture} in this adapter", "weights")
-    return diffusers.utils.convert_unet_state_dict_to_peft(converted), header
+    return diffusers.utils.convert_unet_state_dict_to_peft(converted)

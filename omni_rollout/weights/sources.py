@@ -11,8 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from omni_rollout.base.errors import InputError
+from omni_rollout.pipelines.storage.model_index import BAGEL_ARCHITECTURE
 from omni_rollout.weights.checksums import checked_checksums
-from omni_rollout.weights.files import FOREIGN_LORA, Stored, convert_lora, first_lora_name, read_files
+from omni_rollout.weights.files import (
+    FOREIGN_LORA,
+    Stored,
+    convert_lora,
+    first_lora_name,
+    read_files,
+    with_bagels_names,
+    with_own_ranks,
+)
 from omni_rollout.weights.lora_config import LoraSettings, plain_lora_config
 from omni_rollout.weights.manifest import Entry, HeldWeights
 from omni_rollout.weights.names import WRAPPERS
@@ -77,11 +86,13 @@ def _read(weights: Any, config: dict[str, Any] | None, held: HeldWeights) -> _Fo
     if isinstance(weights, nn.Module):
         found = _read_module(weights)
         stored = Stored(found.tensors)
-    elif isinstance(weights, str | os.PathLike):
-        path = Path(weights).expanduser().absolute()
-        stored, origin = read_files(path, held), (path if path.is_dir() else path.parent).name
+    elif isinstance(weights, str | os.PathLike | Stored):
+        stored = weights if isinstance(weights, Stored) else read_files(Path(weights).expanduser().absolute(), held)
+        if held.architecture == BAGEL_ARCHITECTURE:
+            stored = with_bagels_names(stored)
         _check_base(stored.base, held)
-        found = _Found(stored.tensors, config or plain_lora_config(stored.config), origin)
+        config = config or plain_lora_config(with_own_ranks(stored.config, stored.tensors))
+        found = _Found(stored.tensors, config, stored.origin)
         found.claims_no_component = any("lora" in name for name in stored.tensors)
     elif isinstance(weights, Mapping):
         found = _Found(dict(weights), config)

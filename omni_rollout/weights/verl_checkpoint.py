@@ -14,6 +14,7 @@ from omni_rollout.weights.lora_config import LORA_NAME
 
 FIRST_RANK = "model_world_size_*_rank_0.pt"
 LATEST, LORA_CONFIG = "latest_checkpointed_iteration.txt", "lora_train_meta.json"
+SCALE_KEYS = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora")
 
 
 def actor_folder(path: Path) -> Path | None:
@@ -43,16 +44,19 @@ def read_lora(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any], dict[str
         {name: _whole(name, [shard[name] for shard in shards]) for name in names}
         for names in ([match[0] for match in trained], base)
     )
-    return tensors, {key: config.get(key) for key in ("r", "lora_alpha")}, frozen
+    return tensors, {key: config[key] for key in SCALE_KEYS if key in config}, frozen
 
 
 def _whole(name: str, shards: list[Tensor]) -> Tensor:
     if not isinstance(first := shards[0], DTensor):
         return first
-    # Ranks count along the mesh's last axis first, and only that one is sharded.
+    # Ranks count along the mesh's last axis first, and only that one is sharded. The mesh itself is not asked for its
+    # size, since one release of PyTorch cannot read another's.
     placement: Any = first.placements[-1]
-    parts = [shard._local_tensor for shard in shards[: first.device_mesh.shape[-1]]]  # type: ignore[attr-defined]
-    whole = torch.cat([x for x in parts if x.numel()], placement.dim) if placement.is_shard() else parts[0]
+    whole = first._local_tensor
+    for shard in shards[1:]:
+        if placement.is_shard() and whole.shape[placement.dim] < first.shape[placement.dim]:
+            whole = torch.cat([whole, shard._local_tensor], placement.dim)  # type: ignore[attr-defined]
     if whole.shape != first.shape:
         raise InputError(f"{name} is sharded as {first.placements}, which is not read; export the adapter", "weights")
     return whole

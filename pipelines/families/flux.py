@@ -7,7 +7,9 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
+from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.pipelines.clip_and_t5 import ClipAndT5, with_pooled
+from omni_rollout.pipelines.config_checks import require_values
 from omni_rollout.pipelines.family import Batch, Conditioning, Prompt
 from omni_rollout.pipelines.sequence_split import Cut, SequenceSplit
 from omni_rollout.pipelines.shared.packing import unpack
@@ -39,6 +41,16 @@ class Flux(ClipAndT5):
     frozen_parts = ("text_encoder", "text_encoder_2", "vae")
     has_flow_shift = True
     t5_suffix = "_2"
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        require_values(self.config, "transformer", {"patch_size": 1})
+
+    def defaults_for(self, images: Sequence[Image]) -> Mapping[str, Any]:
+        return self.defaults if self.config["guidance_embeds"] else {**self.defaults, "guidance_scale": 1.0}
+
+    def unread_guidance(self, settings: SamplingSettings) -> tuple[str, ...]:
+        return () if self.config["guidance_embeds"] else ("guidance_scale",)
 
     def read_settings(self, given: Mapping[str, Any], images: Sequence[Image] = ()) -> SamplingSettings:
         if given.get("for_verl_omni") and given.get("algorithm") == "dance_grpo":

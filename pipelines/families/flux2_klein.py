@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torchvision.transforms.functional import to_tensor
 
 from omni_rollout.base.errors import InputError
+from omni_rollout.pipelines.checkpoint import Checkpoint
+from omni_rollout.pipelines.config_checks import require_values
 from omni_rollout.pipelines.families.qwen_image_edit import EditSettings
 from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Prompt, TextInput, with_mask
 from omni_rollout.pipelines.shared.packing import pack, unpack
@@ -28,6 +30,11 @@ class Flux2Klein(Qwen3Text):
     settings_class = EditSettings
     image_counts = range(9)
     thinks = False
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        require_values(self.config, "transformer", {"patch_size": 1})
+        require_values(checkpoint.config("vae"), "vae", {"patch_size": (2, 2)})
 
     def load_frozen(self, part: str) -> nn.Module:
         module: Any = super().load_frozen(part)

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from omni_rollout.base.errors import InputError
 from omni_rollout.pipelines.checkpoint import Checkpoint
+from omni_rollout.pipelines.config_checks import require_scheduler, require_values
 from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Prompt, TextInput, with_mask
 from omni_rollout.pipelines.sequence_split import Cut, SequenceSplit
 from omni_rollout.pipelines.shared.step_window import window_of_the_step
@@ -48,13 +49,31 @@ class Ltx2(Family):
         **{"max_sequence_length": 1024, "sde_type": "cps", "noise_level": 0.8},
     }
     frozen_parts = ("text_encoder", "connectors", "vae", "audio_vae", "vocoder")
-    media, has_flow_shift = ("video", "audio"), True
+    media = ("video", "audio")
+    has_flow_shift = has_empty_negative = True
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self.frame_stride, self.size_multiple, _ = self.config["vae_scale_factors"]
         self.registers = checkpoint.config("connectors")["video_connector_num_learnable_registers"]
         self.sample_rate = checkpoint.config("vocoder")["output_sampling_rate"]
+        require_scheduler(checkpoint)
+        patches = dict.fromkeys(("patch_size", "patch_size_t", "audio_patch_size", "audio_patch_size_t"), 1)
+        require_values(self.config, "transformer", patches)
+        # The pipeline takes these from the VAEs, and the transformer's positions from its own config.
+        ratios = {"temporal_compression_ratio": self.frame_stride, "spatial_compression_ratio": self.size_multiple}
+        require_values({key: x for key, x in checkpoint.config("vae").items() if x is not None}, "vae", ratios)
+        rates = {"sample_rate": self.config["audio_sampling_rate"], "mel_hop_length": self.config["audio_hop_length"]}
+        require_values(checkpoint.config("audio_vae"), "audio_vae", rates)
+
+    def read_settings(self, given: Mapping[str, Any], images: Sequence[Image] = ()) -> SamplingSettings:
+        if self.checkpoint.has("duration_head") and given.get("num_frames") is None:
+            message = "is needed, since the checkpoint's duration_head, which would predict it, is not run"
+            raise InputError(message, "num_frames")
+        return super().read_settings(given, images)
+
+    def unread_guidance(self, settings: SamplingSettings) -> tuple[str, ...]:
+        return ("true_cfg_scale",)
 
     @cached_property
     def tokenizer(self) -> Any:

@@ -1,6 +1,7 @@
 """LTX-2 as its makers sample it: from an image too, and with guidance of four kinds for the video and the sound."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
 from typing import Annotated, Any
 
 import numpy as np
@@ -47,7 +48,7 @@ class Ltx2SamplerSettings(Ltx2Settings):
     frame_indices: tuple[int, ...] = ()
     """[0], with an image."""
     image_crf: Annotated[int, Field(ge=0, le=51)] = 33
-    """The H.264 compression that the image goes through first, as in training. 0 is none."""
+    """The H.264 compression that the image goes through first, as in training: 18 for LTX-2.5. 0 is none."""
 
     def scales(self, kind: str) -> tuple[float, float]:
         """The video's, and the sound's."""
@@ -62,7 +63,12 @@ class Ltx2Sampler(Ltx2):
     image_counts = range(2)
 
     def defaults_for(self, images: Sequence[Image.Image]) -> Mapping[str, Any]:
-        return {**self.defaults, "frame_indices": usual_indices(images)}
+        return {**self.defaults, "frame_indices": usual_indices(images), "image_crf": self._trained_crf}
+
+    @cached_property
+    def _trained_crf(self) -> int:
+        """LTX-2.5 is known by its encoder, as in diffusers."""
+        return 18 if self.checkpoint.config("text_encoder").get("model_type") in ("gemma4", "gemma4_unified") else 33
 
     def check_settings(self, settings: Any) -> Any:
         if max(settings.scales("stg_scale")):

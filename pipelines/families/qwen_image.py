@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from omni_rollout.base.errors import InputError
 from omni_rollout.pipelines.checkpoint import Checkpoint
+from omni_rollout.pipelines.config_checks import require_scheduler, require_values
 from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Prompt, TextInput, with_mask
 from omni_rollout.pipelines.sequence_split import Cut, SequenceSplit
 from omni_rollout.pipelines.shared.packing import unpack
@@ -34,8 +35,9 @@ class QwenImage(Family):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self.size_multiple = 2 * 2 ** len(checkpoint.config("vae")["temperal_downsample"])
-        if self.config.get("guidance_embeds"):
-            raise InputError("guidance-distilled Qwen-Image transformers are not supported", "model")
+        require_scheduler(checkpoint)
+        variants = dict.fromkeys(("guidance_embeds", "use_additional_t_cond", "use_layer3d_rope"), False)
+        require_values(self.config, "transformer", variants | {"patch_size": 2})
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -127,6 +129,9 @@ class QwenImage(Family):
 
     def guidance_scale(self, settings: SamplingSettings) -> float:
         return settings.true_cfg_scale
+
+    def unread_guidance(self, settings: SamplingSettings) -> tuple[str, ...]:
+        return ("guidance_scale",)
 
     def guide(self, conditional: Tensor, unconditional: Tensor, scale: float) -> Tensor:
         mixed = super().guide(conditional, unconditional, scale)

@@ -1,8 +1,9 @@
 """Stable Diffusion 3 and 3.5."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.pipelines.clip_and_t5 import CLIP_LENGTH, ClipAndT5, with_pooled
+from omni_rollout.pipelines.config_checks import require_values
 from omni_rollout.pipelines.family import Batch, Conditioning, Prompt, TextInput
 from omni_rollout.pipelines.speedups.repeated_rows import RepeatedRows
 from omni_rollout.sampling.plan import Schedule
@@ -21,13 +23,21 @@ class StableDiffusion3(ClipAndT5):
     engine_transformer = "vllm_omni.diffusion.models.sd3.sd3_transformer.SD3Transformer2DModel"
     defaults: ClassVar = {"num_inference_steps": 28, "max_sequence_length": 256}
     frozen_parts = ("text_encoder", "text_encoder_2", "text_encoder_3", "vae")
-    has_flow_shift = True
+    has_flow_shift = has_empty_negative = True
     t5_suffix = "_3"
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self.longest_side = self.config["pos_embed_max_size"] * self.size_multiple
         self.zeros_for_t5 = RepeatedRows()
+        require_values(self.config, "transformer", {"patch_size": 2})
+
+    def defaults_for(self, images: Sequence[Image]) -> Mapping[str, Any]:
+        side = self.config.get("sample_size", 128) * self.size_multiple // 2
+        return {"height": side, "width": side, **self.defaults}
+
+    def unread_guidance(self, settings: SamplingSettings) -> tuple[str, ...]:
+        return ("true_cfg_scale",)
 
     def tokenize(self, text: str, images: Sequence[Image] = ()) -> dict[str, Any]:
         arguments = super().tokenize(text, images)
@@ -48,7 +58,8 @@ class StableDiffusion3(ClipAndT5):
         return self.config["in_channels"], settings.height // scale, settings.width // scale
 
     def schedule(self, settings: SamplingSettings) -> Schedule:
-        return self.flow_schedule(settings.num_inference_steps, None, self.tokens(settings), settings.flow_shift)
+        sigmas = np.array(settings.sigmas) if settings.sigmas else None
+        return self.flow_schedule(settings.num_inference_steps, sigmas, self.tokens(settings), settings.flow_shift)
 
     def encode(self, prompt: Prompt, settings: SamplingSettings) -> Conditioning:
         return StableDiffusion3.encode_batch(self, [prompt], settings)[0]

@@ -1,9 +1,11 @@
 """Wan 2.1 and 2.2, from text to video."""
 
+import html
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
+import ftfy
 import numpy as np
 import torch
 from PIL.Image import Image
@@ -12,6 +14,7 @@ from torch.nn import functional as F
 
 from omni_rollout.base.errors import InputError
 from omni_rollout.pipelines.checkpoint import Checkpoint
+from omni_rollout.pipelines.config_checks import EULER, require_scheduler, require_values
 from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Prompt, TextInput, with_mask
 from omni_rollout.pipelines.guidance import Guidance
 from omni_rollout.pipelines.sequence_split import Cut, SequenceSplit
@@ -19,9 +22,14 @@ from omni_rollout.pipelines.speedups.causal_video import decode_in_order, skip_z
 from omni_rollout.pipelines.speedups.repeated_rows import RepeatedRows
 from omni_rollout.pipelines.speedups.upsampling import fuse_upsampling
 from omni_rollout.sampling.plan import Schedule
-from omni_rollout.sampling.settings import GuidanceScale, SamplingSettings
+from omni_rollout.sampling.settings import GuidanceScale, SamplingSettings, Shift
 
-SHIFT = 5.0
+TRAINERS_SHIFT = 5.0
+"""verl-omni's trainer replays with this unless its config has `shift`, whatever the checkpoint says."""
+PLAIN_FLOW = {
+    **dict.fromkeys(("use_dynamic_shifting", "use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas"), False),
+    **{"prediction_type": "flow_prediction", "use_flow_sigmas": True},
+}
 IMAGE_EMBEDS = "image_embeds"
 TEXT_BESIDE_IMAGE = 512
 """Wan 2.1 takes all but the last so many rows of its context for the image's."""
@@ -30,6 +38,8 @@ TEXT_BESIDE_IMAGE = 512
 class WanSettings(SamplingSettings):
     whole_timesteps: bool = False
     guidance_scale_2: GuidanceScale | None = None
+    shift: Shift | None = None
+    """verl-omni's name for `flow_shift`, which its Wan trainer does read."""
 
 
 class Wan(Family):
@@ -46,7 +56,8 @@ class Wan(Family):
         "share_start": True,
     }
     transformer_parts = ("transformer", "transformer_2")
-    media, has_flow_shift = ("video",), True
+    media = ("video",)
+    has_flow_shift = has_empty_negative = True
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
@@ -54,6 +65,10 @@ class Wan(Family):
         self.frame_stride = vae.get("scale_factor_temporal") or 4
         self.pixel_stride = vae.get("scale_factor_spatial") or 8
         self.size_multiple = self.pixel_stride * self.config["patch_size"][1]
+        require_scheduler(checkpoint, ("UniPCMultistepScheduler", EULER))
+        require_values(self._scheduler_config, "scheduler", PLAIN_FLOW)
+        for part in filter(checkpoint.has, self.transformer_parts):
+            require_values(checkpoint.config(part), part, {"patch_size": (1, 2, 2), "qk_norm": "rms_norm_across_heads"})
         self.padding = RepeatedRows()
         self.positions = self.config.get("rope_max_seq_len") or 1024
         self.longest_side = min(self.longest_side, self.positions * self.size_multiple)
@@ -82,9 +97,9 @@ class Wan(Family):
         return torch.float32 if part in ("vae", "image_encoder") else self.dtype
 
     def tokenize(self, text: str, images: Sequence[Image] = ()) -> dict[str, Any]:
-        from diffusers.pipelines.wan.pipeline_wan import prompt_clean
-
-        return {MAIN: self.tokenizer(prompt_clean(text), verbose=False).input_ids}
+        # As in training. diffusers leaves ftfy out where it is not installed.
+        mended = html.unescape(html.unescape(ftfy.fix_text(text)))
+        return {MAIN: self.tokenizer(" ".join(mended.split()), verbose=False).input_ids}
 
     def text_inputs(self, settings: SamplingSettings) -> dict[str, TextInput]:
         most = TEXT_BESIDE_IMAGE if self.config.get("image_dim") else settings.max_sequence_length
@@ -94,8 +109,16 @@ class Wan(Family):
     def padded_length(cls, settings: SamplingSettings) -> int:
         return settings.max_sequence_length
 
+    def read_settings(self, given: Mapping[str, Any], images: Sequence[Image] = ()) -> SamplingSettings:
+        settings: Any = super().read_settings(given, images)
+        if settings.flow_shift or settings.whole_timesteps:
+            return settings
+        key = "shift" if self.checkpoint.index["scheduler"][1] == EULER else "flow_shift"
+        return settings.model_copy(update={"flow_shift": settings.shift or self._scheduler_config.get(key, 1.0)})
+
     def check_settings(self, settings: Any) -> SamplingSettings:
-        if settings.guidance_scale_2 is not None and not self.checkpoint.has("transformer_2"):
+        has_second = self.checkpoint.has("transformer_2") and self.checkpoint.index.get("boundary_ratio") is not None
+        if settings.guidance_scale_2 is not None and not has_second:
             raise InputError("is for Wan 2.2's second transformer, which this checkpoint lacks", "guidance_scale_2")
         return super().check_settings(settings)
 
@@ -117,11 +140,14 @@ class Wan(Family):
         # The text is attended to, and does not pass through the blocks.
         return self.tokens(settings)
 
-    def schedule(self, settings: SamplingSettings) -> Schedule:
+    def schedule(self, settings: Any) -> Schedule:
         # Shifted in float32, as trainers do it: they look timesteps up by equality.
-        steps, shift = settings.num_inference_steps, settings.flow_shift or SHIFT
-        sigmas = np.linspace(1.0, 0.0, steps + 1).astype(np.float32)[:steps]
-        return self.flow_schedule(steps, shift * sigmas / (1 + (shift - 1) * sigmas))
+        steps, shift = settings.num_inference_steps, settings.flow_shift or settings.shift or TRAINERS_SHIFT
+        sigmas = np.array(settings.sigmas or np.linspace(1.0, 0.0, steps + 1)[:steps], dtype=np.float32)
+        # verl-omni's trainer lets an Euler scheduler's own shift act as well.
+        return self.flow_schedule(
+            steps, shift * sigmas / (1 + (shift - 1) * sigmas), shift=1.0 if settings.flow_shift else None
+        )
 
     def encode(self, prompt: Prompt, settings: SamplingSettings) -> Conditioning:
         return Wan.encode_batch(self, [prompt], settings)[0]
@@ -148,9 +174,18 @@ class Wan(Family):
         late = boundary is not None and timestep < boundary * 1000 and self.checkpoint.has("transformer_2")
         return "transformer_2" if late else "transformer"
 
+    def guidance_scale(self, settings: Any) -> float:
+        return max(settings.guidance_scale, settings.guidance_scale_2 or 0)
+
+    def unread_guidance(self, settings: SamplingSettings) -> tuple[str, ...]:
+        """verl-omni's trainer has that key for the same scale, and the launch compares the two."""
+        is_trainers = settings.whole_timesteps or settings.true_cfg_scale == settings.guidance_scale
+        return () if is_trainers else ("true_cfg_scale",)
+
     def guidance(self, settings: Any, timestep: float, has_negative: bool) -> Guidance:
-        is_second = settings.guidance_scale_2 is not None and self.transformer_at(timestep) == "transformer_2"
-        return Guidance.cfg(settings.guidance_scale_2 if is_second else settings.guidance_scale, has_negative)
+        if settings.guidance_scale_2 is not None and self.transformer_at(timestep) == "transformer_2":
+            return Guidance.cfg(settings.guidance_scale_2, has_negative)
+        return Guidance.cfg(settings.guidance_scale, has_negative and settings.guidance_scale > 1)
 
     def predict(
         self, transformer: Any, latents: Tensor, timesteps: Tensor, batch: Batch, settings: SamplingSettings

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from omni_rollout.pipelines.checkpoint import Checkpoint
+from omni_rollout.pipelines.config_checks import require_values
 from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Prompt, TextInput, with_mask
 from omni_rollout.pipelines.sequence_split import Cut, SequenceSplit
 from omni_rollout.pipelines.shared.qwen3_text import Qwen3Text
@@ -27,6 +28,8 @@ class ZImage(Qwen3Text):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
+        patches = {"all_patch_size": (2,), "all_f_patch_size": (1,)}
+        require_values(self.config, "transformer", patches | {"siglip_feat_dim": None})
         text, *sides = self.config["axes_lens"]
         self.longest_side = min(sides) * self.size_multiple
         # Positions start at 1, and the image takes the one after the text's last.
@@ -44,6 +47,8 @@ class ZImage(Qwen3Text):
         return self.tokens(settings) + -(-len(conditioning["prompt_embeds"]) // ALIGNMENT) * ALIGNMENT
 
     def schedule(self, settings: SamplingSettings) -> Schedule:
+        if settings.sigmas:
+            return self.even_schedule(settings)
         # PyTorch's linspace, as in diffusers: NumPy's differs in the last bit.
         steps = settings.num_inference_steps
         sigmas = torch.linspace(1, 1 / steps, steps, dtype=torch.float32, device="cpu").numpy()

@@ -9,7 +9,6 @@ from unittest import mock
 
 import diffusers
 import torch
-from diffusers.pipelines.wan import pipeline_wan, pipeline_wan_i2v
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 from torch.nn import functional as F
@@ -22,7 +21,8 @@ from omni_rollout.pipelines.reference.base import Reference, Settings, call_with
 class WanReference(Reference):
     def load(self, checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
         pipeline = super().load(checkpoint, dtype)
-        pipeline.scheduler = _EvenSteps(shift=pipeline.scheduler.config.flow_shift)
+        config = pipeline.scheduler.config
+        pipeline.scheduler = _EvenSteps(shift=config.get("flow_shift") or config.shift)
         return pipeline
 
     def to_streams(self, latent: Tensor, sigma: float, settings: Settings) -> list[Tensor]:
@@ -40,9 +40,7 @@ class WanReference(Reference):
             offered["image"], offered["last_image"] = offered["image"]
         if offered["image"] is not None and isinstance(pipeline, diffusers.WanPipeline):
             pipeline = diffusers.WanImageToVideoPipeline(**pipeline.components, expand_timesteps=True)
-        # The image pipeline's own copy of this fails without ftfy.
-        with mock.patch.object(pipeline_wan_i2v, "prompt_clean", pipeline_wan.prompt_clean):
-            return call_with_what_it_takes(pipeline, offered)[0], None
+        return call_with_what_it_takes(pipeline, offered)[0], None
 
     def _given(self, settings: Settings) -> int:
         return len(settings.get("frame_indices", ())) * self.pipeline.config.expand_timesteps

@@ -8,18 +8,24 @@ from PIL.Image import Image
 from torch import nn
 
 from omni_rollout.pipelines.checkpoint import Checkpoint
+from omni_rollout.pipelines.config_checks import require_scheduler
 from omni_rollout.pipelines.family import MAIN, Family
 from omni_rollout.pipelines.speedups.upsampling import fuse_upsampling
+from omni_rollout.sampling.settings import SamplingSettings
 
 
 class Qwen3Text(Family):
-    has_flow_shift = True
+    has_flow_shift = has_empty_negative = True
     thinks: ClassVar[bool]
     """The chat template's `enable_thinking`."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self.size_multiple = 2 * 2 ** (len(checkpoint.config("vae")["block_out_channels"]) - 1)
+        require_scheduler(checkpoint)
+
+    def unread_guidance(self, settings: SamplingSettings) -> tuple[str, ...]:
+        return ("true_cfg_scale",)
 
     @cached_property
     def tokenizer(self) -> Any:

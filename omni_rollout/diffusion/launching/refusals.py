@@ -1,5 +1,7 @@
 """Settings that a diffusion replica refuses by name, where passing over them would mislead."""
 
+from pathlib import Path
+
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.base.errors import InputError
 from omni_rollout.pipelines.family import Family
@@ -42,10 +44,22 @@ def sequence_split_of(family: Family) -> SequenceSplit:
     return plan
 
 
+def other_transformer(family: Family, config: ServerConfig) -> str | None:
+    """The key with which a trainer's config names a transformer that the engine does not load."""
+    model, checkpoint = config.model, family.checkpoint
+    if model.config_path:
+        is_ours = Path(model.config_path).expanduser().resolve() == checkpoint.folder_of("transformer").resolve()
+        return None if is_ours else "model.config_path"
+    is_ours = model.transformer_subfolder in ("transformer", checkpoint.folder_of("transformer").name)
+    return None if is_ours else "model.transformer_subfolder"
+
+
 def check_family(family: Family, config: ServerConfig) -> None:
     for part in filter(family.checkpoint.has, family.transformer_parts):
         if family.checkpoint.config(part).get("quantization_config"):
             raise InputError("is quantized, so no update could load into it; use the full-precision one", "model")
+    if not config.has_trainer and (key := other_transformer(family, config)):
+        raise InputError("names another transformer than the checkpoint's; put that one in the checkpoint", key)
     if config.given.get("llm_calculate_log_probs") and not family.trained_encoders:
         raise InputError("cannot be True: only dual_grpo writes tokens; set it to false", "llm_calculate_log_probs")
     if config.parallelism.tensor_ranks > 1 and not family.shards:

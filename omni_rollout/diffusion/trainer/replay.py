@@ -59,7 +59,7 @@ class ReplayCheck:
         device: torch.device | str | None = None,
         architecture: str | None = None,
         text_encoder: nn.Module | None = None,
-        lora: str | Path | None = None,
+        lora: str | Path | LoraFile | None = None,
     ) -> None:
         self._family = family = open_family(model, architecture)
         precision: torch.dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
@@ -105,7 +105,7 @@ class ReplayCheck:
         if (variant := variant_for(output.settings)) not in (None, family.checkpoint.architecture):
             raise InputError(f"needs a ReplayCheck with architecture={variant!r}", "output")
         settings = resolve_settings(output.settings, {}, family.settings_class)
-        prompt, negative = read_prompts(family, Request.of(request), settings)
+        prompt, negative = read_prompts(family, Request.of(request), settings, output.settings)
         encoded = self._encode([prompt] if negative is None else [prompt, negative], settings)
         schedule, timesteps = family.cached_schedule(settings), fields["all_timesteps"].tolist()
         sigmas = dict(zip(schedule.timesteps, schedule.sigmas, strict=False))

@@ -22,6 +22,8 @@ from omni_rollout.tokens.prompts.placeholders import find_runs
 from omni_rollout.tokens.prompts.video_timing import timed_as_by_a_trainer
 
 UNUSED = ("negative_prompt_ids", "extra_prompt_ids", "negative_extra_prompt_ids")
+FRAMES_IN_A_SECOND = 100
+"""Of a clip's spectrogram."""
 
 
 @dataclass(frozen=True)
@@ -133,6 +135,20 @@ class PromptMaker:
         for kind, places in engine_input["mm_placeholders"].items():
             if self.markers[kind] and find_runs(rest, [self.markers[kind][:2]]):
                 raise InputError(f"has {len(places)} item(s), and the prompt has more placeholders", f"{kind}_data")
+
+
+def refuse_short_clips(prompt: TokenPrompt, config: Any) -> None:
+    """Qwen3-Omni pads a clip to the longest in its batch, up to a chunk, and the padding changes its encoding."""
+    clips = prompt.engine_input.get("mm_kwargs", {}).get("audio")
+    if not clips or config.model_type != "qwen3_omni_moe":
+        return
+    longest = max(int(clip["audio_feature_lengths"].data) for clip in clips)
+    if longest < (chunk := 2 * config.thinker_config.audio_config.n_window):
+        raise InputError(
+            f"lasts {longest / FRAMES_IN_A_SECOND:g} s, so a trainer's log-probs would depend on the other clips in "
+            f"its micro-batch; pad it with silence to {chunk / FRAMES_IN_A_SECOND:g} s",
+            "audio_data",
+        )
 
 
 def _as_given(token_ids: list[int], expanded: dict[str, Any]) -> dict[str, Any] | None:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems
 
 from omni_rollout.base.errors import InputError
@@ -33,10 +32,8 @@ def timed_as_by_a_trainer(engine_input: dict[str, Any], model: Any, videos: Sequ
             raise InputError(
                 f"{seconds} s between patches does not fit in {model.max_model_len} positions", "video_data"
             )
-        data = item[SECONDS].data.new_full(item[SECONDS].data.shape, seconds)
-        if positions % 1:
-            data = _rounded_as_by_a_trainer(data, seconds, model.hf_config.vision_config.tokens_per_second, patches)
-        element = replace(item[SECONDS], data=data)
+        # In the model's own dtype, a fraction would be rounded.
+        element = replace(item[SECONDS], data=torch.full(item[SECONDS].data.shape, seconds, dtype=torch.float32))
         timed.append(MultiModalKwargsItem({**item, SECONDS: element}))
         hashes.append(f"{engine_input['mm_hashes']['video'][index]}-{seconds}")
     return engine_input | {
@@ -58,12 +55,3 @@ def _step(config: Any, seconds: float, video: Any) -> tuple[float, float]:
         seconds = config.vision_config.temporal_patch_size / describe(*video).sampled_fps
     seconds = seconds if keeps_fractions_of_a_second() else math.floor(seconds)
     return seconds, seconds * config.vision_config.tokens_per_second
-
-
-def _rounded_as_by_a_trainer(like: Tensor, seconds: float, rate: int, patches: int) -> Tensor:
-    """Both cut a patch's position to a whole number: transformers from float32, and vLLM from float64."""
-    wanted = (torch.arange(patches) * (rate * torch.tensor(seconds))).long()
-    for nearby in (seconds * (1 + 1e-9), float(torch.tensor(seconds)), seconds * (1 - 1e-9)):
-        if torch.equal((torch.arange(patches, dtype=torch.float64) * (nearby * rate)).long(), wanted):
-            return torch.full(like.shape, nearby, dtype=torch.float64)
-    raise InputError(f"{seconds:g} s between patches gives a trainer other positions; use another fps", "video_data")

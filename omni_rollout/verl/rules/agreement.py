@@ -1,9 +1,9 @@
 """Settings under which the trainer would replay something else than was sampled, with no error."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from omni_rollout.base.validation import as_dict
+from omni_rollout.diffusion.launching.refusals import other_transformer
 from omni_rollout.pipelines.storage.model_index import BAGEL_ARCHITECTURE
 from omni_rollout.verl.trainer_config import TrainerConfig
 
@@ -58,8 +58,9 @@ def _unknown_sampling(trainer: TrainerConfig) -> Iterator[str]:
     # Only a trainer's config has this key.
     if "val_kwargs" not in trainer.rollout or not trainer.has_log_probs:
         return
-    if trainer.server.sampling_defaults.get("flow_shift"):
-        yield "the trainer builds its own table of sigmas, and does not know flow_shift; unset it"
+    for key in ("flow_shift", "sigmas"):
+        if trainer.server.sampling_defaults.get(key):
+            yield f"the trainer builds its own table of sigmas, and does not know {key}; unset it"
     for key in GUIDANCE_KEYS:
         if trainer.server.options.sampling.get(key) is not None:
             yield f"the trainer replays plain CFG, and not {key}; move it from `sampling` to `validation_sampling`"
@@ -82,13 +83,12 @@ def _other_weights(trainer: TrainerConfig) -> Iterator[str]:
     model, server, has_lora = trainer.model, trainer.server, trainer.model.get("lora_rank")
     if model.get("transformer_subfolder") not in (None, "transformer"):
         yield "the trainer sends its weights as `transformer` whichever it trains; unset model.transformer_subfolder"
-    if (theirs := model.get("config_path")) and has_lora and not server.weights_arrive_by_sync and trainer.family:
-        ours = {file.parent.resolve() for file in trainer.family.checkpoint.files("transformer")}
-        if Path(theirs).expanduser().resolve() not in ours:
-            yield (
-                f"the trainer adapts the transformer in model.config_path, {theirs}, and the engine would adapt "
-                "model.path's; put that transformer in model.path, and unset model.config_path"
-            )
+    keeps_its_base = has_lora and not server.weights_arrive_by_sync
+    if keeps_its_base and trainer.family and other_transformer(trainer.family, server) == "model.config_path":
+        yield (
+            f"the trainer adapts the transformer in model.config_path, {server.model.config_path}, and the engine "
+            "would adapt model.path's; put that transformer in model.path, and unset model.config_path"
+        )
     if trainer.has_log_probs and (adapter := trainer.rollout.get("rollout_adapter")) not in (None, "default"):
         yield f"rollout.rollout_adapter is {adapter}, and the trainer replays the default adapter; unset it"
     if not trainer.actor("strategy") or has_lora:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from omni_rollout.base.errors import InputError
 from omni_rollout.pipelines.checkpoint import Checkpoint
+from omni_rollout.pipelines.config_checks import require_values
 from omni_rollout.pipelines.storage.model_index import BAGEL_ARCHITECTURE, BAGEL_WEIGHTS
 
 FILES = {"transformer": BAGEL_WEIGHTS, "vae": "ae.safetensors"}
@@ -41,17 +42,21 @@ class BagelCheckpoint(Checkpoint):
         if part == "vae":
             width = self._shape(part, "decoder.conv_out.weight")[1]
             return VAE | {"block_out_channels": tuple(width * factor for factor in (1, 2, 4, 4))}
-        own = self._read("config.json")
+        own, language = self._read("config.json"), self._language_config()
+        require_values(own, "config.json", {"latent_patch_size": 2})
         # The published config's max_latent_size is not that of the published weights.
         side = math.isqrt(self._shape("transformer", "latent_pos_embed.pos_embed")[0])
         marks = own.get("start_of_image_id", VISION_START), own.get("end_of_image_id", VISION_END)
         latents = {"in_channels": self._shape("transformer", "vae2llm.weight")[1], "max_latent_size": side}
-        return {key: own["llm_config"][key] for key in LANGUAGE_KEYS} | latents | {"image_marks": marks}
+        return {key: language[key] for key in LANGUAGE_KEYS} | latents | {"image_marks": marks}
 
     def class_of(self, part: str) -> Any:
         from omni_rollout.pipelines.families.bagel.model import BagelTransformer
 
         return BagelTransformer if part == "transformer" else super().class_of(part)
+
+    def folder_of(self, part: str) -> Path:
+        return self.folder
 
     def files(self, part: str) -> list[Path]:
         return [self.folder / FILES[part]]
@@ -74,6 +79,16 @@ class BagelCheckpoint(Checkpoint):
             return iter(convert_ldm_vae_checkpoint(dict(stored), self.config(part)).items())
         # The rest reads input images, or writes text.
         return ((x.removeprefix(LANGUAGE_MODEL), y) for x, y in stored if x.startswith((LANGUAGE_MODEL, *BESIDE_IT)))
+
+    def _language_config(self) -> dict[str, Any]:
+        """Its makers' code reads llm_config.json, and vllm-omni the copy in config.json."""
+        config = self._read("config.json").get("llm_config") or {}
+        if (self.folder / "llm_config.json").is_file():
+            config |= self._read("llm_config.json")
+        if lacking := [key for key in LANGUAGE_KEYS if key not in config]:
+            raise InputError(f"neither its llm_config.json nor its config.json has {lacking[0]}", "model")
+        require_values(config, "llm_config", {"rope_scaling": None, "hidden_act": "silu", "use_sliding_window": False})
+        return config
 
     def _shape(self, part: str, name: str) -> list[int]:
         try:

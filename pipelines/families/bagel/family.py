@@ -1,11 +1,10 @@
 """BAGEL, from text to image. Its prompt is a KV cache, and its timesteps are its sigmas."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
-import torch
 from PIL.Image import Image
 from pydantic import Field
 from torch import Tensor, nn
@@ -14,12 +13,14 @@ from omni_rollout.base.devices import to_device
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Prompt, TextInput, with_mask
 from omni_rollout.pipelines.guidance import Guidance
+from omni_rollout.pipelines.shared.shifting import shifted_sigmas
 from omni_rollout.pipelines.speedups.upsampling import fuse_upsampling
 from omni_rollout.sampling.plan import Schedule
 from omni_rollout.sampling.settings import GuidanceScale, SamplingSettings
 
 START, END = "<|im_start|>", "<|im_end|>"
 SHIFT, PATCH = 3.0, 2
+"""Its makers sample with this shift. The config's `timestep_shift` is the one of training."""
 CACHE = "prompt_cache"
 
 
@@ -37,6 +38,10 @@ class BagelSettings(SamplingSettings):
     """The guided velocity is cut to the conditional one's norm: `global`, `channel` or `text_channel`."""
     cfg_renorm_min: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The least factor of that."""
+
+    @classmethod
+    def steps_for(cls, sigmas: Sequence[float], given: Mapping[str, Any]) -> int:
+        return len(sigmas) + 1
 
     @property
     def step_count(self) -> int:
@@ -90,11 +95,7 @@ class Bagel(Family):
         return self.tokens(settings), self.config["in_channels"]
 
     def schedule(self, settings: Any) -> Schedule:
-        even, shift = (
-            torch.linspace(1, 0, settings.num_inference_steps, device="cpu").float(),
-            settings.flow_shift or SHIFT,
-        )
-        sigmas = (shift * even / (1 + (shift - 1) * even)).tolist()
+        sigmas = shifted_sigmas(settings, settings.flow_shift or SHIFT).tolist()
         return Schedule(tuple(sigmas[:-1]), tuple(sigmas))
 
     def encode(self, prompt: Prompt, settings: Any) -> Conditioning:
@@ -119,6 +120,9 @@ class Bagel(Family):
 
     def guidance_scale(self, settings: Any) -> float:
         return settings.cfg_text_scale
+
+    def unread_guidance(self, settings: SamplingSettings) -> tuple[str, ...]:
+        return ("guidance_scale", "true_cfg_scale")
 
     def guidance(self, settings: Any, timestep: float, has_negative: bool) -> Guidance:
         low, high = settings.cfg_interval

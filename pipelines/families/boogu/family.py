@@ -78,6 +78,9 @@ class BooguImage(Family):
     def default_negative(self) -> Prompt:
         return Prompt({MAIN: tuple(self.tokenize("")[MAIN])})
 
+    def unread_guidance(self, settings: SamplingSettings) -> tuple[str, ...]:
+        return ("true_cfg_scale",)
+
     def text_inputs(self, settings: SamplingSettings) -> dict[str, TextInput]:
         longest = settings.max_sequence_length
         return {MAIN: TextInput(ENCODER, longest, ending=min(CLOSING_TOKENS, longest))}
@@ -108,7 +111,7 @@ class BooguImage(Family):
 
     def schedule(self, settings: SamplingSettings) -> Schedule:
         pixels = math.prod(self.latent_shape(settings)[1:])
-        sigmas = boogu_sigmas(self._scheduler_config, settings.num_inference_steps, pixels)
+        sigmas = boogu_sigmas(self._scheduler_config, settings.num_inference_steps, pixels, settings.sigmas)
         return Schedule(tuple((sigmas * 1000).tolist()), (*sigmas.tolist(), 0.0))
 
     def encode(self, prompt: Prompt, settings: SamplingSettings) -> Conditioning:

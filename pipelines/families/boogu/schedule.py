@@ -1,7 +1,7 @@
 """Boogu-Image's sigmas. A trainer finds a step by its timestep, so each float32 rounding is its scheduler's."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,13 @@ DEFAULTS: dict[str, Any] = {
 BASE_TOKENS, MAX_TOKENS = 256, 4096
 
 
-def boogu_sigmas(scheduler_config: Mapping[str, Any], steps: int, latent_pixels: int) -> np.ndarray:
+def boogu_sigmas(
+    scheduler_config: Mapping[str, Any], steps: int, latent_pixels: int, given: Sequence[float] | None = None
+) -> np.ndarray:
     config = DEFAULTS | dict(scheduler_config)
     times: np.ndarray = np.linspace(0, 1, steps + 1, dtype=np.float32)[:-1]
+    if given:
+        times = 1 - np.array(given, dtype=np.float32)
     is_dynamic, version = config["dynamic_time_shift"], config["time_shift_version"]
     if not config["do_shift"] or not (is_dynamic or config["seq_len"]):
         return 1 - times

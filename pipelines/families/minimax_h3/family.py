@@ -17,6 +17,8 @@ from torch import Tensor, nn
 
 from omni_rollout.base.devices import to_device
 from omni_rollout.base.errors import InputError
+from omni_rollout.pipelines.checkpoint import Checkpoint
+from omni_rollout.pipelines.config_checks import require_scheduler, require_values
 from omni_rollout.pipelines.families.minimax_h3 import conditions, for_verl_omni
 from omni_rollout.pipelines.families.minimax_h3 import settings as sizes
 from omni_rollout.pipelines.families.minimax_h3.sequence import keyframe_layout, run_transformer
@@ -24,11 +26,18 @@ from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Pro
 from omni_rollout.pipelines.sequence_split import Cut, SequenceSplit
 from omni_rollout.pipelines.shared.keyframes import BOTH, FIRST, LAST, check_indices, usual_indices
 from omni_rollout.pipelines.shared.packing import unpack
+from omni_rollout.pipelines.shared.shifting import shifted_sigmas
 from omni_rollout.pipelines.shared.windows import decode_in_windows
 from omni_rollout.sampling.plan import Schedule
 from omni_rollout.sampling.settings import overlay
 
-SHORT_SIDE, MOST_PIXELS, MOST_ASPECT = 768, 768 * 1344, 4
+MOST_ASPECT = 4
+SERVED_VAE = {
+    **{"spatial_downsample_factors": (2, 2, 2, 2, 1, 1), "temporal_downsample_factors": (1, 2, 2, 1, 1, 1)},
+    **{"clip_length": sizes.CHUNK_FRAMES, "token_drop": sizes.CHUNK_LATENTS - sizes.LAST_LATENTS},
+}
+SERVED_AUDIO_VAE = {"encoder_rates": (2, 4, 4, 5, 5), "sampling_rate": 32_000}
+"""Which make 40 latents in a second."""
 WINDOW, CONTEXT = 6 * sizes.CHUNK_LATENTS, (sizes.CHUNK_LATENTS, sizes.LAST_LATENTS)
 """The VAE blends each chunk with the one before and no other, so these windows change no pixel."""
 
@@ -40,6 +49,18 @@ class MiniMaxH3(Family):
     media, image_counts = ("video", "audio"), range(3)
     size_multiple = sizes.PIXEL_STRIDE * sizes.PATCH
     has_flow_shift = True
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        require_values(self.config, "transformer", {"patch_size": (1, sizes.PATCH, sizes.PATCH)})
+        require_values(checkpoint.config("vae"), "vae", SERVED_VAE)
+        require_values(checkpoint.config("audio_vae"), "audio_vae", SERVED_AUDIO_VAE)
+        self.shifts = {}
+        for key, part in (("video_flow_shift", "scheduler"), ("audio_flow_shift", "audio_scheduler")):
+            require_scheduler(checkpoint, ("MiniMaxH3Scheduler",), part)
+            self.shifts[key] = checkpoint.config(part).get("shift", 12.0)
+        self.short_side = checkpoint.index.get("canvas_short_edge", 768)
+        self.most_pixels = checkpoint.index.get("canvas_max_pixels", 768 * 1344)
 
     @cached_property
     def processor(self) -> Any:
@@ -69,7 +90,7 @@ class MiniMaxH3(Family):
         return {MAIN: TextInput("text_encoder", settings.max_sequence_length)}
 
     def defaults_for(self, images: Sequence[Image]) -> Mapping[str, Any]:
-        return {"task": "fl2va" if images else "t2va", "frame_indices": usual_indices(images)}
+        return self.shifts | {"task": "fl2va" if images else "t2va", "frame_indices": usual_indices(images)}
 
     def read_settings(self, given: Mapping[str, Any], images: Sequence[Image] = ()) -> Any:
         from diffusers.modular_pipelines.minimax_h3.modular_pipeline import resolve_canvas_size
@@ -82,7 +103,7 @@ class MiniMaxH3(Family):
         wide, high = images[0].size if images else map(int, (settings.aspect_ratio or "16:9").split(":"))
         if len(unset) == 1 or max(wide, high) > MOST_ASPECT * min(wide, high):
             raise InputError(f"give both, or neither and proportions within {MOST_ASPECT}:1", "height, width")
-        height, width = resolve_canvas_size(wide, high, self.size_multiple, SHORT_SIDE, MOST_PIXELS)
+        height, width = resolve_canvas_size(wide, high, self.size_multiple, self.short_side, self.most_pixels)
         return settings.model_copy(update={"height": height, "width": width})
 
     def check_frames(self, settings: Any) -> Any:
@@ -123,9 +144,8 @@ class MiniMaxH3(Family):
         return (self._video_values(settings) + settings.audio_rows * self.config["audio_in_channels"],)
 
     def schedule(self, settings: Any) -> Schedule:
-        even = torch.linspace(1, 0, settings.step_count + 1, dtype=torch.float32, device="cpu")
-        shifts = settings.video_flow_shift, settings.audio_flow_shift
-        video, audio = (shift * even / (1 + (shift - 1) * even) for shift in shifts)
+        video = shifted_sigmas(settings, settings.video_flow_shift)
+        audio = shifted_sigmas(settings, settings.audio_flow_shift)
         tables = tuple((video[:-1] * 1000).tolist()), tuple(video.tolist())
         if settings.two_schedules:
             return Schedule(*tables, tuple(audio.tolist()), self._video_values(settings))

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from omni_rollout.base.errors import InputError
-from omni_rollout.pipelines.families.minimax_h3.sequence import keyframe_layout
-from omni_rollout.pipelines.families.minimax_h3.settings import AUDIO_CHANNELS, AUDIO_ROW_WIDTH
+from omni_rollout.pipelines.families.minimax_h3.sequence import keyframe_layout, reference_blocks
+from omni_rollout.pipelines.families.minimax_h3.settings import AUDIO_ROW_WIDTH
 
 SHIFTS = {"video_flow_shift": 12.0, "audio_flow_shift": 3.0}
 """Its FlowGRPO trainer builds its tables from these, whatever the config says."""
@@ -46,7 +46,7 @@ def condition_fields(fields: Mapping[str, Any], settings: Any) -> dict[str, Any]
         if settings.task != "ref2va":
             return named | {"keyframe_frame_indices": torch.tensor(settings.frame_indices)}
         sounds = fields.get(SOUNDS, pictures.new_zeros(0, AUDIO_ROW_WIDTH))
-        blocks, count = _trainers_serializer()([_block(*shape) for shape in fields[SHAPES].tolist()])
+        blocks, count = _trainers_serializer()(reference_blocks(fields[SHAPES].tolist()))
         return named | {
             "condition_audio_rows": sounds,
             "condition_audio_row_count": torch.tensor([len(sounds)]),
@@ -98,15 +98,6 @@ def _with_layout(fields: Mapping[str, Any], settings: Any) -> dict[str, Any]:
             "h3_video_update_mask": torch.arange(video_rows) >= len(keyframes),
             **({"prompt_token_tags": F.pad(fields["prompt_token_tags"], (0, spare))} if len(keyframes) else {}),
         }
-
-
-def _block(frames: int, height: int, width: int) -> dict[str, Any]:
-    """A reference as vllm-omni describes it. A sound has rows, and no height or width."""
-    if not height:
-        return {"kind": "audio", "ref_audio_t": frames // AUDIO_CHANNELS}
-    if frames == 1:
-        return {"kind": "image", "latent_h": height, "latent_w": width}
-    return {"kind": "video", "ref_audio_t": 0, "latent_t": frames, "latent_h": height, "latent_w": width}
 
 
 def _trainers_serializer() -> Callable[[list[dict[str, Any]]], tuple[Tensor, int]]:

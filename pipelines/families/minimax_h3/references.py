@@ -14,9 +14,9 @@ from torch import Tensor
 from omni_rollout.base.errors import InputError
 from omni_rollout.pipelines.families.minimax_h3 import conditions
 from omni_rollout.pipelines.families.minimax_h3 import settings as sizes
-from omni_rollout.pipelines.families.minimax_h3.family import MOST_ASPECT, MOST_PIXELS, SHORT_SIDE, MiniMaxH3
+from omni_rollout.pipelines.families.minimax_h3.family import MOST_ASPECT, MiniMaxH3
 from omni_rollout.pipelines.families.minimax_h3.for_verl_omni import SHAPES, SOUNDS
-from omni_rollout.pipelines.families.minimax_h3.sequence import with_clocks
+from omni_rollout.pipelines.families.minimax_h3.sequence import Shape, reference_blocks, with_clocks
 from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Prompt, with_mask
 
 MOST = {"image_data": 9, "video_data": 3, "audio_data": 3}
@@ -26,19 +26,35 @@ LEAST_VIDEO_FRAMES = sizes.CHUNK_FRAMES + sizes.LAST_FRAMES
 
 class ReferenceSettings(sizes.MiniMaxH3Settings):
     task: Literal["ref2va"] = "ref2va"  # type: ignore[assignment]
-    reference_image_short_edge: Annotated[int, Field(ge=32, le=2048, multiple_of=32)] = 2048
-    reference_video_short_edge: Annotated[int, Field(ge=32, le=SHORT_SIDE, multiple_of=32)] = SHORT_SIDE
+    reference_image_short_edge: Annotated[int, Field(ge=32, multiple_of=32)] = 2048
+    reference_video_short_edge: Annotated[int, Field(ge=32, multiple_of=32)] = 768
 
 
 class MiniMaxH3FromReferences(MiniMaxH3):
-    """The prompt names them in the order of their kind, as <Picture 1>, <Video 1> and <Audio 1>."""
+    """The prompt names them in the order of their kind, as <Picture 1>, <Video 1> and <Audio 1>.
+
+    A video's sound track counts among the sounds, before those that are given alone.
+    """
 
     settings_class = ReferenceSettings
     image_counts = range(MOST["image_data"] + 1)
     needs_images = True
 
+    @property
+    def reference_sizes(self) -> dict[str, int]:
+        return {
+            "reference_image_short_edge": self.checkpoint.index.get("reference_image_short_edge", 2048),
+            "reference_video_short_edge": self.short_side,
+        }
+
     def defaults_for(self, images: Sequence[Image]) -> Mapping[str, Any]:
-        return {}
+        return self.shifts | self.reference_sizes
+
+    def check_settings(self, settings: Any) -> Any:
+        for key, most in self.reference_sizes.items():
+            if getattr(settings, key) > most:
+                raise InputError(f"must be at most {most}, the checkpoint's own", key)
+        return super().check_settings(settings)
 
     def read_settings(self, given: Mapping[str, Any], images: Sequence[Image] = ()) -> Any:
         """A reference does not set the canvas, as a keyframe does."""
@@ -92,16 +108,15 @@ class MiniMaxH3FromReferences(MiniMaxH3):
         pictures = [
             _whole_chunks(x.frames) if x.kind == "video" else np.array(x.image)[None]
             for x in references
-            if not x.has_audio
+            if x.kind != "audio"
         ]
-        rows, shapes = conditions.picture_rows(self.vae, pictures)
+        rows, picture_shapes = conditions.picture_rows(self.vae, pictures)
         sounds = [self._sound_rows(x.audio) for x in references if x.has_audio]
         return with_mask(
             states[conditions.READ_LAYER][0],
             prompt_token_tags=self.id_tensor(tags + [conditions.TEXT_TAG] * len(prompt.ids[MAIN]))[0],
             condition_image_latents=rows,
-            # A sound has rows, and no height or width.
-            **{SHAPES: torch.tensor([*shapes, *((len(sound), 0, 0) for sound in sounds)], device=self.device)},
+            **{SHAPES: torch.tensor(_shapes(references, picture_shapes, sounds), device=self.device)},
             **({SOUNDS: torch.cat(sounds)} if sounds else {}),
         )
 
@@ -118,18 +133,20 @@ class MiniMaxH3FromReferences(MiniMaxH3):
             width, height = (max(1, round(side * scale)) * self.size_multiple for side in given.size)
             return kinds.MiniMaxH3ImageReference(given.resize((width, height), Resampling.LANCZOS))
 
-        def video(frames: np.ndarray) -> Any:
-            canvas = self.size_multiple, settings.reference_video_short_edge, MOST_PIXELS
+        def stereo(samples: np.ndarray) -> Tensor:
+            kept = samples[: int(settings.num_frames / sizes.FRAME_RATE * self.sample_rate), :2]
+            return torch.tensor(kept.T).expand(2, -1)
+
+        def video(frames: np.ndarray, track: np.ndarray | None) -> Any:
+            canvas = self.size_multiple, settings.reference_video_short_edge, self.most_pixels
             fitted = Setup._normalize_video_condition(
                 frames, sizes.FRAME_RATE, settings.num_frames, *canvas, sizes.FRAME_RATE
             )
-            return kinds.MiniMaxH3VideoReference(fitted)
+            return kinds.MiniMaxH3VideoReference(fitted, audio=None if track is None else stereo(track))
 
-        def sound(samples: np.ndarray) -> Any:
-            kept = samples[: int(settings.num_frames / sizes.FRAME_RATE * self.sample_rate), :2]
-            return kinds.MiniMaxH3AudioReference(torch.tensor(kept.T).expand(2, -1), self.sample_rate)
-
-        return [*map(image, prompt.images), *map(video, prompt.videos), *map(sound, prompt.sounds)]
+        videos = [video(frames, prompt.tracks.get(index)) for index, frames in enumerate(prompt.videos)]
+        sounds = [kinds.MiniMaxH3AudioReference(stereo(samples), self.sample_rate) for samples in prompt.sounds]
+        return [*map(image, prompt.images), *videos, *sounds]
 
     def _sound_rows(self, samples: Tensor) -> Tensor:
         vae = self.parts["audio_vae"]
@@ -139,21 +156,31 @@ class MiniMaxH3FromReferences(MiniMaxH3):
         ).flatten(0, 1)
 
 
+def _shapes(references: Sequence[Any], pictures: Sequence[Shape], sounds: Sequence[Tensor]) -> list[Shape]:
+    """As `reference_blocks` reads them."""
+    next_pictures, next_sounds = iter(pictures), iter(sounds)
+    shapes: list[Shape] = []
+    for reference in references:
+        if reference.has_audio:
+            shapes.append((len(next(next_sounds)), 0, int(reference.kind == "video")))
+        if reference.kind != "audio":
+            shapes.append(next(next_pictures))
+    return shapes
+
+
 def _whole_chunks(frames: np.ndarray) -> np.ndarray:
     return frames[: (len(frames) - sizes.LAST_FRAMES) // sizes.CHUNK_FRAMES * sizes.CHUNK_FRAMES + sizes.LAST_FRAMES]
 
 
 @functools.lru_cache(256)
-def _layout(
-    text: int, video: tuple[int, int, int], audio: int, shapes: tuple[tuple[int, ...], ...]
-) -> dict[str, Tensor]:
+def _layout(text: int, video: tuple[int, int, int], audio: int, shapes: tuple[Shape, ...]) -> dict[str, Tensor]:
     from diffusers.modular_pipelines.minimax_h3.before_denoise import MiniMaxH3Ref2VAPrepareLayoutStep
 
-    kinds = ["audio" if not height else "image" if frames == 1 else "video" for frames, height, _ in shapes]
+    blocks = reference_blocks(shapes)
     with torch.device("cpu"), torch.inference_mode(False):
         *tensors, pictures, sounds = MiniMaxH3Ref2VAPrepareLayoutStep.build_ref2va_packed_sequence(
             torch.full((text,), conditions.TEXT_TAG),
-            [SimpleNamespace(kind=kind, has_audio=kind == "audio") for kind in kinds],
+            [SimpleNamespace(kind=block["kind"], has_audio=bool(block.get("ref_audio_t"))) for block in blocks],
             [torch.empty(0, 0, *shape) for shape in shapes if shape[1]],
             [torch.empty(shape[0], 0) for shape in shapes if not shape[1]],
             *(

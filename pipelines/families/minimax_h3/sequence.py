@@ -1,6 +1,7 @@
 """One forward pass over MiniMax-H3's sequence: the text, the keyframes, the sound and the video."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from omni_rollout.pipelines.families.minimax_h3.conditions import AUDIO_TAG, KEY
 from omni_rollout.pipelines.families.minimax_h3.settings import AUDIO_CHANNELS, PATCH
 from omni_rollout.pipelines.family import Batch
 
+Shape = tuple[int, ...]
 ANCHORS = {0: "first", -1: "last"}
 VIDEO_CLOCK, AUDIO_CLOCK, KEYFRAME_CLOCK, GIVEN_SOUND_CLOCK = range(4)
 
@@ -67,3 +69,26 @@ def with_clocks(tensors: list[Tensor], given_pictures: int, given_sounds: int) -
     clocks[layout["video_indices"][:given_pictures]] = KEYFRAME_CLOCK
     clocks[layout["audio_indices"][:given_sounds]] = GIVEN_SOUND_CLOCK
     return layout | {"timestep_indices": clocks}
+
+
+def reference_blocks(shapes: Iterable[Shape]) -> list[dict[str, Any]]:
+    """The references as vllm-omni describes them.
+
+    A picture's shape is its latent's frames, height and width. A sound's is (rows, 0, 0), or (rows, 0, 1) if it is
+    the track of the video that follows.
+    """
+    blocks: list[dict[str, Any]] = []
+    track = 0
+    for length, height, width in shapes:
+        if not height and width:
+            track = length // AUDIO_CHANNELS
+        elif not height:
+            blocks.append({"kind": "audio", "ref_audio_t": length // AUDIO_CHANNELS})
+        elif length == 1:
+            blocks.append({"kind": "image", "latent_h": height, "latent_w": width})
+        else:
+            blocks.append(
+                {"kind": "video", "ref_audio_t": track, "latent_t": length, "latent_h": height, "latent_w": width}
+            )
+            track = 0
+    return blocks

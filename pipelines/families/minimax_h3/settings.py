@@ -1,8 +1,8 @@
 """MiniMax-H3's settings, and the sizes that follow from them."""
 
 import math
-from collections.abc import Sequence
-from typing import Annotated, Literal
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -33,6 +33,10 @@ class MiniMaxH3Settings(SamplingSettings):
     """Whether the last sigma, 0, is one of `num_inference_steps`, as in diffusers."""
     two_schedules: bool = False
     """Give the sound its noise on its own schedule, and as much weight in a log-prob as the video has."""
+
+    @classmethod
+    def steps_for(cls, sigmas: Sequence[float], given: Mapping[str, Any]) -> int:
+        return len(sigmas) if given.get("counts_last_sigma") is False else len(sigmas) + 1
 
     @property
     def step_count(self) -> int:

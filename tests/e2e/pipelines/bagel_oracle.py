@@ -23,14 +23,14 @@ class ByToken(nn.Module):
 def attend_in_bfloat16(module, query, key, value, attention_mask, **_):
     heads = (x.bfloat16() for x in (query, key, value))
     attended = nn.functional.scaled_dot_product_attention(*heads, attention_mask, enable_gqa=True)
-    return attended.transpose(1, 2).float(), None
+    return attended.transpose(1, 2).to(value.dtype), None
 
 
 transformers.AttentionInterface.register("in_bfloat16", attend_in_bfloat16)
 
 
 class BagelOracle:
-    def __init__(self, folder):
+    def __init__(self, folder, dtype=torch.float32):
         from vllm_omni.diffusion.models.bagel.autoencoder import AutoEncoder, AutoEncoderParams
         from vllm_omni.diffusion.models.bagel.bagel_transformer import Bagel, TimestepEmbedder
 
@@ -55,6 +55,11 @@ class BagelOracle:
         self.clock.load_state_dict(self.under("time_embedder"))
         self.vae = AutoEncoder(AutoEncoderParams(256, 3, 8, 32, 3, [1, 2, 4, 4], 2, 16, 0.3611, 0.1159))
         self.vae.load_state_dict(load_file(folder / "ae.safetensors"))
+        # The rotary table stays in float32, and FSDP casts the rest with the inputs.
+        for parameter in (*self.model.parameters(), *self.clock.parameters()):
+            parameter.data = parameter.data.to(dtype)
+        self.clock.mlp.register_forward_pre_hook(lambda _, inputs: inputs[0].to(dtype))
+        self.weights, self.dtype = {name: x.to(dtype) for name, x in self.weights.items()}, dtype
 
     def under(self, prefix):
         return {name[len(prefix) + 1 :]: x for name, x in self.weights.items() if name.startswith(f"{prefix}.")}
@@ -63,7 +68,8 @@ class BagelOracle:
         ids = self.tokenizer.encode(f"<|im_start|>{text}<|im_end|>", add_special_tokens=False) if text else []
         marks = self.config["start_of_image_id"], self.config["end_of_image_id"]
         places = [i // columns * self.config["max_latent_size"] + i % columns for i in range(len(x))]
-        image = nn.functional.linear(x, **self.under("vae2llm")) + self.clock(torch.tensor([sigma]))
+        time = self.clock(torch.tensor([sigma]).to(self.dtype))
+        image = nn.functional.linear(x.to(self.dtype), **self.under("vae2llm")) + time
         image = image + self.weights["latent_pos_embed.pos_embed"][places]
         words = self.model.embed_tokens(torch.tensor([*ids, *marks]))
         packed = torch.cat([words[:-1], image, words[-1:]])

@@ -3,6 +3,8 @@
 FSDP casts every floating input to bfloat16, timesteps too.
 """
 
+from types import SimpleNamespace
+
 import torch
 from diffusers import Flux2KleinPipeline
 
@@ -84,34 +86,54 @@ def wan(modules, x, t, field):
 
 
 def ltx2(modules, x, t, field):
+    given, times = field("condition_image_latents"), {"timestep": t.bfloat16(), "sigma": t.bfloat16()}
+    if given is not None:
+        x = torch.cat([given, x], 1)
+        for_each_token = t[:, None] * (torch.arange(12, device=x.device) >= 6)
+        times |= {"timestep": for_each_token.bfloat16(), "audio_timestep": t.bfloat16(), "use_cross_timestep": True}
+
     def branch(side):
         texts, mask = (field(f"{side}{x}prompt_embeds") for x in ("", "audio_")), field(f"{side}prompt_embeds_mask")
         sizes = {"num_frames": 2, "height": 2, "width": 3, "fps": 24.0, "audio_num_frames": 9, "return_dict": False}
         masks = {"encoder_attention_mask": mask, "audio_encoder_attention_mask": mask}
-        streams = x[:, :12].bfloat16(), x[:, 12:].bfloat16()
-        return torch.cat(
-            modules["transformer"](*streams, *texts, t.bfloat16(), sigma=t.bfloat16(), **masks, **sizes), 1
-        )
+        streams = x[:, :12].bfloat16().contiguous(), x[:, 12:].bfloat16().contiguous()
+        return torch.cat(modules["transformer"](*streams, *texts, **times, **masks, **sizes), 1)
 
-    return plain_cfg(lambda side: branch(side).float())
+    return plain_cfg(lambda side: branch(side).float())[:, 0 if given is None else 6 :]
+
+
+def minimax_h3_layout(field, text):
+    """diffusers' own, and the rows of any reference images."""
+    from diffusers.modular_pipelines.minimax_h3 import before_denoise
+
+    sizes = 7, 4, 6, 37, (1, 2, 2), 2, 2, 0
+    if field("reference_shapes") is None:
+        tags = torch.ones(len(text), dtype=torch.long)
+        return before_denoise.MiniMaxH3PrepareLayoutStep.build_packed_sequence(tags, *sizes, ())[:5], text.new_zeros(
+            0, 96
+        )
+    latents = [torch.empty(1, 24, *shape) for shape in field("reference_shapes")[0].tolist()]
+    images = [SimpleNamespace(kind="image", has_audio=False)] * len(latents)
+    build = before_denoise.MiniMaxH3Ref2VAPrepareLayoutStep.build_ref2va_packed_sequence
+    return build(field("prompt_token_tags")[0].cpu(), images, latents, [], *sizes)[:5], field(
+        "condition_image_latents"
+    )[0]
 
 
 def minimax_h3(modules, x, t, field):
     """Our latent holds the sound scaled onto the video's schedule: see docs/reference/video.md."""
-    from diffusers.modular_pipelines.minimax_h3.before_denoise import MiniMaxH3PrepareLayoutStep
-
     sigma, ratio, velocities = t[0] / 1000, 12 / 3, []
     scale = ratio - (ratio - 1) * sigma
     for row, text in zip(x, field("prompt_embeds"), strict=True):
         video, audio = row[: 42 * 96].view(1, 42, 96), row[42 * 96 :].view(1, 74, 32) / scale
-        *layout, _, _ = MiniMaxH3PrepareLayoutStep.build_packed_sequence(
-            torch.ones(len(text), dtype=torch.long), 7, 4, 6, 37, (1, 2, 2), 2, 2, 0, ()
-        )
+        layout, given = minimax_h3_layout(field, text)
         names = "position_ids", "token_tags", "video_indices", "audio_indices", "text_indices"
         named = {name: value.to(x.device) for name, value in zip(names, layout, strict=True)}
         times = torch.stack([1 - sigma, 1 - sigma / scale, sigma.new_tensor(0.999)]).bfloat16()
-        inputs = video.bfloat16(), audio.bfloat16(), text[None], times, (named["token_tags"] == 2).long()
+        clocks = (named["token_tags"] == 2).long()
+        clocks[named["video_indices"][: len(given)]] = 2
+        inputs = torch.cat([given[None].float(), video], 1).bfloat16(), audio.bfloat16(), text[None], times, clocks
         to_video, to_audio = (each.float() for each in modules["transformer"](*inputs, **named, return_dict=False))
         noise, data = audio - (1 - sigma / scale) * to_audio, audio + sigma / scale * to_audio
-        velocities.append(torch.cat([-to_video.flatten(), (noise - ratio * data).flatten()]))
+        velocities.append(torch.cat([-to_video[:, len(given) :].flatten(), (noise - ratio * data).flatten()]))
     return torch.stack(velocities)

@@ -20,6 +20,7 @@ from tests.e2e.pipelines import by_hand, newer_trainers, operators
 from tests.e2e.pipelines.bagel_oracle import BagelOracle
 from tests.e2e.pipelines.boogu_oracle import BooguOracle
 from tests.e2e.support import add_lora, disturb, generate_together
+from tests.sounds import encoded, movie, sound
 
 INTEGERS = [-1, 0, 1, 2, 3, 33, 10**9, 2**63, 2**64, 10**400]
 NUMBERS = [-1.0, 0.0, 5e-324, 1e-9, 0.01, 0.3, 1.0, 1.99, 7.0, 100.0, 1e9, 1e308, float("inf"), float("nan")]
@@ -27,8 +28,21 @@ BLOCKS = "spatio_temporal_guidance_blocks"
 MAKERS_GUIDANCE = {"audio_guidance_scale": 7, "stg_scale": 1, "modality_scale": 3, "guidance_rescale": 0.7, BLOCKS: [1]}
 
 
+def stacked_fields(samples, device):
+    def field(name):
+        values = [sample.extra_fields.get(name) for sample in samples]
+        return None if values[0] is None else torch.stack(values).to(device)
+
+    return field
+
+
 class BuiltIn(FamilyConformance):
     feature = ""
+    by_hand_settings = {}
+    """Those that by_hand.py is written for."""
+    one_clock = {}
+    """Those under which the transformer gets one time."""
+    timestep_of_noise = 1000
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -48,14 +62,10 @@ class BuiltIn(FamilyConformance):
         for part, module in modules.items():
             module.add_adapter(LoraConfig(r=2, target_modules=["to_q", "to_v"], init_lora_weights=False))
             server.update_weights(module, component=part)
-        request = self.request(server, output_type="latent", sde_type="dance_sde", noise_level=0.7)
-        samples = server.generate_group(**request, n=3).samples()
+        noisy = {"output_type": "latent", "sde_type": "dance_sde", "noise_level": 0.7}
+        samples = server.generate_group(**self.request(server, **noisy, **self.by_hand_settings), n=3).samples()
         server.remove_lora()
-
-        def field(name):
-            values = [sample.extra_fields.get(name) for sample in samples]
-            return None if values[0] is None else torch.stack(values).to(module.device)
-
+        field = stacked_fields(samples, module.device)
         timesteps, velocity_of = field("all_timesteps"), getattr(by_hand, self.trained_as)
         for step in (0, 1):
             x, after = field("all_latents")[:, step], field("all_latents")[:, step + 1].double()
@@ -65,6 +75,49 @@ class BuiltIn(FamilyConformance):
             log_probs = torch.distributions.Normal(mean, 0.7 * (sigma - next_sigma) ** 0.5).log_prob(after)
             stored = torch.stack([sample.log_probs[step] for sample in samples])
             torch.testing.assert_close(log_probs.flatten(1).mean(1).float().cpu(), stored, atol=3e-6, rtol=0)
+
+    def velocity_by_hand(self, checkpoint, sample):
+        """Of its first step, in bfloat16."""
+        modules = ReplayCheck(checkpoint, dtype="bfloat16", architecture=self.architecture).transformers
+        field = stacked_fields([sample], modules["transformer"].device)
+        inputs = field("all_latents")[:, 0], field("all_timesteps")[:, 0]
+        return getattr(by_hand, self.trained_as)(modules, *inputs, field)[0].float().cpu()
+
+    def first_step(self, server, sigma, **settings):
+        """A sample, and the velocity of its first step. Without noise, exact mode leaves it to the default blocks."""
+        quiet = {"output_type": "latent", "noise_level": 0, "logprobs": False, "sigmas": [sigma, 0.4, 0.2]}
+        sample = server.generate(**self.request(server, **quiet | self.by_hand_settings | settings))
+        latents, timesteps = sample.extra_fields["all_latents"], sample.extra_fields["all_timesteps"]
+        return sample, (latents[0] - latents[1]) / (timesteps[0] - timesteps[1]) * self.timestep_of_noise
+
+    @pytest.mark.parametrize("server", [EXACT], ids=["bfloat16"], indirect=True)
+    def test_in_default_bfloat16_the_velocity_is_a_trainers(self, checkpoint, server):
+        sample, velocity = self.first_step(server, 0.91)
+        expected = self.velocity_by_hand(checkpoint, sample)
+        assert (velocity - expected).norm() < 0.03 * expected.norm()
+
+    @pytest.mark.parametrize("server", [EXACT], ids=["bfloat16"], indirect=True)
+    def test_in_default_bfloat16_timesteps_that_a_trainer_rounds_alike_give_one_velocity(self, server, monkeypatch):
+        def difference(sigma):
+            one, other = (self.first_step(server, x, **self.one_clock)[1] for x in (sigma, sigma + 2e-4))
+            return (one - other).norm() / one.norm()
+
+        # One pair may lie on either side of a rounding.
+        alike = next(sigma for sigma in (0.7, 0.6, 0.5) if difference(sigma) < 1e-4)
+        uncast = "omni_rollout.diffusion.loop.forward.predict_with_cast_inputs"
+        monkeypatch.setattr(uncast, lambda family, *inputs: family.predict(*inputs))
+        # The transformers of these round a timestep by themselves.
+        assert (difference(alike) < 1e-4) == (self.trained_as in ("qwen_image", "flux", "flux2_klein"))
+
+    def test_sigmas_replay_and_the_settings_say_whether_it_was_guided(self, server, check):
+        request = self.request(server, sigmas=[1, 0.99375, 0.9875, 0.725, 0.421875], output_type="latent")
+        request = {name: value for name, value in request.items() if not name.startswith("negative_")}
+        output = server.generate(**request)
+        assert check(output, **request).cause is None
+        assert len(output.extra_fields["all_timesteps"]) == 4
+        is_guided = output.extra_fields["negative_prompt_embeds"] is not None
+        assert is_guided == (self.guidance_key not in (None, "true_cfg_scale"))
+        assert output.settings.get(self.guidance_key, 1) == (3 if is_guided else 1)
 
     def test_prompts_of_unlike_lengths_put_no_mask_on_attention(self, server, monkeypatch):
         from vllm_omni.diffusion.attention.layer import Attention
@@ -111,6 +164,13 @@ class BuiltIn(FamilyConformance):
             loudest = audio.abs().max().item()
             torch.testing.assert_close(output.extra_fields["audio"], audio[0].cpu(), atol=2e-4 * loudest, rtol=0)
 
+    def test_without_a_negative_prompt_it_does_what_its_pipeline_does(self, server, reference):
+        request = self.request(server, noise_level=0, logprobs=False, condition_pixels=None)
+        output = server.generate(**{name: x for name, x in request.items() if not name.startswith("negative_")})
+        asked = output.settings | ({self.guidance_key: 3} if self.guidance_key else {})
+        pixels, _ = reference.run(asked, PROMPT, None, self.images(), output.extra_fields["all_latents"][0])
+        torch.testing.assert_close(output.diffusion_output, pixels[0].cpu(), atol=self.tolerance, rtol=0)
+
     def test_any_number_is_refused_or_gives_a_sample_that_replays(self, server, check):
         usual = server.generate(**self.request(server, output_type="latent")).settings
         pools = {key: {int: INTEGERS, float: NUMBERS}.get(type(value)) for key, value in usual.items()}
@@ -153,12 +213,19 @@ class TestBagel(BuiltIn):
     family, guidance_key = "bagel", "cfg_text_scale"
     shapes = {"all_latents": (4, 24, 64), "all_timesteps": (3,)}
     # Its attention rounds to bfloat16.
-    tolerance = 5e-3
+    tolerance, timestep_of_noise = 5e-3, 1
     test_in_exact_mode_diffusers_module_alone_gives_the_log_probs = None
 
     @pytest.fixture
     def reference(self, checkpoint):
         return BagelOracle(checkpoint)
+
+    @torch.no_grad()
+    def velocity_by_hand(self, checkpoint, sample):
+        oracle, fields = BagelOracle(checkpoint, torch.bfloat16), sample.extra_fields
+        inputs = fields["all_latents"][0], fields["all_timesteps"][0].item()
+        conditional, negative = (oracle.velocity(*inputs, text, 6).float() for text in (PROMPT, NEGATIVE))
+        return oracle.combine(conditional, negative, conditional, 3.0, 1.0, "global", 0.0)
 
     @pytest.mark.parametrize("kind", ["global", "channel", "text_channel"])
     def test_each_renormalisation_is_vllm_omnis(self, server, reference, check, kind):
@@ -182,6 +249,17 @@ class TestBooguImage(BuiltIn):
         if not serves("MiniMaxH3Pipeline"):
             pytest.skip("this vllm-omni has no pipeline for it")
         return BooguOracle(checkpoint)
+
+    @torch.no_grad()
+    def velocity_by_hand(self, checkpoint, sample):
+        """diffusers has no module for it, so the trainer's is this package's."""
+        module = ReplayCheck(checkpoint, dtype="bfloat16").transformer
+        field = stacked_fields([sample], module.device)
+        inputs = field("all_latents")[:, 0].bfloat16(), (1 - field("all_timesteps")[:, 0] / 1000).bfloat16()
+        image = field("condition_image_latents")
+        return by_hand.plain_cfg(lambda side: -module(*inputs, field(f"{side}prompt_embeds"), None, image).float())[
+            0
+        ].cpu()
 
     def request(self, server, prompt=PROMPT, guided=True, **settings):
         # The limit counts the instruction too.
@@ -207,7 +285,6 @@ class TestBooguImage(BuiltIn):
 class TestDualGrpo(BuiltIn):
     family, guidance_key, architecture = "qwen-image", "true_cfg_scale", "QwenImageDualGrpo"
     settings, shapes = {"max_new_tokens": 6}, {"all_latents": (5, 24, 64), "llm_response_ids": (6,)}
-    test_in_exact_mode_diffusers_module_alone_gives_the_log_probs = None
 
     def test_the_response_has_transformers_log_probs(self, checkpoint, server):
         encoder = Qwen2_5_VLForConditionalGeneration.from_pretrained(checkpoint / "text_encoder")
@@ -335,6 +412,14 @@ class TestWan(WanTests):
     def test_the_second_transformer_has_a_guidance_scale_of_its_own(self, server, reference, check):
         self.assert_is_diffusers(server, reference, check, guidance_scale_2=6.0, num_inference_steps=8)
 
+    def test_the_second_transformer_alone_may_be_guided(self, server, reference):
+        quiet = {"noise_level": 0, "logprobs": False, "num_inference_steps": 8}
+        output = server.generate(**self.request(server, guidance_scale=1, guidance_scale_2=4, **quiet))
+        # diffusers guides neither unless the first scale is above 1.
+        settings = output.settings | {"guidance_scale": 1 + 1e-9}
+        pixels, _ = reference.run(settings, PROMPT, NEGATIVE, [], output.extra_fields["all_latents"][0])
+        torch.testing.assert_close(output.diffusion_output, pixels[0].cpu(), atol=self.tolerance, rtol=0)
+
 
 @pytest.mark.slow
 class TestWanTi2v(WanTests):
@@ -385,6 +470,9 @@ class TestLtx2(BuiltIn):
         monkeypatch.setattr(self, "image_count", 1)
         self.assert_is_diffusers(server, reference, check, **MAKERS_GUIDANCE)
 
+    def test_the_distilled_models_sigmas_give_diffusers_video(self, server, reference, check):
+        self.assert_is_diffusers(server, reference, check, sigmas=[1, 0.99375, 0.9875, 0.909375, 0.725, 0.421875])
+
     def test_verl_omni_gets_the_latents_that_diffusers_decodes(self, server, reference):
         quiet = {"noise_level": 0, "logprobs": False, "output_type": "latent", "for_verl_omni": True}
         output = server.generate(**self.request(server, **quiet))
@@ -422,12 +510,13 @@ class TestLtx2FromAnImage(BuiltIn):
         {"all_latents": (4, 6 + 9, 32), "audio": (2, 15840)},
         (2 * 6 + 9, 32),
     )
-    test_in_exact_mode_diffusers_module_alone_gives_the_log_probs = None
+    by_hand_settings = dict.fromkeys(MAKERS_GUIDANCE)
 
 
 class TestMiniMaxH3(BuiltIn):
     family, guidance_key, settings, pixels = "minimax-h3", None, {"num_frames": 20}, (22, 3, 64, 96)
     feature = "MiniMaxH3Pipeline"
+    one_clock = {"flow_shift": 1, "audio_flow_shift": 1}
     shapes = {"all_latents": (4, 7 * 6 * 96 + 2 * 37 * 32), "latent_meta": (6,), "audio": (2, 37 * 800)}
 
     def test_diffusion_nft_gets_what_verl_omnis_adapter_gives(self, server):
@@ -493,9 +582,9 @@ class TestMiniMaxH3FromReferences(BuiltIn):
     family, guidance_key, image_count, pixels = "minimax-h3", None, 2, (22, 3, 64, 96)
     architecture = feature = "MiniMaxH3Ref2VA"
     most_clips = 3
+    one_clock = {"flow_shift": 1, "audio_flow_shift": 1}
     settings = {"num_frames": 20, "reference_image_short_edge": 64, "reference_video_short_edge": 64}
     shapes = {"all_latents": (4, 7 * 6 * 96 + 2 * 37 * 32), "reference_shapes": (2, 3), "audio": (2, 37 * 800)}
-    test_in_exact_mode_diffusers_module_alone_gives_the_log_probs = None
 
     def test_verl_omnis_flow_grpo_rebuilds_the_layout_of_the_references(self, server, check, monkeypatch):
         sent = {"sde_type": "cps", "noise_level": 0.8, "sde_window_size": 2, "sde_window_range": (0, 4)}
@@ -524,6 +613,27 @@ class TestMiniMaxH3FromReferences(BuiltIn):
         media, plain = {"video_data": [frames], "audio_data": [(sound.numpy(), 32_000)]}, self.request
         monkeypatch.setattr(self, "request", lambda *args, **settings: plain(*args, **settings) | media)
         self.assert_is_diffusers(server, reference, check)
+
+    def test_a_videos_sound_track_conditions_it_as_in_diffusers(self, server, reference, check, monkeypatch, tmp_path):
+        from diffusers.modular_pipelines.minimax_h3.references import MiniMaxH3VideoReference
+
+        (tmp_path / "track.wav").write_bytes(encoded(sound(29_000), 32_000, "wav"))
+        frames = torch.randint(256, (22, 64, 96, 3), generator=torch.Generator().manual_seed(0)).byte().numpy()
+        file = movie(frames, 24, f"-i {tmp_path}/track.wav -c:v libx264rgb -qp 0 -c:a pcm_s16le -f mov FILE")
+        (tmp_path / "clip.mov").write_bytes(file)
+        reference.recordings, plain = [MiniMaxH3VideoReference.from_file(str(tmp_path / "clip.mov"))], self.request
+        assert reference.recordings[0].has_audio
+        monkeypatch.setattr(
+            self, "request", lambda *args, **settings: plain(*args, **settings) | {"video_data": [file]}
+        )
+        self.assert_is_diffusers(server, reference, check)
+        monkeypatch.setattr(for_verl_omni, "SERIALIZER", f"{newer_trainers.__name__}:listed_blocks")
+        sent = {"sde_type": "cps", "noise_level": 0.8, "for_verl_omni": True, "max_sequence_length": 512}
+        output = server.generate(**self.request(server, **sent, output_type="latent"))
+        replayed = newer_trainers.minimax_h3(
+            check.transformer, newer_trainers.with_references_in_the_layout(output.extra_fields), 5, 0.8
+        )
+        assert output.log_probs.tolist() == pytest.approx(list(replayed), abs=1e-6)
 
 
 @pytest.mark.slow

@@ -43,4 +43,9 @@ def token_prompts(token_server, token_processor):
         "images": token_server.tokenize("Is <image> like <image>?", image_data=[IMAGE, OTHER_IMAGE]),
         "video": {"prompt_ids": clip_ids, "video_data": [np.concatenate([PIXELS, PIXELS])]},
         "timed video": {"prompt_ids": clip_ids, "video_data": (PIXELS[:4].repeat(3, 2)[:, :28], {"fps": 2.0})},
+        # It has more time positions than rows or columns.
+        "long video": {
+            "prompt_ids": clip_ids,
+            "video_data": (np.tile(PIXELS[:, :56, :56], (3, 1, 1, 1)), {"fps": 1.0}),
+        },
     }

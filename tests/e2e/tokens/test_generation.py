@@ -19,7 +19,7 @@ from tests.e2e.tokens.support import (
 )
 
 
-@pytest.mark.parametrize("kind", ["text", "image", "images", "video", "timed video"])
+@pytest.mark.parametrize("kind", ["text", "image", "images", "video", "timed video", "long video"])
 def test_log_probs_match_transformers(token_server, token_replay, token_prompts, kind):
     output = token_server.write(token_prompts[kind])
     assert (len(output.token_ids), output.stop_reason, output.partial) == (12, "completed", None)

@@ -148,7 +148,6 @@ CASES = {
     "sound": [CLIP],
     "sound that ends between tokens": [EDGE],
     "silence": [np.zeros(16_000, np.float32)],
-    "under a second": [SHORT],
     "several attention windows": [LONGEST],
     "two clips": [EDGE, CLIP],
     "the same clip beside a shorter": [SHORT, EDGE],
@@ -157,6 +156,15 @@ CASES = {
     "video": [VIDEO],
     "all three": [VIDEO, SHORT, IMAGE, CLIP],
 }
+
+
+def test_a_clip_that_a_trainer_could_not_replay_gets_tokens_and_no_log_probs(server, model, processor):
+    prompt = Prompt(processor, SHORT)
+    with pytest.raises(InputError, match=r"audio_data: lasts 0.3\d s, .* pad it with silence to 1 s"):
+        server.write(prompt.expanded)
+    output = server.write(prompt.expanded, temperature=0, logprobs=False)
+    assert output.token_ids == prompt.read(model, output).logits[0, -len(output.token_ids) :].argmax(-1).tolist()
+    prompt.assert_routed_alike(model, output)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -119,6 +119,12 @@ def test_guided_output_starts_again_and_stays_valid(token_server, token_prompts)
     assert cut.token_ids and re.fullmatch("[0-9]{60}", resumed.extra_fields["text"])
 
 
+def test_generate_for_partial_gives_no_piece_of_an_output_that_a_constraint_holds_whole(token_server, token_prompts):
+    settings = SAMPLED | {"structured_outputs": {"regex": "[0-9]{60}"}, "ignore_eos": False, "max_tokens": 100}
+    ids, call = token_prompts["text"]["prompt_ids"], token_server.handle.generate_for_partial
+    assert token_server.cut_short(lambda: call.remote(ids, settings, "cut")) == ([], [], True)
+
+
 def test_preemption_is_counted_and_takes_the_lowest_priority(token_server, token_replay):
     requests = [{"prompt_ids": [20 + rank] * 470, "priority": -rank} for rank in range(3)]
     outputs = ray.get([token_server.start(request, **SAMPLED | {"max_tokens": LONG}) for request in requests])

@@ -11,12 +11,16 @@ from omni_rollout.tuning.sampling import Study
 MARKUP = "a red circle <script>alert(1)</script>"
 
 
-def test_a_failed_reward_keeps_the_samples_and_a_mended_one_scores_them(tmp_path, monkeypatch, capfd):
+def test_a_reward_is_tried_first_and_a_later_failure_keeps_the_samples(tmp_path, monkeypatch, capfd):
     (tmp_path / "prompts.txt").write_text(f"{MARKUP}\na blue square\n")
     (reward := tmp_path / "mine.py").write_text("def score(**_): return 1 / 0")
     arguments = ["tune", "--config=demo", f"--model={TOY_MODEL}", f"--prompts={tmp_path}/prompts.txt", "-n4"]
     arguments += [f"--reward={reward}:score", f"--out={tmp_path}/out", "--min-correlation=-1", "model.lora_rank=2"]
-    with pytest.raises(RolloutError, match=r"prompt 1 of full, .*mine.py:score raised ZeroDivisionError.* are kept"):
+    with pytest.raises(RolloutError, match=r"on the first sample, .*mine.py:score raised ZeroDivisionError"):
+        app(arguments, standalone_mode=False)
+    assert not list(tmp_path.glob("out/*/groups/*"))
+    reward.write_text("def score(ground_truth): return 1 / ('red' in ground_truth)")
+    with pytest.raises(RolloutError, match=r"prompt 2 of full, .*mine.py:score raised ZeroDivisionError.* are kept"):
         app(arguments, standalone_mode=False)
 
     def change(name):
@@ -25,7 +29,7 @@ def test_a_failed_reward_keeps_the_samples_and_a_mended_one_scores_them(tmp_path
 
     assert change("fast_steps=merged") <= 1 < min(change("fast_steps=fp8"), change("tail_steps=2"))
 
-    reward.write_text("def score(solution_image, **_): return solution_image.float().mean()")
+    reward.write_text("def score(solution_image): return solution_image.float().mean()")
     monkeypatch.delattr(Study, "_engine")
     monkeypatch.setattr(Study, "seconds", lambda self, saving: 2 - len(saving.options) / 4)
     app(arguments, standalone_mode=False)

@@ -102,3 +102,22 @@ def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
 def test_a_bad_clip_is_named(clip, message):
     with pytest.raises(InputError, match=rf"^audio_data\[1\]: .*{message}"):
         read_audios([CLIP, clip])
+
+
+@pytest.mark.parametrize("second", ["-ar 16000", "-ar 16000 -ac 2", "-ar 16000 -write_id3v1 1 -metadata title=b"])
+def test_mp3_files_that_were_joined_are_what_ffmpeg_decodes(second):
+    parts = [
+        ffmpeg(encoded(sound(16_000, seed), 16_000, "wav"), f"{own} -f mp3 FILE")
+        for seed, own in enumerate((second, "-ar 16000"))
+    ]
+    [(ours, _)] = read_audios(joined := b"".join(parts))
+    theirs = np.frombuffer(ffmpeg(joined, "-ar 16000 -ac 1 -rematrix_maxval 1 -f f32le"), np.float32)
+    assert len(ours) == pytest.approx(len(theirs), abs=2) and len(ours) > 32_000
+    assert np.abs(ours[-8000:] - theirs[-8000:]).mean() < 0.01
+    assert np.abs(ours[:8000] - theirs[:8000]).mean() < 0.01
+
+
+def test_joined_files_of_two_rates_each_keep_their_pitch():
+    tone = encoded(np.sin(2 * np.pi * 440 * np.arange(16_000) / 16_000) / 2, 16_000, "wav")
+    [(ours, _)] = read_audios(b"".join(ffmpeg(tone, f"-ar {rate} -f mp3 FILE") for rate in (44_100, 16_000)))
+    assert [np.abs(np.fft.rfft(half, 16_000)).argmax() for half in (ours[:15_000], ours[-15_000:])] == [440, 440]

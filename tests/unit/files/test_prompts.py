@@ -11,6 +11,7 @@ import tracemalloc
 import pyarrow
 import pyarrow.parquet
 import pytest
+import soundfile
 import typer
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -19,6 +20,7 @@ from typer.testing import CliRunner
 from omni_rollout.base.errors import InputError
 from omni_rollout.cli.prompts import prompts
 from omni_rollout.files.prompts import PromptOptions, PromptRow, read_prompts
+from tests.sounds import sound
 
 PROMPTS = ['a café, "open"; late', "NA", "007", "猫"]
 CSV = 'id,prompt\n1,"a café, ""open""; late"\n2,NA\n3,007\n4,猫\n'
@@ -342,3 +344,22 @@ def test_videos_in_verls_layout_and_in_a_table(read, tmp_path):
     with pytest.raises(InputError, match="its own 'nframes'"):
         read("p.jsonl", json.dumps({"messages": chat, "videos": [{"video": "v.mp4", "nframes": 8}]}))
     assert [len(row.videos) for row in read("p.csv", "prompt,video\none,v.mp4\ntwo,a slow pan\n")] == [1, 0]
+
+
+def test_a_decoded_clip_of_a_hugging_face_data_set_is_read(read):
+    clip = {"array": sound(2000).tolist(), "sampling_rate": 8000, "path": "/on/another/machine.wav"}
+    [row] = read("p.parquet", parquet([{"prompt": "<audio> Who speaks?", "audio": clip}]))
+    samples, rate = soundfile.read(io.BytesIO(row.audios[0]))
+    assert (samples.tolist(), rate, row.extra) == (clip["array"], 8000, {})
+
+
+@pytest.mark.parametrize(
+    "record",
+    [{"prompt": [{"role": "user", "content": "<audio> Who?"}]}, {"prompt": "<audio> Who?", "audio": None}],
+    ids=["chat", "text"],
+)
+def test_a_marker_with_nothing_behind_it_is_refused(read, record):
+    with pytest.raises(InputError, match="the prompt has <audio>, and the row has no"):
+        read("p.jsonl", json.dumps(record))
+    assert texts(read("p.jsonl", json.dumps(record), audio_column="")) == ["<audio> Who?"]
+    assert texts(read("p.txt", "a poster of the <audio> tag")) == ["a poster of the <audio> tag"]

@@ -51,12 +51,6 @@ RECIPES = {
 }
 
 
-@pytest.fixture(scope="module")
-def families(tmp_path_factory):
-    names = {name for name, *_ in RECIPES.values()}
-    return {name: open_family(build_tiny_model(name, tmp_path_factory.mktemp(name))) for name in names}
-
-
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_every_shipped_recipe_plans_what_was_published(families, name):
     recipe = load_recipe(name)
@@ -91,7 +85,7 @@ def test_wans_timesteps_are_bit_equal_to_the_trainers(families, steps):
     even = torch.from_numpy(np.linspace(1.0, 0.0, steps + 1)).float()
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
     scheduler.set_timesteps(steps, sigmas=(5.0 * even / (1 + 4.0 * even))[:steps].numpy())
-    ours = families["wan-ti2v"].schedule(resolve_settings({"num_inference_steps": steps}, {}))
+    ours = families["wan-ti2v"].schedule(families["wan-ti2v"].read_settings({"num_inference_steps": steps}))
     assert list(ours.timesteps) == scheduler.timesteps.tolist()
 
 

@@ -8,8 +8,9 @@ import torch
 from omni_rollout import InputError, RolloutError
 from omni_rollout.files.rows import PromptRow
 from omni_rollout.sampling.settings import resolve_settings
+from omni_rollout.tuning.advice import advice
 from omni_rollout.tuning.comparison import Comparison, fastest_above
-from omni_rollout.tuning.reward import Reward
+from omni_rollout.tuning.reward import Reward, RewardOptions
 from omni_rollout.tuning.savings import Saving, savings_for
 
 FULL = [[1, 2, 3, 4], [4, 3, 2, 1], [5, 5, 5, 5]]
@@ -78,4 +79,40 @@ def test_what_is_no_number_is_named(result):
 @pytest.mark.parametrize("name", ["math", "math:pi", "math:nothing", "no_such_module:score", "no_such_file.py:score"])
 def test_a_reward_that_cannot_be_loaded_is_refused(name):
     with pytest.raises(InputError, match="--reward"):
-        Reward.load(name)
+        Reward.load(RewardOptions(name))
+
+
+def test_a_reward_gets_the_arguments_that_it_declares_and_the_data_sets_own_fields():
+    assert scored(lambda solution_image: solution_image.numel()) == 12
+    assert scored(lambda extra_info: len(extra_info["prompt"])) == len("a fox")
+    assert scored(lambda extra_info: len(extra_info["prompt"]), {"extra_info": {"prompt": "own"}}) == len("own")
+
+
+def test_a_reward_that_calls_a_server_gets_its_address_or_is_refused_before_any_sampling(tmp_path):
+    (file := tmp_path / "mine.py").write_text(
+        "def routed(solution_image, reward_router_address, reward_model_tokenizer=None, model_name=None): ...\n"
+        "def direct(solution_image, server_url, scale): ..."
+    )
+    routed = Reward.load(RewardOptions(f"{file}:routed", "http://localhost:1/", "judge"))
+    assert routed.arguments == {"reward_router_address": "localhost:1", "model_name": "judge"}
+    direct = Reward.load(RewardOptions(f"{file}:direct", "localhost:1/score", None, {"scale": 2}))
+    assert direct.arguments == {"server_url": "http://localhost:1/score", "scale": 2}
+    for options, message in (
+        (RewardOptions(f"{file}:routed"), "needs reward_router_address; give it with --reward-address"),
+        (RewardOptions(f"{file}:direct", "localhost:1"), "needs scale; give it with --reward-arg scale=VALUE"),
+        (RewardOptions(f"{file}:direct", "localhost:1", None, {"scal": 2}), "no argument 'scal'; did you mean 'scale'"),
+    ):
+        with pytest.raises(InputError, match=message):
+            Reward.load(options)
+
+
+def test_the_advice_says_what_each_figure_is_against():
+    narrower = [[0.7 * x for x in group] for group in FULL]
+    full, chosen = (
+        Comparison.of(Saving(), 1, FULL, FULL, FULL),
+        Comparison.of(SHARED | TAIL, 2, narrower, narrower, FULL),
+    )
+    said = " ".join(advice(full, chosen, 0.9))
+    assert "1.00 ± 0.00, against share_start=true." in said
+    assert "Against full, the spread in a group changes by -30%" in said
+    assert chosen.cells["against"] == "share_start=true"

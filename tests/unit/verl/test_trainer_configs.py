@@ -2,7 +2,9 @@
 
 import importlib.metadata
 import re
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import transformers
@@ -23,7 +25,7 @@ from omni_rollout.sampling.settings import resolve_settings
 from omni_rollout.tiny.shapes import TOY_MODEL
 from omni_rollout.verl import versions
 from omni_rollout.verl.rules import keys
-from omni_rollout.verl.settings import server_config
+from omni_rollout.verl.settings import server_config, with_conventions
 
 FAMILY = open_family(TOY_MODEL)
 WINDOW = {"sde_window_size": 2, "sde_window_range": [0, 5]}
@@ -60,8 +62,27 @@ def test_none_in_a_request_leaves_the_configs_value_unless_it_means_off():
         ({"algorithm": "mix_grpo", "model_type": "diffusion_model"}, "mix_grpo"),
     ],
 )
-def test_an_algorithm_that_only_changes_the_loss_is_sampled_as_its_kind(model, algorithm):
-    assert job({}, model).settings.algorithm == algorithm
+def test_an_algorithm_that_the_trainer_has_registered_is_sampled_as_its_kind(model, algorithm, tmp_path, monkeypatch):
+    (tmp_path / "verl_omni.py").write_text("class Models: _registry = {}")
+    (tmp_path / "users_lib.py").write_text(
+        f"import verl_omni; verl_omni.Models._registry['Any', '{model['algorithm']}'] = 1"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("omni_rollout.api.algorithms.TRAINERS_MODELS", "verl_omni:Models")
+    with mock.patch.dict(sys.modules):
+        assert job({}, model | {"external_lib": "users_lib"}).settings.algorithm == algorithm
+
+
+def test_a_misspelt_algorithm_is_refused():
+    with pytest.raises(InputError, match=r"algorithm: 'mix_grop' .* did you mean 'mix_grpo'"):
+        job({}, {"algorithm": "mix_grop"})
+
+
+def test_a_request_without_a_negative_prompt_is_refused_where_the_trainer_would_replay_with_guidance():
+    guided = {"pipeline": {"true_cfg_scale": 4.0, "height": 64, "width": 64}}
+    assert job(guided).settings.true_cfg_scale == job(with_conventions({})).settings.true_cfg_scale == 1
+    with pytest.raises(InputError, match=r"negative_prompt_ids: is missing, and the trainer would replay with"):
+        job(with_conventions(guided))
 
 
 def test_an_algorithm_that_needs_another_rollout_is_refused():
