@@ -18,6 +18,7 @@ from omni_rollout.base.devices import to_device
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.token_ids import check_vocabulary
 from omni_rollout.pipelines.checkpoint import Checkpoint
+from omni_rollout.pipelines.guidance import GUIDANCE_KEYS
 from omni_rollout.pipelines.inputs import MAIN, Batch, Conditioning, Prompt, TextInput, with_mask
 from omni_rollout.pipelines.optional_hooks import OptionalHooks
 from omni_rollout.sampling.limits import checked_schedule
@@ -89,10 +90,11 @@ class Family(OptionalHooks):
     def read_settings(self, given: Mapping[str, Any], images: Sequence[Image] = ()) -> SamplingSettings:
         """A request's settings, laid over the family's defaults and checked."""
         settings = self.check_settings(resolve_settings(given, self.defaults_for(images), self.settings_class))
-        scale = self.guidance_scale(settings)
-        for key in self.unread_guidance(settings):
-            # Trainers' recipes may give one scale under both names.
-            if getattr(settings, key) > 1 and getattr(settings, key) != scale:
+        scale, unread = self.guidance_scale(settings), self.unread_guidance(settings)
+        # Trainers' recipes may give one scale under both names.
+        served = {scale, *(getattr(settings, key) for key in GUIDANCE_KEYS if key not in unread)}
+        for key in unread:
+            if getattr(settings, key) > 1 and getattr(settings, key) not in served:
                 message = f"is not read by this {self.checkpoint.architecture}, whose CFG scale would be {scale:g}"
                 raise InputError(f"{message}; unset it", key)
         return settings

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+GUIDANCE_KEYS = ("true_cfg_scale", "guidance_scale")
+
 
 @dataclass(frozen=True)
 class GuidanceBranch:

@@ -11,6 +11,7 @@ from omni_rollout.base.media import read_images
 from omni_rollout.base.token_ids import drop_masked, normalize_token_ids
 from omni_rollout.base.video import check_total_pixels, open_videos
 from omni_rollout.pipelines.family import MAIN, Family, Prompt
+from omni_rollout.pipelines.guidance import GUIDANCE_KEYS
 from omni_rollout.sampling.settings import SamplingSettings
 
 
@@ -38,7 +39,7 @@ def read_prompts(
 
 def without_guidance(family: Family, settings: SamplingSettings) -> SamplingSettings:
     """The settings that say what is done for a request that has no negative prompt."""
-    for key in ("true_cfg_scale", "guidance_scale"):
+    for key in GUIDANCE_KEYS:
         unguided = settings.model_copy(update={key: 1.0})
         if family.guidance_scale(unguided) <= 1:
             return unguided

@@ -179,8 +179,7 @@ class Wan(Family):
 
     def unread_guidance(self, settings: SamplingSettings) -> tuple[str, ...]:
         """verl-omni's trainer has that key for the same scale, and the launch compares the two."""
-        is_trainers = settings.whole_timesteps or settings.true_cfg_scale == settings.guidance_scale
-        return () if is_trainers else ("true_cfg_scale",)
+        return () if settings.whole_timesteps else ("true_cfg_scale",)
 
     def guidance(self, settings: Any, timestep: float, has_negative: bool) -> Guidance:
         if settings.guidance_scale_2 is not None and self.transformer_at(timestep) == "transformer_2":
