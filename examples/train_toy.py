@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from omni_rollout.pipelines.single_frame import FrameConv, flatten_convolutions
+from omni_rollout.pipelines.speedups.single_frame import FrameConv, flatten_convolutions
 from omni_rollout.tiny.qwen import qwen_image
 from omni_rollout.tiny.shapes import COLOURS, SHAPES
 from omni_rollout.tiny.size import Size

@@ -57,11 +57,11 @@ class Family(OptionalHooks):
         """Load the frozen parts, and make each transformer with `make_transformer`."""
         self.dtype, self.device = dtype, device
         for part in filter(self.checkpoint.has, self.frozen_parts):
-            home = (self.encoders_home if self.is_encoder(part) else None) or device
+            device_of_part = (self.encoders_device if self.is_encoder(part) else None) or device
             # The engine's default device is the GPU, where a part that stays on the host must never be.
-            with torch.device("cpu"), self.checkpoint.without_weights(home.type == "meta"):
+            with torch.device("cpu"), self.checkpoint.without_weights(device_of_part.type == "meta"):
                 module = self.load_frozen(part)
-            self.parts[part] = module.to(home).eval().requires_grad_(False)
+            self.parts[part] = module.to(device_of_part).eval().requires_grad_(False)
         for part in filter(self.checkpoint.has, self.transformer_parts):
             self.parts[part] = make_transformer(part)
 

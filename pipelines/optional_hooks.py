@@ -41,7 +41,7 @@ class OptionalHooks(RequiredHooks):
     """Whether an empty text stands for a missing negative prompt, as in its diffusers pipeline."""
     in_engine = False
     """True when the transformers are vllm-omni's, and false when they are diffusers'."""
-    encoders_home: torch.device | None = None
+    encoders_device: torch.device | None = None
     """Where `load` leaves the encoders, if not on the device. On `meta`, their weights are not read."""
     whole_on_each_rank: ClassVar[str | None] = None
     """Matches the linear layers in the blocks that tensor parallelism does not shard."""

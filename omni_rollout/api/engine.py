@@ -26,7 +26,7 @@ class Job(Protocol):
 
 
 @dataclass(frozen=True)
-class Ticket:
+class Admission:
     """One job's admission. The weights do not change until it is handed back."""
 
     request_id: str
@@ -45,10 +45,10 @@ class Unread:
     cost: int = 0
     prompt_key: int = 0
 
-    def aborted(self, ticket: Ticket) -> dict[str, Any]:
+    def aborted(self, admission: Admission) -> dict[str, Any]:
         """Its output's fields. It keeps the partial state that it came with."""
-        fields = {"policy_version": ticket.policy_version, "global_steps": ticket.global_steps}
-        rest = {"request_id": ticket.request_id, "partial": self.request.resume_from}
+        fields = {"policy_version": admission.policy_version, "global_steps": admission.global_steps}
+        rest = {"request_id": admission.request_id, "partial": self.request.resume_from}
         return {"stop_reason": "aborted", "extra_fields": fields, **rest}
 
 
@@ -92,11 +92,11 @@ class Engine(abc.ABC):
         return None
 
     @abc.abstractmethod
-    async def run(self, job: Any, ticket: Ticket) -> Any:
-        """The job's output: an aborted one, holding the work so far, soon after `ticket.interrupted` is set."""
+    async def run(self, job: Any, admission: Admission) -> Any:
+        """The job's output: an aborted one, holding the work so far, soon after `admission.interrupted` is set."""
 
     @abc.abstractmethod
-    def turned_away(self, job: Any, ticket: Ticket) -> Any:
+    def turned_away(self, job: Any, admission: Admission) -> Any:
         """The aborted output of a job that never ran, or of an `Unread`."""
 
     @abc.abstractmethod

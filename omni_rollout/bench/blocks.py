@@ -19,7 +19,7 @@ from omni_rollout.diffusion.launching.warm_up import ONE_PLAIN_PASS
 from omni_rollout.diffusion.loop.denoiser import Denoiser
 from omni_rollout.diffusion.model.compiling import CompiledBlocks
 from omni_rollout.diffusion.model.fast_steps import FastSteps
-from omni_rollout.diffusion.model.transformer_policy import TransformerPolicy
+from omni_rollout.diffusion.model.weight_loader import TransformerLoader
 from omni_rollout.files.recipes import load_recipe
 from omni_rollout.pipelines.family import Family
 from omni_rollout.pipelines.requests import tokenize_prompts
@@ -71,7 +71,7 @@ def kernels_of_a_pass(worker: Any, recipe: dict[str, Any], side: str) -> tuple[l
     with published(worker, recipe["model"], side != "diffusers", is_shallow=True) as family:
         transformer = family.parts["transformer"]
         if side == "fp8":
-            (fast := FastSteps(TransformerPolicy(family))).arithmetic = "fp8"
+            (fast := FastSteps(TransformerLoader(family))).arithmetic = "fp8"
         if side == "diffusers":
             _compile_diffusers(transformer, kernels)
             running: Any = contextlib.nullcontext()

@@ -15,11 +15,11 @@ import torch
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.api.request import Request
 from omni_rollout.base.errors import InputError
-from omni_rollout.diffusion.couriers import MOST_COURIERS, Results
 from omni_rollout.diffusion.engine import DiffusionEngine
+from omni_rollout.diffusion.job_channel import MOST_CARRIERS, Results
 from omni_rollout.diffusion.launching.launch import MAX_BATCH_TOKENS
 from omni_rollout.diffusion.loop.denoiser import Denoiser
-from omni_rollout.diffusion.loop.workshop import Workshop
+from omni_rollout.diffusion.loop.worker_loop import WorkerLoop
 from omni_rollout.files.recipes import load_recipe
 from omni_rollout.pipelines.family import MAIN, with_mask
 from omni_rollout.pipelines.registry import open_family
@@ -132,13 +132,13 @@ class _EngineWithoutModels(DiffusionEngine):
         family.parts["transformer"], rows = None, self.config.options.exact_batch
         exact: Any = SimpleNamespace(rows=rows, predict=family.predict, release=lambda: None)
         self._denoiser = Denoiser(family, self.config.options, MAX_BATCH_TOKENS, exact=exact if rows else None)
-        self._workshop = Workshop(self._denoiser, str)
+        self._workshop = WorkerLoop(self._denoiser, str)
 
-    async def _send(self, cargo: Any) -> Results:
-        """Each courier takes one step."""
-        self._workshop.take(cargo)
+    async def _send(self, payload: Any) -> Results:
+        """Each carrier takes one step."""
+        self._workshop.take(payload)
         self._workshop.step()
-        return next(iter(self._workshop.send_off(MOST_COURIERS)))
+        return next(iter(self._workshop.send_off(MOST_CARRIERS)))
 
     async def drop_caches(self) -> None:
         self._denoiser.drop_caches()

@@ -17,12 +17,12 @@ from vllm_omni.diffusion.config import set_current_diffusion_config
 from vllm_omni.diffusion.data import TransformerConfig
 from vllm_omni.diffusion.forward_context import set_forward_context
 
-from omni_rollout.diffusion.model.transformer_policy import TransformerPolicy
+from omni_rollout.diffusion.model.weight_loader import TransformerLoader
 from omni_rollout.diffusion.pipeline import make_transformer
 from omni_rollout.pipelines.family import MAIN, Conditioning, Family, Prompt, with_mask
 from omni_rollout.pipelines.registry import open_family
 from omni_rollout.tiny.published import without_weights
-from omni_rollout.weights.lora import make_term, set_terms
+from omni_rollout.weights.lora import make_pair, set_pairs
 from omni_rollout.weights.made_up import lora_config_of
 
 META, DTYPE = torch.device("meta"), torch.bfloat16
@@ -95,9 +95,9 @@ def _replace_with_the_engines(family: Family, trainers: Any, od_config: Any) -> 
     for layer in (layer for layer in family.parts["transformer"].modules() if hasattr(layer, "quant_method")):
         # A platform chooses its kernel as the weights load, and none do here.
         layer.quant_method = SimpleNamespace(apply=lambda own, x, bias=None: F.linear(x, own.weight, bias))
-    policy = TransformerPolicy(family)
+    policy = TransformerLoader(family)
     for name, layer in trainers.named_modules():
-        if hasattr(layer, "lora_A") and (site := policy.linear_site(f"transformer.{name}")):
+        if hasattr(layer, "lora_A") and (target := policy.linear_target(f"transformer.{name}")):
             down, up = layer.lora_A["default"].weight.data, layer.lora_B["default"].weight.data
-            term = make_term(site, down, up, layer.scaling["default"])
-            set_terms(site.layer, [*getattr(site.layer, "lora_terms", ()), term])
+            pair = make_pair(target, down, up, layer.scaling["default"])
+            set_pairs(target.layer, [*getattr(target.layer, "lora_pairs", ()), pair])

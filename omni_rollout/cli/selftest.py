@@ -41,7 +41,7 @@ def selftest(
     if not (path := given.model.get("path")):
         raise InputError("is needed: give --model, or a --config that names one", "model")
     if not given.is_diffusion:
-        raise InputError("is for a policy that writes tokens, and selftest covers diffusion models", "config")
+        raise InputError("is for an autoregressive policy, and selftest covers diffusion models", "config")
     for finding in follow_trainer(given):
         print(f"As in the trainer's launch, {finding.message}.")
     recipe = recipe_of(whole, model)

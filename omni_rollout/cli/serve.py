@@ -55,7 +55,7 @@ def serve(
             print(f"Serving on {service.url}", flush=True)
 
         if render_only:
-            upstream.require("A policy that writes tokens", "--render-only")
+            upstream.require("An autoregressive policy", "--render-only")
             from omni_rollout.tokens.render_app import build_render_app
 
             service.run(build_render_app(recipe["rollout"], recipe["model"]), announce)

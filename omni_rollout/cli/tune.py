@@ -55,7 +55,7 @@ def tune(
     reward_options = RewardOptions(reward, reward_address, reward_model, dict(map(_argument, reward_arg or ())))
     scorer, plan = Reward.load(reward_options), RunPlan.make(recipe, rows.copy, negative_prompt)
     if plan.reads_chats:
-        raise InputError("is for a policy that writes tokens, and the savings are for diffusion models", "config")
+        raise InputError("is for an autoregressive policy, and the savings are for diffusion models", "config")
     if plan.n < 2:
         raise InputError("must be 2 or more, for a group to have an order", "n")
     seed, trial = plan.sampling["seed"], functools.partial(try_reward, reward_options)

@@ -23,15 +23,14 @@ from vllm_omni.inputs.data import OmniDiffusionSamplingParams
 from vllm_omni.platforms import current_omni_platform
 
 from omni_rollout.api.config import ServerConfig
-from omni_rollout.api.engine import Engine, Ticket, Unread, values_of
+from omni_rollout.api.engine import Admission, Engine, Unread, values_of
 from omni_rollout.api.outputs import DiffusionOutput
 from omni_rollout.api.request import Request
 from omni_rollout.base.errors import EngineError, InputError
 from omni_rollout.base.upstream import SharedPatch
 from omni_rollout.diffusion.app import build_image_app
-from omni_rollout.diffusion.cohorts import Cohorts, pass_shape
-from omni_rollout.diffusion.couriers import MOST_COURIERS, Couriers, Delivery, Results
 from omni_rollout.diffusion.job import DiffusionJob, DiffusionJobMaker
+from omni_rollout.diffusion.job_channel import MOST_CARRIERS, JobBatch, JobChannel, Results
 from omni_rollout.diffusion.launching.engine_options import idle_options
 from omni_rollout.diffusion.launching.failures import LaunchFailures, refuse_a_second_engine
 from omni_rollout.diffusion.launching.launch import engine_arguments, pass_tokens
@@ -39,6 +38,7 @@ from omni_rollout.diffusion.launching.memory_plan import plan_memory
 from omni_rollout.diffusion.launching.process_groups import PrivateProcessGroups
 from omni_rollout.diffusion.launching.refusals import check_family
 from omni_rollout.diffusion.launching.warm_up import WARM_UP, WarmUp
+from omni_rollout.diffusion.micro_batcher import MicroBatcher, pass_shape
 from omni_rollout.diffusion.outcomes import Failed, Stopped
 from omni_rollout.diffusion.patches import closing_queues_on_failure, plain_streams, polling_less_often
 from omni_rollout.diffusion.plugin import OURS, PIPELINE, register
@@ -71,15 +71,15 @@ class DiffusionEngine(Engine):
         }
         self.arguments = engine_arguments(config, str(self.family.checkpoint.folder), for_the_pipeline)
         rows, group = config.options.exact_batch, config.given.get("n")
-        # An exact pass has that many rows anyway, and the second cohort starts while the first one ends.
+        # An exact pass has that many rows anyway, and the second micro-batch starts while the first one ends.
         most = max(self.arguments.max_num_seqs or 1, 2 * (rows or 0))
         # Rounded so that so many of the cheapest jobs fill it exactly.
         least_cost = -(-PASSES_UNDER_WAY * tokens // most)
         self.capacity = least_cost * most
         self.jobs = DiffusionJobMaker(self.family, config, least_cost)
         self._model_digest = self.jobs.model_digest
-        self._cohorts = Cohorts(self.family, rows, group not in (None, 1)) if rows else None
-        self._couriers = Couriers(self._send)
+        self._micro_batcher = MicroBatcher(self.family, rows, group not in (None, 1)) if rows else None
+        self._channel = JobChannel(self._send)
         self.omni: Any = None
         self._groups = PrivateProcessGroups()
         self._patches = contextlib.ExitStack()
@@ -97,7 +97,7 @@ class DiffusionEngine(Engine):
         options = self.arguments.get_explicit_kwargs_dict() | {"model": self._folder_for_upstream()}
         if options["model"] != str(self.family.checkpoint.folder) and options.pop("deploy_config", None):
             logger.warning("deploy_config has no effect on %s", self.family.checkpoint.architecture)
-        options["max_num_seqs"] = max(self.arguments.max_num_seqs or 1, MOST_COURIERS)
+        options["max_num_seqs"] = max(self.arguments.max_num_seqs or 1, MOST_CARRIERS)
         # Its pool of memory is for its own sleep, and would keep what ours frees.
         options["enable_sleep_mode"] = False
         alone = self.config.parallelism.ranks == 1
@@ -107,15 +107,15 @@ class DiffusionEngine(Engine):
         with failures.explaining(), _CLOSING_QUEUES.held(), plain_streams(), self._groups.in_use(backend):
             self.omni = await asyncio.to_thread(AsyncOmni, **options)
         # The first request starts the engine's loop, on whose thread all later calls then run.
-        await self._send(Delivery())
+        await self._send(JobBatch())
         self.ranks = len(await self.rpc("ping"))
         if (fast := self.config.options.fast_steps) and (refusal := (await self.rpc("set_fast_steps", fast))[0]):
             raise InputError(refusal)
         warm_up = await asyncio.to_thread(self._warm_up)
         with failures.explaining():
-            ending = (await self._send(warm_up)).get(WARM_UP) if warm_up else None
-        if isinstance(ending, Failed):
-            raise EngineError(f"compiling failed: {ending.error}; set enforce_eager to run without it")
+            result = (await self._send(warm_up)).get(WARM_UP) if warm_up else None
+        if isinstance(result, Failed):
+            raise EngineError(f"compiling failed: {result.error}; set enforce_eager to run without it")
 
     async def build_app(self, server: Any) -> FastAPI:
         return await build_image_app(self.omni, self.arguments, server)
@@ -137,36 +137,38 @@ class DiffusionEngine(Engine):
         return await asyncio.to_thread(self.jobs.group, request, n, branch_points)
 
     async def gather(self, job: DiffusionJob | Unread, priority: int) -> tuple[DiffusionJob | Unread, int]:
-        if self._cohorts is None or isinstance(job, Unread) or not job.settings.takes_noise:
+        if self._micro_batcher is None or isinstance(job, Unread) or not job.settings.takes_noise:
             return job, job.cost
-        size, is_first = await self._cohorts.join(job, priority)
-        # However large its samples are, a cohort fits. Its first waits until there is room for all.
+        size, is_first = await self._micro_batcher.join(job, priority)
+        # However large its samples are, a micro-batch fits. Its first waits until there is room for all.
         job = replace(job, cost=min(job.cost, self.capacity // size))
         return job, job.cost * (size if is_first else 1)
 
     def shape_of(self, job: DiffusionJob | Unread) -> Hashable:
-        # A cohort is together already, and must stay in its order.
-        if isinstance(job, Unread) or (self._cohorts is not None and job.settings.takes_noise):
+        # A micro-batch is together already, and must stay in its order.
+        if isinstance(job, Unread) or (self._micro_batcher is not None and job.settings.takes_noise):
             return None
         return pass_shape(self.family, job)
 
-    async def run(self, job: DiffusionJob, ticket: Ticket) -> DiffusionOutput:
-        if ticket.interrupted.is_set():
-            return self.turned_away(job, ticket)
-        with self._cohorts.timing(job) if self._cohorts else contextlib.nullcontext():
-            result = await self._couriers.result_of(replace(job, key=ticket.key, policy_version=ticket.policy_version))
-        return to_output(job, ticket, result, self.config.options, self._model_digest)
+    async def run(self, job: DiffusionJob, admission: Admission) -> DiffusionOutput:
+        if admission.interrupted.is_set():
+            return self.turned_away(job, admission)
+        with self._micro_batcher.timing(job) if self._micro_batcher else contextlib.nullcontext():
+            result = await self._channel.result_of(
+                replace(job, key=admission.key, policy_version=admission.policy_version)
+            )
+        return to_output(job, admission, result, self.config.options, self._model_digest)
 
-    def turned_away(self, job: DiffusionJob | Unread, ticket: Ticket) -> DiffusionOutput:
+    def turned_away(self, job: DiffusionJob | Unread, admission: Admission) -> DiffusionOutput:
         if isinstance(job, Unread):
-            return DiffusionOutput(torch.empty(0), **job.aborted(ticket))
-        return to_output(job, ticket, Stopped(), self.config.options, self._model_digest)
+            return DiffusionOutput(torch.empty(0), **job.aborted(admission))
+        return to_output(job, admission, Stopped(), self.config.options, self._model_digest)
 
     async def interrupt(self, keys: list[str]) -> None:
         await self.rpc("interrupt_jobs", keys)
 
     async def rpc(self, method: str, *args: Any, **kwargs: Any) -> list[Any]:
-        await self._couriers.settle()
+        await self._channel.settle()
         try:
             answer = await self.omni.collective_rpc("on_every_rank", args=(method, args, kwargs))
         except Exception as error:
@@ -222,9 +224,9 @@ class DiffusionEngine(Engine):
         compiles = may_compile and not self.arguments.enforce_eager
         return WarmUp.plan(self.jobs, self.config, self._pass_tokens) if compiles else None
 
-    async def _send(self, cargo: Delivery | WarmUp) -> Results:
+    async def _send(self, payload: JobBatch | WarmUp) -> Results:
         # The same for every request, so that the scheduler keeps them all running. The settings are in the jobs.
-        parameters = OmniDiffusionSamplingParams(num_inference_steps=2, seed=0, extra_args={"cargo": cargo})
+        parameters = OmniDiffusionSamplingParams(num_inference_steps=2, seed=0, extra_args={"payload": payload})
         try:
             outputs = [output async for output in self.omni.generate({"prompt": ""}, parameters, uuid.uuid4().hex)]
         except Exception as error:

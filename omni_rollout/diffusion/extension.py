@@ -8,7 +8,7 @@ from vllm_omni.diffusion.distributed.parallel_state import get_world_group
 
 from omni_rollout.base.errors import InputError
 from omni_rollout.diffusion.model.fast_steps import Arithmetic
-from omni_rollout.weights.policy import Policy
+from omni_rollout.weights.loader import WeightLoader
 from omni_rollout.weights.worker import ColocatedWorker
 
 logger = logging.getLogger(__name__)
@@ -34,8 +34,8 @@ class DiffusionExtension(ColocatedWorker):
             torch.distributed.all_gather_object(outcomes, outcome, group=group.cpu_group)
         return outcomes
 
-    def rollout_policy(self) -> Policy:
-        return self.model_runner.pipeline.policy
+    def weight_loader(self) -> WeightLoader:
+        return self.model_runner.pipeline.loader
 
     def reserve_host_copy(self) -> None:
         self.model_runner.pipeline.sleeper.reserve()
@@ -47,7 +47,7 @@ class DiffusionExtension(ColocatedWorker):
         self.model_runner.pipeline.sleeper.wake()
 
     def interrupt_jobs(self, keys: list[str]) -> None:
-        self.model_runner.pipeline.workshop.interrupted = set(keys)
+        self.model_runner.pipeline.worker_loop.interrupted = set(keys)
 
     def set_fast_steps(self, arithmetic: Arithmetic | None) -> str | None:
         """Returns the reason if the device cannot. An arithmetic that the launch did not have compiles anew."""

@@ -32,4 +32,4 @@ class Finished:
     fingerprint: str | None = None
 
 
-Ending = Failed | Stopped | Finished
+JobResult = Failed | Stopped | Finished

@@ -25,15 +25,15 @@ from omni_rollout.diffusion.launching.warm_up import WARM_UP, WarmUp
 from omni_rollout.diffusion.loop.batch_limit import BatchLimit
 from omni_rollout.diffusion.loop.denoiser import Denoiser
 from omni_rollout.diffusion.loop.ranks import Ranks
-from omni_rollout.diffusion.loop.run import Run
-from omni_rollout.diffusion.loop.workshop import Workshop
+from omni_rollout.diffusion.loop.running_job import RunningJob
+from omni_rollout.diffusion.loop.worker_loop import WorkerLoop
 from omni_rollout.diffusion.model.compiling import CompiledBlocks
-from omni_rollout.diffusion.model.exact import TrainersModel
+from omni_rollout.diffusion.model.encoder_offload import EncoderOffload
+from omni_rollout.diffusion.model.exact import ExactModel
 from omni_rollout.diffusion.model.fast_steps import Arithmetic, FastSteps
 from omni_rollout.diffusion.model.sleeping import Sleeper
-from omni_rollout.diffusion.model.transformer_policy import TransformerPolicy
 from omni_rollout.diffusion.model.ulysses import Ulysses
-from omni_rollout.diffusion.model.visiting import VisitingEncoders
+from omni_rollout.diffusion.model.weight_loader import TransformerLoader
 from omni_rollout.diffusion.outcomes import Failed
 from omni_rollout.diffusion.patches import keep_caches_in_instances, keep_sums_across_ranks
 from omni_rollout.diffusion.plugin import OURS
@@ -61,47 +61,47 @@ class LogProbPipeline(nn.Module):
         self.family = family = open_family(given["folder"], given["architecture"])
         self._ranks = ranks = Ranks(current_omni_platform.get_torch_device(), get_world_group())
         memory = MemoryPlan(**given["memory"])
-        home = memory.home_on_this_device() if ranks.own == 0 else "device"
-        family.in_engine, visits = True, home != "device"
-        family.encoders_home = torch.device("meta") if ranks.own else torch.device("cpu") if visits else None
+        placement = memory.placement_on_this_device() if ranks.own == 0 else "device"
+        family.in_engine, is_offloaded = True, placement != "device"
+        family.encoders_device = torch.device("meta") if ranks.own else torch.device("cpu") if is_offloaded else None
         family.load(od_config.dtype, ranks.device, partial(make_transformer, family, od_config))
         # Upstream moves a pipeline's own modules to the device.
-        away = family.encoders if family.encoders_home else {}
+        away = family.encoders if family.encoders_device else {}
         for name in (name for name in family.parts if name not in away):
             self.add_module(name, family.parts[name])
-        visiting = VisitingEncoders(away.values(), ranks.device, home == "layers") if visits else None
-        if visits:
+        offload = EncoderOffload(away.values(), ranks.device, placement == "layers") if is_offloaded else None
+        if is_offloaded:
             weights = (weight for encoder in away.values() for weight in encoder.parameters())
             self._encoders_copy = HostCopy(weights, ranks.device, memory.copy_is_in_memory)
-            self._encoders_copy.become_their_home()
+            self._encoders_copy.replace_their_storage()
         awaited = ["transformer"] if given["weights_arrive_by_sync"] else []
         is_sharded = od_config.parallel_config.tensor_parallel_size > 1
-        self.policy = TransformerPolicy(family, awaited, get_tp_group().device_group if is_sharded else None)
-        self.sleeper = Sleeper(list(self.children()), self.policy, memory.copy_is_in_memory)
+        self.loader = TransformerLoader(family, awaited, get_tp_group().device_group if is_sharded else None)
+        self.sleeper = Sleeper(list(self.children()), self.loader, memory.copy_is_in_memory)
         rows = self.options.exact_batch
-        exact = TrainersModel(family, self.policy, rows, given["attn_backend"]) if rows else None
+        exact = ExactModel(family, self.loader, rows, given["attn_backend"]) if rows else None
         if (degree := od_config.parallel_config.ulysses_degree) > 1:
             for part, transformer in family.transformers.items():
                 Ulysses(sequence_split_of(family)).split_engines(transformer)
                 if exact is not None:
                     Ulysses(sequence_split_of(exact.family)).split_trainers(exact.modules[part])
         self._make_denoiser = partial(
-            Denoiser, family, self.options, given["max_batch_tokens"], ranks, visiting=visiting, ulysses_degree=degree
+            Denoiser, family, self.options, given["max_batch_tokens"], ranks, offload=offload, ulysses_degree=degree
         )
         self.denoiser = self._make_denoiser(exact)
         if od_config.vae_use_slicing:
             self.denoiser.decoder.limit = BatchLimit(1)
-        self.workshop = Workshop(self.denoiser, self.policy.fingerprint)
+        self.worker_loop = WorkerLoop(self.denoiser, self.loader.fingerprint)
         self._compiled: CompiledBlocks | None = None
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         # Upstream's loader is given no files: it would mix the variants that a published folder has.
         with self._failures.reporting():
-            self.policy.load_checkpoint()
+            self.loader.load_checkpoint()
 
     def set_fast_steps(self, arithmetic: Arithmetic | None) -> None:
         passes = self.denoiser.passes
-        passes.fast = passes.fast or FastSteps(self.policy)
+        passes.fast = passes.fast or FastSteps(self.loader)
         passes.fast.choose(arithmetic)
         self.denoiser.drop_caches()
 
@@ -125,13 +125,13 @@ class LogProbPipeline(nn.Module):
         return {**self.denoiser.stats(), **self.sleeper.stats(), **(self._compiled.counts if self._compiled else {})}
 
     def prepare_encode(self, state: Any, **_: Any) -> Any:
-        # The runner wants latents and a count of steps. Ours are in the workshop, and this request is only a courier.
+        # The runner wants latents and a count of steps. Ours are in the worker's loop: this is only a carrier.
         state.latents, state.timesteps = torch.zeros(1, 1), torch.zeros(1)
-        if isinstance(cargo := state.sampling.extra_args.pop("cargo"), WarmUp):
-            state.extra["warm_up"] = cargo
+        if isinstance(payload := state.sampling.extra_args.pop("payload"), WarmUp):
+            state.extra["warm_up"] = payload
         else:
             with self._ranks.in_step():
-                self.workshop.take(cargo)
+                self.worker_loop.take(payload)
         return state
 
     def denoise_step(self, input_batch: Any, *, states: Sequence[Any], **_: Any) -> None:
@@ -139,10 +139,10 @@ class LogProbPipeline(nn.Module):
             # Here, since a graph holds only under the grad mode and the forward context in which it was made.
             states[0].extra["results"] = {WARM_UP: Failed(error)} if (error := self.warm_up(plan)) else {}
             return
-        late_for = partial(_sizes, list(self.workshop.runs.values()))
+        late_for = partial(_sizes, list(self.worker_loop.runs.values()))
         with self._ranks.in_step(), self._compiled.running(late_for) if self._compiled else contextlib.nullcontext():
-            self.workshop.step()
-        for state, results in zip(states, self.workshop.send_off(len(states)), strict=False):
+            self.worker_loop.step()
+        for state, results in zip(states, self.worker_loop.send_off(len(states)), strict=False):
             state.extra["results"] = results
 
     def step_scheduler(self, state: Any, noise_pred: None, **_: Any) -> None:
@@ -173,7 +173,7 @@ def make_transformer(family: Family, od_config: Any, part: str) -> nn.Module:
     return transformer
 
 
-def _sizes(runs: Sequence[Run]) -> str:
+def _sizes(runs: Sequence[RunningJob]) -> str:
     jobs = [run.job for run in runs]
     sizes = {(job.settings.height, job.settings.width, job.settings.num_frames, len(job.prompt.images)) for job in jobs}
     return " or ".join("{}x{} in {} frame(s), from {} image(s)".format(*size) for size in sorted(sizes))

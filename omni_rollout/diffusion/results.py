@@ -10,12 +10,12 @@ from torch.utils._pytree import tree_map_only
 
 from omni_rollout.api.artifacts import PREVIEW
 from omni_rollout.api.config import Options
-from omni_rollout.api.engine import Ticket
+from omni_rollout.api.engine import Admission
 from omni_rollout.api.outputs import DiffusionOutput
 from omni_rollout.base.errors import EngineError
 from omni_rollout.diffusion.job import DiffusionJob
-from omni_rollout.diffusion.loop.run import Run
-from omni_rollout.diffusion.outcomes import Ending, Failed, Finished, Stopped
+from omni_rollout.diffusion.loop.running_job import RunningJob
+from omni_rollout.diffusion.outcomes import Failed, Finished, JobResult, Stopped
 from omni_rollout.pipelines.family import Family
 from omni_rollout.sampling.partial import PartialState
 from omni_rollout.sampling.plan import boundaries
@@ -24,7 +24,7 @@ from omni_rollout.sampling.sample import Progress
 
 @torch.inference_mode(False)  # Autograd refuses tensors that were made in inference mode.
 @torch.no_grad()
-def collect(run: Run, family: Family) -> Ending:
+def collect(run: RunningJob, family: Family) -> JobResult:
     """Its copies to the host are only begun."""
     progress, job, settings = run.sample.progress, run.job, run.job.settings
     if run.error is not None:
@@ -63,24 +63,24 @@ def collect(run: Run, family: Family) -> Ending:
     )
 
 
-def checked(ending: Ending, fingerprint: str) -> Ending:
+def checked(result: JobResult, fingerprint: str) -> JobResult:
     """What the worker sends back, once the copies that `collect` began have arrived."""
-    if isinstance(ending, Finished):
+    if isinstance(result, Finished):
         # NaN anywhere in a trajectory reaches its last latent.
-        fault = _steps_fault(ending.last_latent, ending.log_probs) or _output_fault(ending)
-        ending = replace(ending, last_latent=None, are_pixels_finite=None, fingerprint=fingerprint)
-    elif isinstance(ending, Stopped) and ending.progress is not None:
-        fault = _steps_fault(ending.progress.latent, ending.progress.log_probs)
+        fault = _steps_fault(result.last_latent, result.log_probs) or _output_fault(result)
+        result = replace(result, last_latent=None, are_pixels_finite=None, fingerprint=fingerprint)
+    elif isinstance(result, Stopped) and result.progress is not None:
+        fault = _steps_fault(result.progress.latent, result.progress.log_probs)
     else:
         fault = None
-    return Failed(fault) if fault else ending
+    return Failed(fault) if fault else result
 
 
 def to_output(
-    job: DiffusionJob, ticket: Ticket, ending: Ending, options: Options, model_digest: str
+    job: DiffusionJob, admission: Admission, result: JobResult, options: Options, model_digest: str
 ) -> DiffusionOutput:
-    if isinstance(ending, Failed):
-        raise EngineError(ending.error)
+    if isinstance(result, Failed):
+        raise EngineError(result.error)
     settings, preemptions = job.settings, job.resume.preemptions if job.resume else 0
     output = DiffusionOutput(
         torch.empty(
@@ -88,28 +88,28 @@ def to_output(
         ),
         num_preempted=preemptions,
         extra_fields={
-            "global_steps": settings.global_steps if ticket.global_steps is None else ticket.global_steps,
-            "policy_version": ticket.policy_version,
+            "global_steps": settings.global_steps if admission.global_steps is None else admission.global_steps,
+            "policy_version": admission.policy_version,
         },
-        request_id=ticket.request_id,
+        request_id=admission.request_id,
         settings=settings.model_dump(),
     )
-    if isinstance(ending, Stopped):
+    if isinstance(result, Stopped):
         output.stop_reason, output.partial = "aborted", job.resume
-        if (progress := ending.progress) is not None and progress.versions:
+        if (progress := result.progress) is not None and progress.versions:
             output.num_preempted += 1
             counts = output.num_preempted, len(progress.versions)
             partial = PartialState(dict(output.settings), job.branch, job.prompt_key, progress, *counts)
             output.partial = partial.sealed(model_digest)
         return output
 
-    output.diffusion_output, output.log_probs = ending.output, ending.log_probs if settings.logprobs else None
-    fields, versions, plan = output.extra_fields, ending.versions, job.plan
-    fields.update(ending.fields, first_policy_version=versions[0])
+    output.diffusion_output, output.log_probs = result.output, result.log_probs if settings.logprobs else None
+    fields, versions, plan = output.extra_fields, result.versions, job.plan
+    fields.update(result.fields, first_policy_version=versions[0])
     fields["truncated"] = any(prompt.truncated for prompt in job.prompts)
     # A sample that was resumed under other weights has no one fingerprint.
-    is_of_one_version = {versions[step] for step in plan.window} <= {ticket.policy_version}
-    fields["weights_fingerprint"] = ending.fingerprint if is_of_one_version else None
+    is_of_one_version = {versions[step] for step in plan.window} <= {admission.policy_version}
+    fields["weights_fingerprint"] = result.fingerprint if is_of_one_version else None
     if options.exact_batch:
         fields["exact_batch"] = options.exact_batch
     if job.branch:
@@ -130,16 +130,16 @@ def _steps_fault(latent: Tensor | None, log_probs: Any) -> str | None:
     return None
 
 
-def _output_fault(ending: Finished) -> str | None:
-    if ending.are_pixels_finite is not None and not ending.are_pixels_finite:
+def _output_fault(result: Finished) -> str | None:
+    if result.are_pixels_finite is not None and not result.are_pixels_finite:
         return "the decoded pixels hold NaN or infinite values: check the VAE's weights and the dtype"
-    for name, value in ending.fields.items():
+    for name, value in result.fields.items():
         if name not in ("all_latents", "all_next_latents", "llm_all_log_probs") and not _is_finite(value):
             return f"{name} holds NaN or infinite values: check the frozen models' weights and the dtype"
     return None
 
 
-def _trajectory(run: Run) -> dict[str, Tensor]:
+def _trajectory(run: RunningJob) -> dict[str, Tensor]:
     latents, plan, settings = run.sample.progress.window_latents, run.job.plan, run.job.settings
     if not settings.returns_pairs:
         return {"all_latents": torch.stack(latents)}

@@ -38,7 +38,7 @@ class GroupBody(SampleBody):
 
 
 class TokenizeBody(Strict):
-    prompt: str | list[dict[str, Any]] = Field(description="Text, or chat messages for a policy that writes tokens.")
+    prompt: str | list[dict[str, Any]] = Field(description="Text, or chat messages for an autoregressive policy.")
     negative_prompt: str | None = None
     image_data: Any = Field(None, description=IMAGES)
     audio_data: Any = Field(None, description=CLIPS)

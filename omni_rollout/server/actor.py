@@ -20,10 +20,10 @@ from omni_rollout.base.validation import as_dict, check_text, plain
 from omni_rollout.routes.web_server import WebServer, free_ports, replica_host
 from omni_rollout.sampling.settings import overlay
 from omni_rollout.server.controls import Controls
-from omni_rollout.server.figures import show_figures
-from omni_rollout.server.gate import Call
+from omni_rollout.server.gate import OpenRequest
 from omni_rollout.server.metrics import with_metrics
 from omni_rollout.server.newer_arguments import known_arguments
+from omni_rollout.server.stats_logger import show_stats
 from omni_rollout.server.supervisor import Supervisor
 from omni_rollout.server.syncing import WeightSyncing
 from omni_rollout.server.tensor_bytes import send_tensors_as_bytes
@@ -80,7 +80,7 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
             config, is_first = ServerConfig.read(self._config, self._model_config), not self._supervisor.life.launched
             # A program that has set up logging, or asked vLLM for errors alone, decides for itself.
             if set_upstream_level(config.options.verbose) != "ERROR" and not logging.getLogger().handlers:
-                show_figures()
+                show_stats()
             lora = await asyncio.to_thread(LoraFile.open, config.options.lora) if config.options.lora else None
             await self._supervisor.launch(config)
             if lora is not None and is_first:
@@ -126,7 +126,7 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
         resume_from: Any = None,
         **unknown: Any,
     ) -> Any:
-        """One sample: a `DiffusionOutput`, or a `TokenOutput` from a policy that writes tokens."""
+        """One sample: a `DiffusionOutput`, or a `TokenOutput` from an autoregressive policy."""
         known_arguments(unknown, RolloutServer.generate)
         request = Request(
             prompt_ids=prompt_ids,
@@ -209,7 +209,7 @@ class RolloutServer(Controls, WeightSyncing, TokenMethods):
             raise InputError(error.args[0], "lora") from error
 
     @contextlib.asynccontextmanager
-    async def _registered(self, request: Request) -> AsyncIterator[Call]:
+    async def _registered(self, request: Request) -> AsyncIterator[OpenRequest]:
         given = request.sampling_params if isinstance(request.sampling_params, Mapping) else {}
         with self._supervisor.gate.register(request.request_id, request.priority) as call:
             if is_validation(given, self._supervisor.engine.config.rollout.val_kwargs):

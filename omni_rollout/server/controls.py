@@ -88,7 +88,7 @@ class Controls:
 
     async def get_status(self) -> dict[str, Any]:
         """The state and the counts. This never waits for the engine, and never raises."""
-        gate, life, counts = self._supervisor.gate, self._supervisor.life, self._supervisor.figures.counts
+        gate, life, counts = self._supervisor.gate, self._supervisor.life, self._supervisor.stats.counts
         return {
             "state": life.state.value,
             "fault": life.death or life.weights_fault,
@@ -107,7 +107,7 @@ class Controls:
 
     async def get_totals(self) -> dict[str, float]:
         """The counters as they were last read, and the seconds in sleep, wake and sync. This never waits."""
-        return self._supervisor.figures.totals()
+        return self._supervisor.stats.totals()
 
     async def do_log_stats(self) -> None:
         """Log the state and the counters."""

@@ -16,7 +16,7 @@ MOST_IN_A_TURN = 64
 
 
 @dataclass(eq=False)
-class Call:
+class OpenRequest:
     """One caller's request. A group has several jobs under one call."""
 
     request_id: str
@@ -41,7 +41,7 @@ class _Turn:
 class Gate:
     def __init__(self) -> None:
         self.life, self.capacity = Lifecycle(), 0
-        self.calls: dict[str, Call] = {}
+        self.calls: dict[str, OpenRequest] = {}
         self._queue = AdmissionQueue(self._admit, self._release)
         self._load = 0
         self._turns: dict[Hashable, _Turn] = {}
@@ -65,13 +65,13 @@ class Gate:
         self._dispatch()
 
     @contextlib.contextmanager
-    def register(self, request_id: str, priority: int = 0) -> Iterator[Call]:
+    def register(self, request_id: str, priority: int = 0) -> Iterator[OpenRequest]:
         self.life.check_accepts()
         if not isinstance(request_id, str) or not request_id:
             raise InputError(f"must be a non-empty string (got {request_id!r:.80})", "request_id")
         if request_id in self.calls:
             raise InputError(f"{request_id!r} is already in flight", "request_id")
-        call = self.calls[request_id] = Call(request_id, priority)
+        call = self.calls[request_id] = OpenRequest(request_id, priority)
         if self.life.cancelled:
             call.interrupted.set()
         try:
@@ -81,7 +81,7 @@ class Gate:
             self._changed.set()
 
     @contextlib.asynccontextmanager
-    async def slot(self, call: Call, cost: int, room: int = 0, shape: Hashable = None) -> AsyncIterator[str]:
+    async def slot(self, call: OpenRequest, cost: int, room: int = 0, shape: Hashable = None) -> AsyncIterator[str]:
         """Wait for room, lowest priority number first. Gives the job's key, which is empty if it was interrupted.
 
         `room` is above `cost` for a job that others must be able to follow at once. A job with a `shape` waits
@@ -100,7 +100,7 @@ class Gate:
         """Of the jobs that have been interrupted, and still run."""
         return [key for call in self.calls.values() if call.interrupted.is_set() for key in call.running]
 
-    def interrupt(self, calls: Iterable[Call]) -> None:
+    def interrupt(self, calls: Iterable[OpenRequest]) -> None:
         for call in calls:
             call.interrupted.set()
         for (call, *_), answer in self._queue.waiting:
@@ -112,7 +112,7 @@ class Gate:
         """Until nothing runs, and nothing could start."""
         await until(lambda: not self._load and (self.life.holds_work or not self.calls), self._changed)
 
-    async def finished(self, call: Call) -> None:
+    async def finished(self, call: OpenRequest) -> None:
         await until(lambda: self.calls.get(call.request_id) is not call, self._changed)
 
     @contextlib.contextmanager
@@ -129,7 +129,7 @@ class Gate:
             if not turn.waiting and self._turns.get(shape) is turn:
                 del self._turns[shape]
 
-    def _admit(self, job: tuple[Call, int, int]) -> str | None:
+    def _admit(self, job: tuple[OpenRequest, int, int]) -> str | None:
         call, cost, room = job
         # A job larger than the whole capacity runs alone.
         if not self.life.may_start() or (self._load and self._load + room > self.capacity):
@@ -138,7 +138,7 @@ class Gate:
         call.running.add(key := uuid.uuid4().hex)
         return key
 
-    def _release(self, job: tuple[Call, int, int], key: str) -> None:
+    def _release(self, job: tuple[OpenRequest, int, int], key: str) -> None:
         if key:
             job[0].running.remove(key)
             self._load -= job[1]

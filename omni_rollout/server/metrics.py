@@ -25,15 +25,15 @@ class ReplicaMetrics(Collector):
         self._supervisor = supervisor
 
     def collect(self) -> Iterator[Metric]:
-        gate, life, figures = self._supervisor.gate, self._supervisor.life, self._supervisor.figures
+        gate, life, stats = self._supervisor.gate, self._supervisor.life, self._supervisor.stats
         for name, description in COUNTERS.items():
-            yield CounterMetricFamily(PREFIX + name, description, figures.counts[name])
+            yield CounterMetricFamily(PREFIX + name, description, stats.counts[name])
         gauges = {
             "running": gate.running,
             "waiting": gate.waiting,
             "policy_version": life.policy_version,
-            "last_update_seconds": figures.update_seconds,
-            **{f"engine_{name}": value for name, value in figures.engine_counters.items()},
+            "last_update_seconds": stats.update_seconds,
+            **{f"engine_{name}": value for name, value in stats.engine_counters.items()},
         }
         for name, value in gauges.items():
             yield GaugeMetricFamily(PREFIX + name, name.replace("_", " "), value)

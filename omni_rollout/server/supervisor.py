@@ -8,14 +8,14 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, Protocol, TypeVar
 
 from omni_rollout.api.config import ServerConfig
-from omni_rollout.api.engine import Engine, Job, Ticket
+from omni_rollout.api.engine import Admission, Engine, Job
 from omni_rollout.base import upstream
 from omni_rollout.base.errors import EngineError, InputError, RolloutError, UnavailableError, WeightSyncError
 from omni_rollout.base.shared_call import SharedCall
-from omni_rollout.server.figures import Figures
-from omni_rollout.server.gate import Call, Gate
+from omni_rollout.server.gate import Gate, OpenRequest
 from omni_rollout.server.janitor import Janitor
 from omni_rollout.server.lifecycle import Lifecycle
+from omni_rollout.server.stats_logger import StatsLogger
 from omni_rollout.server.watchdog import Watchdog
 from omni_rollout.weights.manifest import HeldWeights
 from omni_rollout.weights.report import SyncReport, combine_reports, read_version
@@ -43,7 +43,7 @@ def make_engine(config: ServerConfig) -> Engine:
     if doubt := upstream.untested():
         logger.warning("%s. Run omni-rollout selftest before you trust it", doubt)
     if config.output_mode == "ar":
-        upstream.require("A policy that writes tokens", "engine_kwargs.vllm_omni.output_mode")
+        upstream.require("An autoregressive policy", "engine_kwargs.vllm_omni.output_mode")
         from omni_rollout.tokens.engine import TokenEngine
 
         return TokenEngine(config)
@@ -67,7 +67,7 @@ def _in_turn(operation: Callable[..., Awaitable[T]]) -> Callable[..., Awaitable[
 
 class Supervisor:
     def __init__(self, replica_rank: int = 0) -> None:
-        self.gate, self.figures = Gate(), Figures(replica_rank)
+        self.gate, self.stats = Gate(), StatsLogger(replica_rank)
         self.watchdog = Watchdog(on_death=lambda cause: self.gate.enter(self.life.die(cause)))
         self._engine: Engine | None = None
         self.janitor = Janitor()
@@ -113,18 +113,18 @@ class Supervisor:
 
     async def stop(self) -> None:
         self.gate.enter(self.life.stop())
-        self.figures.end_phases()
+        self.stats.end_phases()
         self.watchdog.declare_dead(str(self.life.death))
         await self._end_engine()
 
-    async def prepare(self, call: Call, make: Callable[[], Awaitable[T]]) -> T | None:
+    async def prepare(self, call: OpenRequest, make: Callable[[], Awaitable[T]]) -> T | None:
         """A few at a time, so that a flood of calls keeps no other call waiting. None if interrupted meanwhile."""
         came_late = call.interrupted.is_set()
         async with self._preparing:
             await asyncio.sleep(0)
             return None if call.interrupted.is_set() and not came_late else await make()
 
-    async def run_all(self, call: Call, jobs: Iterable[Job]) -> list[Any]:
+    async def run_all(self, call: OpenRequest, jobs: Iterable[Job]) -> list[Any]:
         """All of them end before the call does, whichever fails."""
         outputs = await asyncio.gather(*(self.run(call, job) for job in jobs), return_exceptions=True)
         for output in outputs:
@@ -133,30 +133,30 @@ class Supervisor:
         return outputs
 
     @contextlib.asynccontextmanager
-    async def admit(self, call: Call, job: Job, room: int = 0) -> AsyncIterator[Ticket]:
+    async def admit(self, call: OpenRequest, job: Job, room: int = 0) -> AsyncIterator[Admission]:
         """Its key is empty if the call was interrupted before the job could start."""
         async with self.gate.slot(call, job.cost, room, self.engine.shape_of(job)) as key:
-            yield Ticket(call.request_id, key, self.life.policy_version, self.life.global_steps, call.interrupted)
+            yield Admission(call.request_id, key, self.life.policy_version, self.life.global_steps, call.interrupted)
 
-    async def run(self, call: Call, job: Job) -> Any:
+    async def run(self, call: OpenRequest, job: Job) -> Any:
         try:
             job, room = (job, 0) if call.interrupted.is_set() else await self.engine.gather(job, call.priority)
-            async with self.admit(call, job, room) as ticket:
-                if ticket.key:
-                    with self.figures.sampling(call, job, ticket):
-                        output = await self.watchdog.guard(self.engine.run(job, ticket))
+            async with self.admit(call, job, room) as admission:
+                if admission.key:
+                    with self.stats.sampling(call, job, admission):
+                        output = await self.watchdog.guard(self.engine.run(job, admission))
                 else:
-                    output = self.engine.turned_away(job, ticket)
+                    output = self.engine.turned_away(job, admission)
         except RolloutError as error:
-            self.figures.count(call, failed=1)
+            self.stats.count(call, failed=1)
             if isinstance(error, EngineError):
                 await self.watchdog.probe()
             raise
-        self.figures.count_output(call, output)
+        self.stats.count_output(call, output)
         return output
 
     @contextlib.asynccontextmanager
-    async def phase_of(self, call: Call) -> AsyncIterator[None]:
+    async def phase_of(self, call: OpenRequest) -> AsyncIterator[None]:
         """Around a call. No sleep or update need part a validation from the rollouts around it, so its calls do."""
         if call.purpose == "validation" and len(self.gate.calls) == 1:
             await self._end_phase("rollout")
@@ -175,7 +175,7 @@ class Supervisor:
     async def rpc(self, method: str, *args: Any, deadline: float | None = None) -> list[Any]:
         return await self.ask(method, lambda: self.engine.rpc(method, *args), deadline)
 
-    async def interrupt(self, calls: Iterable[Call]) -> list[str]:
+    async def interrupt(self, calls: Iterable[OpenRequest]) -> list[str]:
         """End these calls at their next step, and wait until they have returned."""
         ending = list(calls)
         self.gate.interrupt(ending)
@@ -192,8 +192,8 @@ class Supervisor:
             await self._drop_caches()
 
     async def read_counters(self) -> dict[str, float]:
-        self.figures.engine_counters = await self._read_counters()
-        return self.figures.engine_counters
+        self.stats.engine_counters = await self._read_counters()
+        return self.stats.engine_counters
 
     @_in_turn
     async def sleep(self) -> None:
@@ -211,7 +211,7 @@ class Supervisor:
         self.gate.enter(self.life.sleep())
         await self._end_phase()
         async with self._fatal("sleep"):
-            with self.figures.timing("sleep_s"):
+            with self.stats.timing("sleep_s"):
                 await self.drop_caches()
                 await self.ask("sleep", self.engine.sleep)
 
@@ -222,7 +222,7 @@ class Supervisor:
     async def _wake(self, tags: frozenset[str]) -> None:
         if tags:
             async with self._fatal("wake_up"):
-                with self.figures.timing("wake_s"):
+                with self.stats.timing("wake_s"):
                     await self.ask("wake_up", lambda: self.engine.wake(tags))
             self.gate.enter(self.life.wake(tags))
 
@@ -270,18 +270,18 @@ class Supervisor:
         await self.drop_caches()
         self.fingerprint = report["fingerprint"]
         self.gate.enter(self.life.commit(report["policy_version"], report["missing"]))
-        self.figures.count_update(report, time.monotonic() - started)
+        self.stats.count_update(report, time.monotonic() - started)
 
     async def _end_phase(self, *purposes: str) -> None:
-        if self.figures.phases:
+        if self.stats.phases:
             await self.read_counters()
-            self.figures.end_phases(*purposes)
+            self.stats.end_phases(*purposes)
 
     async def _report_now_and_then(self) -> None:
         """A phase that no sleep or update follows ends by being idle."""
         while True:
             await asyncio.sleep(REPORT_SECONDS)
-            if not self.figures.phases:
+            if not self.stats.phases:
                 continue
             try:
                 await self.read_counters()
@@ -289,9 +289,9 @@ class Supervisor:
                 logger.warning("The engine's counters could not be read: %s", error)
                 continue
             if not self.gate.calls:
-                self.figures.end_phases()
+                self.stats.end_phases()
             elif not self.engine.config.rollout.disable_log_stats:
-                self.figures.log_progress(self.gate.running, self.gate.waiting)
+                self.stats.log_progress(self.gate.running, self.gate.waiting)
 
     @contextlib.asynccontextmanager
     async def _fatal(self, what: str) -> AsyncIterator[None]:

@@ -1,11 +1,11 @@
-"""The server's methods for a policy that writes tokens. docs/reference/tokens.md describes each."""
+"""The server's methods for an autoregressive policy. docs/reference/tokens.md describes each."""
 
 import asyncio
 import dataclasses
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from omni_rollout.api.engine import Ticket
+from omni_rollout.api.engine import Admission
 from omni_rollout.api.request import Request
 from omni_rollout.api.token_output import TokenChunk, TokenOutput
 from omni_rollout.base.errors import InputError, UnavailableError
@@ -37,7 +37,7 @@ class TokenMethods:
         given = as_dict(sampling_params, "sampling_params") | {"logprobs": True}
         with self._supervisor.gate.register(request_id) as call:
             if call.interrupted.is_set():
-                self._supervisor.figures.counts["aborted"] += 1
+                self._supervisor.stats.counts["aborted"] += 1
                 return [], [], True
             job = await engine.prepare(Request(prompt_ids, given, request_id, image_data, video_data, audio_data))
             if job.settings.n != 1:
@@ -108,23 +108,23 @@ class TokenMethods:
         engine: Any = self._supervisor.engine
         # isinstance would import vLLM's whole server for the sake of an error.
         if not hasattr(engine, "llm"):
-            raise InputError(f"{method} needs a policy that writes tokens: set engine_kwargs.vllm_omni.output_mode=ar")
+            raise InputError(f"{method} needs an autoregressive policy: set engine_kwargs.vllm_omni.output_mode=ar")
         return engine
 
     async def _run_whole(
         self,
         request: Request,
         prepare: Callable[[Request], Awaitable[Any]],
-        run: Callable[[Any, Ticket], Awaitable[T]],
+        run: Callable[[Any, Admission], Awaitable[T]],
     ) -> T:
         """Work that cannot be resumed, and so has no use for being cut short."""
         request.refuse("resume_from", model="this method")
         with self._supervisor.gate.register(request.request_id, request.priority) as call:
             job = await prepare(request)
-            async with self._supervisor.admit(call, job) as ticket:
-                result = await self._supervisor.watchdog.guard(run(job, ticket)) if ticket.key else None
+            async with self._supervisor.admit(call, job) as admission:
+                result = await self._supervisor.watchdog.guard(run(job, admission)) if admission.key else None
             aborted = result is None or call.interrupted.is_set()
-        self._supervisor.figures.counts["aborted" if aborted else "completed"] += 1
+        self._supervisor.stats.counts["aborted" if aborted else "completed"] += 1
         if result is None or aborted:
             raise UnavailableError("the request was aborted: send it again once the server has resumed")
         return result

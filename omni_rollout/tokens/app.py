@@ -7,9 +7,9 @@ from fastapi import FastAPI
 
 from omni_rollout.api.token_output import TokenOutput
 from omni_rollout.base.errors import InputError, UnavailableError
+from omni_rollout.tokens.generation.submit import all_or_none
 from omni_rollout.tokens.render import Rendered, Renderer
 from omni_rollout.tokens.render_app import JsonBody, render_routes
-from omni_rollout.tokens.writing.submit import all_or_none
 
 
 def build_token_app(renderer: Renderer, server: Any) -> FastAPI:

@@ -15,22 +15,22 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
 
 from omni_rollout.api.config import ServerConfig
-from omni_rollout.api.engine import Engine, Ticket, Unread, values_of
+from omni_rollout.api.engine import Admission, Engine, Unread, values_of
 from omni_rollout.api.request import Request
 from omni_rollout.api.token_output import TokenOutput
 from omni_rollout.base.errors import EngineError, InputError
 from omni_rollout.base.validation import as_dict, parse
 from omni_rollout.tokens.app import build_token_app
 from omni_rollout.tokens.faults import engine_call, refusing
+from omni_rollout.tokens.generation.beams import BeamJob, BeamSearch
+from omni_rollout.tokens.generation.completions import CompletionRunner
+from omni_rollout.tokens.generation.submit import submit
 from omni_rollout.tokens.job import TokenJob, TokenJobMaker
 from omni_rollout.tokens.launch import engine_config
 from omni_rollout.tokens.prompts.media_check import MediaCheck
 from omni_rollout.tokens.prompts.prompt import TokenPrompt
 from omni_rollout.tokens.render import Renderer
 from omni_rollout.tokens.settings import BeamSettings, PoolingSettings, read_settings
-from omni_rollout.tokens.writing.beams import BeamJob, BeamSearch
-from omni_rollout.tokens.writing.completions import CompletionRunner
-from omni_rollout.tokens.writing.submit import submit
 
 BATCHES_ADMITTED = 2
 """The engine holds a batch in waiting, so that a finished request's place is filled at the next step."""
@@ -66,7 +66,7 @@ class TokenEngine(Engine):
         self, prompt: Any, negative_prompt: Any = None, images: Any = None, audio: Any = None, video: Any = None
     ) -> dict[str, Any]:
         if negative_prompt:
-            raise InputError("a policy that writes tokens cannot use it", "negative_prompt")
+            raise InputError("an autoregressive policy cannot use it", "negative_prompt")
         return self.renderer.tokenize(prompt, images, audio, video)
 
     async def prepare(self, request: Request) -> TokenJob:
@@ -76,17 +76,17 @@ class TokenEngine(Engine):
     async def prepare_group(self, request: Request, n: int, branch_points: Sequence[int]) -> list[TokenJob]:
         self._must_generate()
         if branch_points:
-            raise InputError("are steps of a denoising loop, which a policy that writes tokens lacks", "branch_points")
+            raise InputError("are steps of a denoising loop, which an autoregressive policy lacks", "branch_points")
         return await self.jobs.group(request, n)
 
-    async def run(self, job: TokenJob, ticket: Ticket) -> TokenOutput:
+    async def run(self, job: TokenJob, admission: Admission) -> TokenOutput:
         await self._media.check(job.prompt)
-        return await self._completions.run(job, ticket)
+        return await self._completions.run(job, admission)
 
-    def turned_away(self, job: TokenJob | Unread, ticket: Ticket) -> TokenOutput:
+    def turned_away(self, job: TokenJob | Unread, admission: Admission) -> TokenOutput:
         if isinstance(job, Unread):
-            return TokenOutput([], **job.aborted(ticket))
-        return self._completions.output(job, ticket)
+            return TokenOutput([], **job.aborted(admission))
+        return self._completions.output(job, admission)
 
     async def prepare_beams(self, request: Request) -> BeamJob:
         self._must_generate()
@@ -99,9 +99,9 @@ class TokenEngine(Engine):
         fitted = settings.model_copy(update={"max_tokens": min(room, settings.max_tokens or room)})
         return BeamJob(prompt, fitted, request.priority)
 
-    async def search(self, job: BeamJob, ticket: Ticket) -> list[TokenOutput]:
+    async def search(self, job: BeamJob, admission: Admission) -> list[TokenOutput]:
         await self._media.check(job.prompt)
-        return await BeamSearch(self.llm, job, ticket).run()
+        return await BeamSearch(self.llm, job, admission).run()
 
     async def prepare_pooling(self, request: Request) -> PoolingJob:
         tasks = [task for task in POOLING_TASKS if task in self._tasks]
@@ -117,9 +117,11 @@ class TokenEngine(Engine):
         self.jobs.prompts.room_after(prompt, needed=0)
         return PoolingJob(prompt, parameters, request.priority)
 
-    async def pool(self, job: PoolingJob, ticket: Ticket) -> Tensor:
+    async def pool(self, job: PoolingJob, admission: Admission) -> Tensor:
         await self._media.check(job.prompt)
-        outputs = [out async for out in submit(self.llm, job.prompt.engine_input, job.parameters, ticket, job.priority)]
+        outputs = [
+            out async for out in submit(self.llm, job.prompt.engine_input, job.parameters, admission, job.priority)
+        ]
         return outputs[-1].outputs.data.clone()
 
     async def interrupt(self, keys: list[str]) -> None:

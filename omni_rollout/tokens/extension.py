@@ -11,9 +11,9 @@ import torch
 from vllm.config import set_current_vllm_config
 from vllm.v1.serial_utils import MsgpackEncoder
 
-from omni_rollout.tokens.model.policy import TokenPolicy
+from omni_rollout.tokens.model.weight_loader import TokenModelLoader
 from omni_rollout.tokens.prompts.media_check import media_fault
-from omni_rollout.weights.policy import Policy
+from omni_rollout.weights.loader import WeightLoader
 from omni_rollout.weights.worker import ColocatedWorker
 
 logger = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 class TokenExtension(ColocatedWorker):
     vllm_config: Any
     get_model: Any
-    _token_policy: Policy | None = None
+    _token_policy: WeightLoader | None = None
 
     def answer_call(self, method: str, args: list[Any], kwargs: dict[str, Any]) -> tuple[bool, Any]:
         """(succeeded, value or error). If one rank raised, the others' answers would be left for the next call."""
@@ -36,9 +36,9 @@ class TokenExtension(ColocatedWorker):
             return False, repr(error)
         return True, value
 
-    def rollout_policy(self) -> Policy:
+    def weight_loader(self) -> WeightLoader:
         if self._token_policy is None:
-            self._token_policy = TokenPolicy(self.get_model(), self.vllm_config)
+            self._token_policy = TokenModelLoader(self.get_model(), self.vllm_config)
         return self._token_policy
 
     def park_adapter(self, parked: bool) -> None:

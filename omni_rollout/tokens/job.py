@@ -23,10 +23,10 @@ from omni_rollout.pipelines.storage.hub import cached
 from omni_rollout.pipelines.storage.weight_files import weight_files
 from omni_rollout.sampling.noise import key_of
 from omni_rollout.tokens.faults import refusing
+from omni_rollout.tokens.generation.progress import Completion, TokenPartialState
 from omni_rollout.tokens.prompts.prompt import PromptMaker, TokenPrompt, refuse_short_clips
 from omni_rollout.tokens.prompts.rendered import RenderedReader, is_rendered, rendered_settings
 from omni_rollout.tokens.settings import TokenSettings, TrainerLengths, read_settings
-from omni_rollout.tokens.writing.progress import Completion, TokenPartialState
 
 TRANSLATED = {
     "n",

@@ -12,7 +12,7 @@ from omni_rollout.api.config import ServerConfig
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.unserved import refuse_unserved_checkpoint
 from omni_rollout.tokens.faults import refusing
-from omni_rollout.tokens.model.loader import LOAD_FORMAT
+from omni_rollout.tokens.model.dummy_loader import LOAD_FORMAT
 
 # The values that rollouts can work with, and why.
 FIXED = {

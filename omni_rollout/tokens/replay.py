@@ -16,11 +16,11 @@ from omni_rollout.api.token_output import TokenOutput
 from omni_rollout.base.devices import default_device
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.token_ids import drop_masked, normalize_token_ids
+from omni_rollout.tokens.generation.distribution import sampled_log_probs
 from omni_rollout.tokens.model.routing import recording_routes, routing_fault
 from omni_rollout.tokens.prompts.media import describe, read_media
 from omni_rollout.tokens.prompts.placeholders import find_runs
 from omni_rollout.tokens.settings import read_settings
-from omni_rollout.tokens.writing.distribution import sampled_log_probs
 from omni_rollout.weights.lora_file import LoraFile
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-2, torch.bfloat16: 5e-1}

@@ -17,7 +17,7 @@ from omni_rollout.base.findings import Finding
 from omni_rollout.base.local_ray import environment_to_join, start_local_ray
 from omni_rollout.files.recipes import compose
 from omni_rollout.pipelines.checkpoint import locate
-from omni_rollout.server.figures import FIGURES_VARIABLE
+from omni_rollout.server.stats_logger import STATS_VARIABLE
 from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.verl.batches import FEWEST_PROMPTS, PROMPTS, Batches
 from omni_rollout.verl.replica_memory import ReplicaMemory
@@ -62,7 +62,7 @@ class Rehearsal:
             # The workers start from this environment, and never see what a script exports.
             modules = ["omni_rollout.verl.no_gpu", *(["verl_omni"] if listens(folder) else [])]
             os.environ.update(ENVIRONMENT, VERL_USE_EXTERNAL_MODULES=",".join(modules))
-            os.environ.update({FIGURES_VARIABLE: f"{scratch}/figures", "VERL_FILE_LOGGER_PATH": f"{scratch}/metrics"})
+            os.environ.update({STATS_VARIABLE: f"{scratch}/figures", "VERL_FILE_LOGGER_PATH": f"{scratch}/metrics"})
             # The workers mostly wait for each other, so they need not have a core each.
             # An asynchronous trainer takes as many GPUs again for its replicas, and a reward model may take one.
             start_local_ray(num_cpus=32 * gpus * replicas, num_gpus=2 * gpus * replicas + 1, log_to_driver=False)

@@ -12,8 +12,8 @@ from omni_rollout.api.config import ServerConfig
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.quiet import show_warnings
 from omni_rollout.server.actor import MAX_CONCURRENCY, RolloutServer
-from omni_rollout.server.figures import FIGURES_VARIABLE, show_figures
 from omni_rollout.server.janitor import Janitor
+from omni_rollout.server.stats_logger import STATS_VARIABLE, show_stats
 from omni_rollout.verl.reachable import reward_routes
 from omni_rollout.verl.recovery.server import RestartingServer
 from omni_rollout.verl.routing import route_our_way
@@ -113,7 +113,7 @@ class OmniRolloutReplica(RolloutReplica):
 
 def _show_logs(server: Any) -> None:
     show_warnings()
-    show_figures(os.environ.get(FIGURES_VARIABLE))
+    show_stats(os.environ.get(STATS_VARIABLE))
 
 
 def _make_folder(worker: Any) -> str:

@@ -9,14 +9,14 @@ from torch import Tensor
 from omni_rollout.base.errors import WeightSyncError
 from omni_rollout.weights.lora_config import LORA_NAME, LoraSettings
 from omni_rollout.weights.names import ModelNames, check_fit
-from omni_rollout.weights.shards import Site
+from omni_rollout.weights.shards import LoraTarget
 
 LAYERS_NAMED = 8
 
 
 class LoraLayer(NamedTuple):
     name: str
-    site: Site
+    target: LoraTarget
     down: Tensor
     up: Tensor
     scale: float
@@ -30,7 +30,7 @@ def read_adapter(model: ModelNames, tensors: Mapping[str, Tensor], settings: Lor
         raise WeightSyncError(f"{stray} is not a lora_A or lora_B weight, and peft_config has no modules_to_save")
     layers = []
     for (layer, _), names in pair_up(model, tensors, settings.scales is not None).items():
-        if (site := model.linear_site(layer)) is None:
+        if (target := model.linear_target(layer)) is None:
             raise WeightSyncError(f"the model has no linear layer for {names['A.weight']}")
         down, up, bias = tensors[names["A.weight"]], tensors[names["B.weight"]], tensors.get(names.get("B.bias", ""))
         # PEFT matches its patterns against the name inside the trainer's module.
@@ -39,7 +39,7 @@ def read_adapter(model: ModelNames, tensors: Mapping[str, Tensor], settings: Lor
         shapes = {"A.weight": (rank, inputs), "B.weight": (outputs, rank), "B.bias": (outputs,)}
         for role, name in names.items():
             check_fit(name, tensors[name], shapes.get(role, ()), is_float=True)
-        layers.append(LoraLayer(layer, site, down, up, scale, bias))
+        layers.append(LoraLayer(layer, target, down, up, scale, bias))
     _check_whole(model, {layer.name for layer in layers}, settings)
     return layers
 
@@ -82,7 +82,7 @@ def _check_whole(model: ModelNames, sent: Collection[str], settings: LoraSetting
         layer
         for layer in (name.removesuffix(".weight") for name in model.layer_weights())
         if layer not in sent and model.split(layer)[0] in modules
-        if settings.targets(model.split(layer)[1], model.linear_site(layer) is not None)
+        if settings.targets(model.split(layer)[1], model.linear_target(layer) is not None)
     ]
     refuse_lacking(lacking)
 

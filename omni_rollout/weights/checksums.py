@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from omni_rollout.base.errors import TransferFailed, WeightSyncError
-from omni_rollout.weights.lora import Term
+from omni_rollout.weights.lora import LoraPair
 
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 ODD = 0x2545F4914F6CDD1D
@@ -55,13 +55,13 @@ def check_arrival(tensors: Mapping[str, Tensor], announced: Mapping[str, int], d
             raise TransferFailed(f"{name} did not arrive with the values that its sender announced")
 
 
-def checksums_of_terms(terms: Iterable[tuple[str, Term]], dtype: torch.dtype) -> list[tuple | None]:
+def checksums_of_terms(pairs: Iterable[tuple[str, LoraPair]], dtype: torch.dtype) -> list[tuple | None]:
     """Each with its layer's name and its scale. None for one that adds nothing, so a new adapter counts as none."""
     named, results = [], []
-    for layer, term in terms:
-        bias = term.up.new_zeros(1) if term.bias is None else term.bias
-        tensors = [tensor.detach().to(dtype) for tensor in (term.down, term.up, bias)]
-        named.append((layer, float(term.scale)))
+    for layer, pair in pairs:
+        bias = pair.up.new_zeros(1) if pair.bias is None else pair.bias
+        tensors = [tensor.detach().to(dtype) for tensor in (pair.down, pair.up, bias)]
+        named.append((layer, float(pair.scale)))
         results.append(torch.stack([(tensors[1].any() | tensors[2].any()).long(), *map(checksum, tensors)]))
     found = zip(named, to_host(results), strict=True)
     return [(*name, *sums) if adds and name[1] else None for name, (adds, *sums) in found]

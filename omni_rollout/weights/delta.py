@@ -16,7 +16,7 @@ from torch import Tensor
 
 from omni_rollout.base.errors import TransferFailed, WeightSyncError
 from omni_rollout.weights.checksums import checked_checksums
-from omni_rollout.weights.policy import Policy
+from omni_rollout.weights.loader import WeightLoader
 
 PART = re.compile(r"__(?P<role>delta_spec|positions|values)__(?P<flush>#\d+)?")
 NO_BASE = "a delta needs the weights that the last one left, and this replica does not have them: send all weights"
@@ -48,8 +48,8 @@ class _Change:
 class IncomingDelta:
     """Whole tensors are handed on as they come. Changes wait on the host until all of them have been checked."""
 
-    def __init__(self, policy: Policy, has_base: bool) -> None:
-        self._policy, self._has_base = policy, has_base
+    def __init__(self, loader: WeightLoader, has_base: bool) -> None:
+        self._loader, self._has_base = loader, has_base
         self._parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
         self._changes: dict[str, list[_Change]] = defaultdict(list)
         self._fault: WeightSyncError | None = None
@@ -76,10 +76,10 @@ class IncomingDelta:
         """Each changed tensor, whole. If any rank has found a fault, every rank raises before the first."""
         if self._fault is None and self._parts:
             self._fault = TransferFailed("a flush of the delta never got its values")
-        if self._policy.on_any_rank(self._fault is not None):
+        if self._loader.on_any_rank(self._fault is not None):
             raise self._fault or TransferFailed("another rank refused its copy of the delta")
         for name, changes in self._changes.items():
-            tensor = self._policy.held_whole(name)
+            tensor = self._loader.held_whole(name)
             for change in changes:
                 tensor.view(-1)[change.positions.to(tensor.device)] = change.values.to(tensor)
             yield {name: tensor}
@@ -107,15 +107,15 @@ class IncomingDelta:
         if not self._has_base or self._has_whole_tensors:
             raise WeightSyncError(NO_BASE)
         like = torch.empty(entry.shape, dtype=values.dtype, device="meta")
-        name = self._policy.check_base({entry.name: like})[entry.name]
-        if self._policy.read_back(name, like) is None:
+        name = self._loader.check_base({entry.name: like})[entry.name]
+        if self._loader.read_back(name, like) is None:
             raise WeightSyncError(f"{entry.name} cannot be read back, which a delta needs: use the nccl backend")
         if len(position_bytes) != entry.pos_width * len(values):
             raise WeightSyncError(f"{entry.name} has {len(values)} values for {len(position_bytes)} bytes of positions")
         positions = position_bytes.clone().view(torch.int32)
         if len(positions) and not 0 <= int(positions.min()) <= int(positions.max()) < like.numel():
             raise WeightSyncError(f"{entry.name} has a position outside its {like.numel()} values")
-        checked_checksums([(entry.name, values)], self._policy.dtype)
+        checked_checksums([(entry.name, values)], self._loader.dtype)
         self._changes[name].append(_Change(positions, values.to("cpu", copy=True)))
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from omni_rollout.weights.checksums import cast_checksums, checksums_of_terms
-from omni_rollout.weights.lora import Term
+from omni_rollout.weights.lora import LoraPair
 from omni_rollout.weights.lora_config import LORA_NAME
 from omni_rollout.weights.names import WRAPPERS
 from omni_rollout.weights.sharded import whole
@@ -44,7 +44,7 @@ class Fingerprint:
         from omni_rollout.weights.modules import read_module
 
         checksums: dict[str, int] = {}
-        terms = []
+        pairs = []
         for part, module in modules.items():
             state = read_module(module)
             own = {name: x for name, x in (state.base | state.adapter).items() if not LORA_NAME.fullmatch(name)}
@@ -56,8 +56,8 @@ class Fingerprint:
                 bias = state.adapter.get(up.removesuffix("weight") + "bias")
                 matrices = whole(state.adapter[down]), whole(state.adapter[up])
                 layer = f"{part}.{down.partition('.lora_A.')[0]}"
-                terms.append((layer, Term(*matrices, scale, 0, None if bias is None else whole(bias))))
-        return cls.of(dtype, checksums, checksums_of_terms(terms, dtype))
+                pairs.append((layer, LoraPair(*matrices, scale, 0, None if bias is None else whole(bias))))
+        return cls.of(dtype, checksums, checksums_of_terms(pairs, dtype))
 
     @classmethod
     def of_ranks(cls, ranks: Sequence["Fingerprint"]) -> Self:

@@ -60,7 +60,7 @@ class HostCopy:
         self.is_away = False
         self._let_go_of_pages()
 
-    def become_their_home(self) -> None:
+    def replace_their_storage(self) -> None:
         """For tensors that stay on the host: their own memory is freed, one at a time."""
         for tensor, copy in self._copies.items():
             tensor.data = copy.copy_(tensor.detach())

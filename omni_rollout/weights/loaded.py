@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from omni_rollout.weights.lora import Term
+from omni_rollout.weights.lora import LoraPair
 
 
 @dataclass(frozen=True)
@@ -23,16 +23,16 @@ class Held:
 class AdaptedLayer(NamedTuple):
     name: str
     layer: Any
-    term: Term
+    pair: LoraPair
     checksums: tuple | None
-    """Of the whole term, of which this rank may hold a shard. None if it adds nothing."""
+    """Of the whole pair, of which this rank may hold a shard. None if it adds nothing."""
 
 
 @dataclass
 class Loaded:
     awaited: set[str]
     """Names that have never been written."""
-    doubted: set[str] = field(default_factory=set)
+    dirty: set[str] = field(default_factory=set)
     """Names that an update has written, and has not ended well."""
     unchecked: set[str] = field(default_factory=set)
     """Names that were written, and could not be read back."""
@@ -46,7 +46,7 @@ class Loaded:
 
     @property
     def untrusted(self) -> set[str]:
-        return self.awaited | self.doubted
+        return self.awaited | self.dirty
 
     @property
     def replaced(self) -> list[str]:
@@ -62,7 +62,7 @@ class Loaded:
         self.changes += 1
         self.base_changes += 1
         self.awaited -= names
-        self.doubted |= names
+        self.dirty |= names
 
     def trust(self, names: set[str]) -> None:
-        self.doubted -= names
+        self.dirty -= names

@@ -1,4 +1,4 @@
-"""What a module's forward pass computes: its base tensors as they are now, and the LoRA terms that it adds."""
+"""What a module's forward pass computes: its base tensors as they are now, and the LoRA pairs that it adds."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from omni_rollout.base.errors import WeightSyncError, did_you_mean
 from omni_rollout.weights.lora_config import LORA_NAME
-from omni_rollout.weights.shards import Site, is_linear
+from omni_rollout.weights.shards import LoraTarget, is_linear
 
 WRAPPERS = re.compile(
     r"^(module\.)+|base_model\.model\.|_fsdp_wrapped_module\.|_checkpoint_wrapped_module\.|_orig_mod\.|base_layer\."
@@ -21,7 +21,7 @@ class ModelNames(abc.ABC):
     """The trainer's state dict, on the meta device."""
 
     @abc.abstractmethod
-    def locate(self, layer: str) -> Site | None:
+    def locate(self, layer: str) -> LoraTarget | None:
         """The engine's layer for one of the trainer's."""
 
     def split(self, layer: str) -> tuple[str, str]:
@@ -44,10 +44,10 @@ class ModelNames(abc.ABC):
         """Those of the layers that an adapter must have if its config targets them."""
         return (name for name, like in self.layout.items() if name.endswith(".weight") and like.ndim > 1)
 
-    def linear_site(self, layer: str) -> Site | None:
+    def linear_target(self, layer: str) -> LoraTarget | None:
         like = self.layout.get(f"{layer}.weight")
-        site = self.locate(layer) if like is not None and like.ndim == 2 else None
-        return site if site is not None and is_linear(site.layer) else None
+        target = self.locate(layer) if like is not None and like.ndim == 2 else None
+        return target if target is not None and is_linear(target.layer) else None
 
     def check_base(self, tensors: Mapping[str, Tensor]) -> dict[str, str]:
         """The canonical name of each. It reads no values."""

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
-class Site:
+class LoraTarget:
     """Where one of the trainer's layers is in the engine, which fuses some of them and shards most."""
 
     layer: Any
@@ -27,46 +27,46 @@ def is_linear(layer: Any) -> bool:
     return isinstance(layer, nn.Linear) or hasattr(layer, "input_size") and hasattr(layer, "quant_method")  # noqa: RUF021
 
 
-def first_output(site: Site) -> int:
-    """The site's first column in its layer's output."""
-    return sum(site.layer.output_partition_sizes[: site.part]) if site.part else 0
+def first_output(target: LoraTarget) -> int:
+    """The target's first column in its layer's output."""
+    return sum(target.layer.output_partition_sizes[: target.part]) if target.part else 0
 
 
-def own_outputs(site: Site, tensor: Tensor) -> Tensor:
+def own_outputs(target: LoraTarget, tensor: Tensor) -> Tensor:
     """Of a weight, a bias or a LoRA's up-projection, whose first axis is the layer's outputs."""
-    layer = site.layer
+    layer = target.layer
     widths = getattr(layer, "output_partition_sizes", [len(tensor)])
-    if site.part is not None:
-        return _shard(layer, tensor, 0, widths[site.part])
+    if target.part is not None:
+        return _shard(layer, tensor, 0, widths[target.part])
     if sum(widths) == len(tensor):
         return tensor
     pieces = tensor.split(getattr(layer, "output_sizes", None) or len(tensor))
     return torch.cat([_shard(layer, piece, 0, width) for piece, width in zip(pieces, widths, strict=True)])
 
 
-def own_inputs(site: Site, matrix: Tensor) -> Tensor:
+def own_inputs(target: LoraTarget, matrix: Tensor) -> Tensor:
     """Of a weight or a LoRA's down-projection."""
-    return _shard(site.layer, matrix, 1, getattr(site.layer, "input_size_per_partition", matrix.shape[1]))
+    return _shard(target.layer, matrix, 1, getattr(target.layer, "input_size_per_partition", matrix.shape[1]))
 
 
-def memory_of(site: Site, attribute: str) -> Tensor:
-    held = getattr(site.layer, attribute).data
-    widths = getattr(site.layer, "output_partition_sizes", None)
-    return held.split(widths)[site.part] if site.part is not None and widths else held
+def memory_of(target: LoraTarget, attribute: str) -> Tensor:
+    held = getattr(target.layer, attribute).data
+    widths = getattr(target.layer, "output_partition_sizes", None)
+    return held.split(widths)[target.part] if target.part is not None and widths else held
 
 
-def read_back(site: Site, attribute: str, sent: Tensor, rank: int) -> ReadBack | None:
+def read_back(target: LoraTarget, attribute: str, sent: Tensor, rank: int) -> ReadBack | None:
     """None if the layer keeps the tensor in a way that is not known here."""
-    held = memory_of(site, attribute)
-    if vocabulary := getattr(site.layer, "shard_indices", None):
+    held = memory_of(target, attribute)
+    if vocabulary := getattr(target.layer, "shard_indices", None):
         # Each rank's rows are padded to a round number.
         due = sent[vocabulary.org_vocab_start_index : vocabulary.org_vocab_end_index]
         return ReadBack(held[: len(due)], due)
     if held.numel() == sent.numel():
         return ReadBack(held.view(sent.shape), sent)
-    if is_linear(site.layer):
-        due = own_outputs(site, sent)
-        return ReadBack(held, own_inputs(site, due) if due.ndim == 2 else due)
+    if is_linear(target.layer):
+        due = own_outputs(target, sent)
+        return ReadBack(held, own_inputs(target, due) if due.ndim == 2 else due)
     if sent.ndim == 1 and len(sent) % len(held) == 0:
         # A norm over all heads, of which this rank has some.
         return ReadBack(held, sent.split(len(held))[rank])

@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 from omni_rollout.base.devices import wait_for
 from omni_rollout.base.errors import RolloutError, TransferFailed
 from omni_rollout.weights.address import SyncLink
+from omni_rollout.weights.loader import WeightLoader
 from omni_rollout.weights.lora_config import plain_lora_config
-from omni_rollout.weights.policy import Policy
 from omni_rollout.weights.transports import Offer, Transfer
 from omni_rollout.weights.transports.broadcast import receive_broadcast
 from omni_rollout.weights.transports.bucket_protocol import receive_buckets
@@ -31,7 +31,7 @@ class ColocatedWorker:
     _pending_lora: dict[str, Any] | None = None
     _trace: tuple[torch.profiler.profile, str] | None = None
 
-    def rollout_policy(self) -> Policy:
+    def weight_loader(self) -> WeightLoader:
         """The same object each time."""
         raise NotImplementedError
 
@@ -41,7 +41,7 @@ class ColocatedWorker:
         return os.getpid()
 
     def park_adapter(self, parked: bool) -> None:
-        self.rollout_policy().move_adapter(torch.device("cpu") if parked else self.device)
+        self.weight_loader().move_adapter(torch.device("cpu") if parked else self.device)
 
     def set_pending_lora_peft_config(self, peft_config: Any) -> None:
         """Make the next update a LoRA."""
@@ -63,7 +63,7 @@ class ColocatedWorker:
         manifest = Offer(**offered).manifest
 
         def check() -> dict[str, Any]:
-            IncomingUpdate(self.rollout_policy(), manifest.peft_config, manifest).check()
+            IncomingUpdate(self.weight_loader(), manifest.peft_config, manifest).check()
             return {"unchanged": True}
 
         return self._reporting_errors(check)
@@ -75,7 +75,7 @@ class ColocatedWorker:
             lora, self._pending_lora = self._pending_lora if lora is None else lora, None
 
         def receive() -> dict[str, Any]:
-            update = IncomingUpdate(self.rollout_policy(), lora, offer.manifest if offer else None)
+            update = IncomingUpdate(self.weight_loader(), lora, offer.manifest if offer else None)
             update.check()
             if offer is not None and offer.rendezvous is not None:
                 receive_broadcast(offer, self.local_rank, link.timeout, self.device, update.take)
@@ -91,8 +91,8 @@ class ColocatedWorker:
 
         def replay() -> dict[str, Any]:
             if not files:
-                return report_of(self.rollout_policy(), "lora", [])
-            update = IncomingUpdate(self.rollout_policy(), peft_config)
+                return report_of(self.weight_loader(), "lora", [])
+            update = IncomingUpdate(self.weight_loader(), peft_config)
             for file in files:
                 update.take(load_file(file))
             return update.finish()
@@ -100,12 +100,12 @@ class ColocatedWorker:
         return self._reporting_errors(replay)
 
     def describe_weights(self) -> dict[str, Any]:
-        return self.rollout_policy().describe().model_dump()
+        return self.weight_loader().describe().model_dump()
 
     @torch.no_grad()
     def remove_adapter(self) -> dict[str, Any]:
-        self.rollout_policy().set_adapter({}, None)
-        return report_of(self.rollout_policy(), "lora", [])
+        self.weight_loader().set_adapter({}, None)
+        return report_of(self.weight_loader(), "lora", [])
 
     def start_trace(self, stem: str) -> None:
         if self._trace is None:
@@ -125,7 +125,7 @@ class ColocatedWorker:
     @torch.no_grad()
     def _reporting_errors(self, update: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """A failed update's report has its `error`, and says whether the weights are `unchanged`."""
-        loaded = self.rollout_policy().loaded
+        loaded = self.weight_loader().loaded
         before = loaded.changes
         try:
             return update()

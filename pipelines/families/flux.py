@@ -8,10 +8,10 @@ from PIL.Image import Image
 from torch import Tensor
 
 from omni_rollout.pipelines.checkpoint import Checkpoint
-from omni_rollout.pipelines.clip_and_t5 import ClipAndT5, with_pooled
 from omni_rollout.pipelines.config_checks import require_values
 from omni_rollout.pipelines.family import Batch, Conditioning, Prompt
 from omni_rollout.pipelines.sequence_split import Cut, SequenceSplit
+from omni_rollout.pipelines.shared.clip_and_t5 import ClipAndT5, with_pooled
 from omni_rollout.pipelines.shared.packing import unpack
 from omni_rollout.sampling.plan import Schedule
 from omni_rollout.sampling.settings import SamplingSettings, Shift

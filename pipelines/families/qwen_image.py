@@ -15,7 +15,7 @@ from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Pro
 from omni_rollout.pipelines.sequence_split import Cut, SequenceSplit
 from omni_rollout.pipelines.shared.packing import unpack
 from omni_rollout.pipelines.shared.qwen_templates import GENERATE_INSTRUCTION, chat
-from omni_rollout.pipelines.single_frame import flatten_convolutions
+from omni_rollout.pipelines.speedups.single_frame import flatten_convolutions
 from omni_rollout.pipelines.speedups.upsampling import fuse_upsampling
 from omni_rollout.sampling.plan import Schedule
 from omni_rollout.sampling.settings import SamplingSettings

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from omni_rollout.pipelines.checkpoint import Checkpoint
-from omni_rollout.pipelines.clip_and_t5 import CLIP_LENGTH, ClipAndT5, with_pooled
 from omni_rollout.pipelines.config_checks import require_values
 from omni_rollout.pipelines.family import Batch, Conditioning, Prompt, TextInput
+from omni_rollout.pipelines.shared.clip_and_t5 import CLIP_LENGTH, ClipAndT5, with_pooled
 from omni_rollout.pipelines.speedups.repeated_rows import RepeatedRows
 from omni_rollout.sampling.plan import Schedule
 from omni_rollout.sampling.settings import SamplingSettings

@@ -9,7 +9,7 @@ from omegaconf import DictConfig
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.findings import Finding
-from omni_rollout.diffusion.launching.fitting import GIB, HOMES, USABLE, check_fit, lay_out
+from omni_rollout.diffusion.launching.fitting import GIB, PLACEMENTS, USABLE, check_fit, lay_out
 from omni_rollout.diffusion.launching.launch import device_memory, pass_tokens
 from omni_rollout.pipelines.family import Family
 from omni_rollout.pipelines.registry import open_family
@@ -52,7 +52,7 @@ def _findings(family: Family, config: ServerConfig, gib: float | None) -> Iterat
     if memory is None:
         return
     check_fit(layout, family, config, memory)
-    share = f"that is {layout.peak() / memory:.0%} of {memory / GIB:.0f} GiB, and {HOMES[layout.encoders]}"
+    share = f"that is {layout.peak() / memory:.0%} of {memory / GIB:.0f} GiB, and {PLACEMENTS[layout.encoders]}"
     if layout.peak() <= USABLE * memory:
         yield Finding("ok", "memory", share)
     else:

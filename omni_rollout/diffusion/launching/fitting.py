@@ -13,8 +13,8 @@ from omni_rollout.pipelines.family import Family
 GIB = 2**30
 USABLE = 0.9
 """The rest is for what is not counted: the CUDA context, kernels' workspaces, samples under way and an update."""
-Home = Literal["device", "host", "layers"]
-HOMES: dict[Home, str] = {
+Placement = Literal["device", "host", "layers"]
+PLACEMENTS: dict[Placement, str] = {
     "device": "the encoders stay on the device",
     "host": "the encoders stay on the host, and come in whole for new prompts",
     "layers": "the encoders stay on the host, and come in a layer at a time for new prompts",
@@ -32,7 +32,7 @@ class Layout:
     pass_tokens: int
     """On each of the ranks that split a sequence."""
     exact_rows: int
-    encoders: Home = "device"
+    encoders: Placement = "device"
 
     def holdings(self, first_rank: bool = True, least: bool = False) -> dict[str, int]:
         """Bytes on a rank. With `least`, batches are as small as running out of memory would make them."""
@@ -55,16 +55,16 @@ class Layout:
         }
 
     def peak(self, first_rank: bool = True, least: bool = False) -> int:
-        """Encoders that visit, a pass and a decode take turns."""
+        """Offloaded encoders, a pass and a decode take turns."""
         held = self.holdings(first_rank, least)
         in_turn = ["a pass", "a decode", *["encoders"] * (self.encoders != "device")]
         return max(map(held.pop, in_turn)) + sum(held.values())
 
-    def peaks(self) -> dict[Home, int]:
-        return {home: replace(self, encoders=home).peak() for home in HOMES}
+    def peaks(self) -> dict[Placement, int]:
+        return {placement: replace(self, encoders=placement).peak() for placement in PLACEMENTS}
 
-    def with_best_home(self, memory: float) -> "Layout":
-        return replace(self, encoders=best_home(self.peaks(), memory))
+    def with_best_placement(self, memory: float) -> "Layout":
+        return replace(self, encoders=best_placement(self.peaks(), memory))
 
     def on_host(self, sleeps: bool) -> int:
         """Bytes for all of a replica's ranks."""
@@ -73,18 +73,21 @@ class Layout:
         return ranks * of_each_rank + (sleeps or self.encoders != "device") * self.footprint.encoders
 
 
-def best_home(peaks: Mapping[Home, int], memory: float) -> Home:
+def best_placement(peaks: Mapping[Placement, int], memory: float) -> Placement:
     """The fastest that leaves room to spare, or else the one that needs the least."""
-    return next((home for home in HOMES if peaks[home] <= USABLE * memory), min(HOMES, key=peaks.__getitem__))
+    return next(
+        (placement for placement in PLACEMENTS if peaks[placement] <= USABLE * memory),
+        min(PLACEMENTS, key=peaks.__getitem__),
+    )
 
 
 def lay_out(family: Family, config: ServerConfig, pass_tokens: int, memory: float | None) -> Layout:
     split, options = config.parallelism, config.options
     sizes = split.tensor_ranks, split.ulysses_degree, pass_tokens // split.ulysses_degree, options.exact_batch or 0
     layout = Layout(Footprint.of(family, config), *sizes)
-    if (home := config.encoders) != "auto":
-        return replace(layout, encoders=home)
-    return layout.with_best_home(memory) if memory else layout
+    if (placement := config.encoders) != "auto":
+        return replace(layout, encoders=placement)
+    return layout.with_best_placement(memory) if memory else layout
 
 
 def check_fit(layout: Layout, family: Family, config: ServerConfig, memory: float) -> None:
@@ -112,6 +115,6 @@ def _other_layouts(layout: Layout, family: Family, config: ServerConfig, memory:
         if family.sequence_split() is not None:
             changes[f"{devices} and ulysses_degree={ranks}"] = replace(layout, tensor_ranks=1, ulysses_degree=ranks)
     for way, other in changes.items():
-        best = other.with_best_home(memory)
+        best = other.with_best_placement(memory)
         moved = config.encoders not in ("auto", best.encoders)
         yield " and ".join(filter(None, [way, moved and f"{OURS}.encoders={best.encoders}"])), best  # type: ignore[list-item]

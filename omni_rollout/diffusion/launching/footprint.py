@@ -11,7 +11,7 @@ from torch import nn
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.diffusion.launching.peak import Peak, peak_bytes
 from omni_rollout.diffusion.loop.decoder import decode_batch
-from omni_rollout.diffusion.model.visiting import layers_of
+from omni_rollout.diffusion.model.encoder_offload import layers_of
 from omni_rollout.pipelines.family import Family, with_mask
 from omni_rollout.sampling.settings import SamplingSettings
 from omni_rollout.weights.lora_config import ALL_LINEAR, LoraSettings

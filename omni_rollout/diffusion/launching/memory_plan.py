@@ -9,7 +9,15 @@ from vllm_omni.platforms import current_omni_platform
 
 from omni_rollout.api.config import ServerConfig
 from omni_rollout.base.devices import platform_setting
-from omni_rollout.diffusion.launching.fitting import GIB, HOMES, USABLE, Home, best_home, check_fit, lay_out
+from omni_rollout.diffusion.launching.fitting import (
+    GIB,
+    PLACEMENTS,
+    USABLE,
+    Placement,
+    best_placement,
+    check_fit,
+    lay_out,
+)
 from omni_rollout.diffusion.launching.launch import device_memory
 from omni_rollout.pipelines.family import Family
 from omni_rollout.weights.host_copy import SCRATCH
@@ -19,19 +27,19 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    encoders: Home
+    encoders: Placement
     copy_is_in_memory: bool
-    peaks: dict[Home, int] = field(default_factory=dict)
+    peaks: dict[Placement, int] = field(default_factory=dict)
     """What the first rank needs with the encoders in each place, if the choice is left to it."""
 
-    def home_on_this_device(self) -> Home:
+    def placement_on_this_device(self) -> Placement:
         """On a worker, before it loads. A colocated trainer has loaded first, and keeps some of the device."""
         if not self.peaks:
             return self.encoders
-        home = best_home(self.peaks, free := current_omni_platform.get_free_memory())
-        if home != self.encoders:
-            logger.warning("Only %.1f GiB of the device are free, so %s", free / GIB, HOMES[home])
-        return home
+        placement = best_placement(self.peaks, free := current_omni_platform.get_free_memory())
+        if placement != self.encoders:
+            logger.warning("Only %.1f GiB of the device are free, so %s", free / GIB, PLACEMENTS[placement])
+        return placement
 
 
 def plan_memory(family: Family, config: ServerConfig, pass_tokens: int, sleeps: bool) -> MemoryPlan:
@@ -49,7 +57,7 @@ def plan_memory(family: Family, config: ServerConfig, pass_tokens: int, sleeps: 
     check_fit(layout, family, config, memory)
     level = logging.INFO if layout.encoders in ("device", config.encoders) else logging.WARNING
     sizes = layout.peak() / GIB, memory / GIB
-    logger.log(level, "A rank needs about %.1f of %.1f GiB, and %s", *sizes, HOMES[layout.encoders])
+    logger.log(level, "A rank needs about %.1f of %.1f GiB, and %s", *sizes, PLACEMENTS[layout.encoders])
     is_open = config.encoders == "auto" and not config.options.device_memory
     # The worker may yet move the encoders to the host.
     on_host = (replace(layout, encoders="host") if is_open else layout).on_host(sleeps)

@@ -20,8 +20,8 @@ UNSERVED = {
     "enable_rollout_routing_replay": (False, "no family has experts; set it to false"),
     "full_determinism": (False, "batches form as requests arrive, and rounding follows them; set it to false"),
     "external_lib": (None, "verl-omni's pipelines are not run; add a model family instead"),
-    "mtp.enable": (False, "it is for policies that write tokens; set it to false"),
-    "disaggregation.enabled": (False, "it is for policies that write tokens; set it to false"),
+    "mtp.enable": (False, "it is for autoregressive policies; set it to false"),
+    "disaggregation.enabled": (False, "it is for autoregressive policies; set it to false"),
 }
 
 # The engine's options that the pipeline can work with at one value only.

@@ -9,7 +9,7 @@ from torch import Tensor
 from omni_rollout.diffusion.loop.batch_limit import BatchLimit
 from omni_rollout.diffusion.loop.pixels import finish_pixels
 from omni_rollout.diffusion.loop.ranks import Ranks
-from omni_rollout.diffusion.loop.run import Run, grouped
+from omni_rollout.diffusion.loop.running_job import RunningJob, grouped
 from omni_rollout.pipelines.family import Family
 from omni_rollout.sampling.settings import SamplingSettings
 
@@ -24,7 +24,7 @@ class LatentDecoder:
         self.limit = BatchLimit(tokens)
         self._family, self._pixel_dtype, self._ranks, self._counts = family, pixel_dtype, ranks, counts
 
-    def decode(self, runs: Sequence[Run], may_wait: bool) -> None:
+    def decode(self, runs: Sequence[RunningJob], may_wait: bool) -> None:
         """Give the finished runs their pixels, or their `error`. A few may wait for their group to fill the ranks."""
         finished, ranks = [run for run in runs if run.awaits_pixels], self._ranks
         if may_wait and (spare := len(finished) % ranks.count):
@@ -40,14 +40,14 @@ class LatentDecoder:
                 else:
                     run.pixels, run.are_pixels_finite, run.extras = result
 
-    def _decode_all(self, runs: Sequence[Run]) -> list[Decoded | str]:
-        family, results = self._family, dict[Run, Decoded | str]()
+    def _decode_all(self, runs: Sequence[RunningJob]) -> list[Decoded | str]:
+        family, results = self._family, dict[RunningJob, Decoded | str]()
 
-        def size(run: Run) -> Hashable:
+        def size(run: RunningJob) -> Hashable:
             settings = run.job.settings
             return settings.height, settings.width, settings.num_frames, repr(settings.family_values)
 
-        def decode(batch: Sequence[Run]) -> None:
+        def decode(batch: Sequence[RunningJob]) -> None:
             settings = batch[0].job.settings
             latents = [family.clean_latent(run.sample.progress.latent, run.encoded[0], settings) for run in batch]
             decoded = decode_batch(family, torch.stack(latents), settings, self._pixel_dtype)

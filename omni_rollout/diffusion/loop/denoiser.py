@@ -15,11 +15,11 @@ from omni_rollout.diffusion.loop.encoder import PromptEncoder
 from omni_rollout.diffusion.loop.forward import ForwardPasses
 from omni_rollout.diffusion.loop.ranks import Ranks
 from omni_rollout.diffusion.loop.responder import Responder
-from omni_rollout.diffusion.loop.run import Run, grouped
+from omni_rollout.diffusion.loop.running_job import RunningJob, grouped
 from omni_rollout.diffusion.loop.schedule import choose_steps
-from omni_rollout.diffusion.model.exact import TrainersModel
+from omni_rollout.diffusion.model.encoder_offload import EncoderOffload
+from omni_rollout.diffusion.model.exact import ExactModel
 from omni_rollout.diffusion.model.fast_steps import FastSteps
-from omni_rollout.diffusion.model.visiting import VisitingEncoders
 from omni_rollout.pipelines.family import Family
 from omni_rollout.pipelines.guidance import Guidance, GuidanceBranch
 from omni_rollout.sampling.sample import Sample, advance
@@ -36,9 +36,9 @@ class Denoiser:
         options: Options,
         max_batch_tokens: int,
         ranks: Ranks | None = None,
-        exact: TrainersModel | None = None,
+        exact: ExactModel | None = None,
         fast: FastSteps | None = None,
-        visiting: VisitingEncoders | None = None,
+        offload: EncoderOffload | None = None,
         ulysses_degree: int = 1,
     ) -> None:
         self.family, self.ranks = family, ranks or Ranks(family.device)
@@ -47,7 +47,7 @@ class Denoiser:
         # Only a pass is split. A rank encodes and decodes alone.
         tokens = max_batch_tokens // ulysses_degree // DECODE_COST
         self.decoder = LatentDecoder(family, options.pixel_dtype, tokens, self.ranks, self.counts)
-        self._encoder = PromptEncoder(family, options.prompt_cache_bytes, tokens, self.ranks, visiting, self.counts)
+        self._encoder = PromptEncoder(family, options.prompt_cache_bytes, tokens, self.ranks, offload, self.counts)
         self._responder = Responder(family, max_batch_tokens, self.ranks)
         self._velocities: LRUCache = LRUCache(options.step_cache_bytes, lambda velocity: velocity.nbytes)
 
@@ -63,7 +63,7 @@ class Denoiser:
     def stats(self) -> dict[str, float]:
         return {**self.counts, "cached_bytes": self._encoder.cache.currsize + self._velocities.currsize}
 
-    def begin(self, job: DiffusionJob) -> Run:
+    def begin(self, job: DiffusionJob) -> RunningJob:
         """The family is asked here for all that a step will need, so that a hook that raises fails this job alone."""
         family, settings = self.family, job.settings
         progress = None if job.resume is None else job.resume.progress
@@ -78,9 +78,9 @@ class Denoiser:
         ]
         parts = [family.transformer_at(step.timestep) for step in job.plan.steps]
         sizes = family.tokens(settings), family.padded_length(settings)
-        return Run(job, sample, model_settings, keys, guidances, parts, *sizes, wants_exact, wants_fast)
+        return RunningJob(job, sample, model_settings, keys, guidances, parts, *sizes, wants_exact, wants_fast)
 
-    def step(self, runs: Sequence[Run], may_wait: bool = True) -> None:
+    def step(self, runs: Sequence[RunningJob], may_wait: bool = True) -> None:
         """Advance the oldest by a step or more. One that fails gets its `error`."""
         self._encoder.encode([run for run in runs if not run.encoded and run.job.settings.makes_media])
         self._catch_up(runs)
@@ -89,7 +89,7 @@ class Denoiser:
         twins = choose_steps(going, tokens, exact.rows if exact else None)
         leaders = [alike[0] for alike in twins.values()]
         guided = self._guide_all(leaders, self.passes.answer(leaders))
-        velocities: dict[Run, Tensor] = {}
+        velocities: dict[RunningJob, Tensor] = {}
         for key, (leader, *followers) in twins.items():
             if leader.error is not None:
                 for run in followers:
@@ -104,7 +104,7 @@ class Denoiser:
         self._responder.respond(runs)
         self.decoder.decode(runs, may_wait)
 
-    def _catch_up(self, runs: Sequence[Run]) -> None:
+    def _catch_up(self, runs: Sequence[RunningJob]) -> None:
         """Take the steps that another of a run's group has already paid for."""
         while self._velocities and (
             paid := {
@@ -117,11 +117,11 @@ class Denoiser:
             self._advance_all(paid)
 
     def _guide_all(
-        self, runs: Sequence[Run], answers: Mapping[tuple[Run, GuidanceBranch], Tensor]
-    ) -> dict[Run, Tensor]:
-        guided: dict[Run, Tensor] = {}
+        self, runs: Sequence[RunningJob], answers: Mapping[tuple[RunningJob, GuidanceBranch], Tensor]
+    ) -> dict[RunningJob, Tensor]:
+        guided: dict[RunningJob, Tensor] = {}
 
-        def guide(alike: Sequence[Run]) -> None:
+        def guide(alike: Sequence[RunningJob]) -> None:
             guidance, latents = alike[0].guidance, [run.sample.progress.latent for run in alike]
             branches = [torch.stack([answers[run, branch] for run in alike]) for branch in guidance.branches]
             velocities = self.family.mix(branches, latents, guidance, alike[0].job.settings)
@@ -130,8 +130,8 @@ class Denoiser:
         self._together(guide, runs, lambda run: (run.sample.shape, run.model_settings, run.guidance, run.is_exact))
         return guided
 
-    def _advance_all(self, velocities: Mapping[Run, Tensor]) -> None:
-        def take_step(alike: Sequence[Run]) -> None:
+    def _advance_all(self, velocities: Mapping[RunningJob, Tensor]) -> None:
+        def take_step(alike: Sequence[RunningJob]) -> None:
             stacked = torch.stack([velocities[run] for run in alike])
             advance([run.sample for run in alike], stacked, alike[0].job.policy_version)
             self.counts["steps"] += len(alike)
@@ -139,7 +139,10 @@ class Denoiser:
         self._together(take_step, velocities, lambda run: (run.sample.step_kind, run.job.policy_version))
 
     def _together(
-        self, work: Callable[[Sequence[Run]], None], runs: Iterable[Run], kind: Callable[[Run], Hashable]
+        self,
+        work: Callable[[Sequence[RunningJob]], None],
+        runs: Iterable[RunningJob],
+        kind: Callable[[RunningJob], Hashable],
     ) -> None:
         """Once for the runs of each kind. If that fails, for each alone, unless some rank has already done it."""
         for alike in grouped((run for run in runs if run.error is None), kind):

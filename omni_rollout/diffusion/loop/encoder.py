@@ -9,8 +9,8 @@ from cachetools import LRUCache
 
 from omni_rollout.diffusion.loop.batch_limit import BatchLimit
 from omni_rollout.diffusion.loop.ranks import Ranks
-from omni_rollout.diffusion.loop.run import Run
-from omni_rollout.diffusion.model.visiting import VisitingEncoders
+from omni_rollout.diffusion.loop.running_job import RunningJob
+from omni_rollout.diffusion.model.encoder_offload import EncoderOffload
 from omni_rollout.pipelines.family import Conditioning, Family, Prompt
 
 
@@ -21,19 +21,19 @@ class PromptEncoder:
         cache_bytes: int,
         tokens: int,
         ranks: Ranks,
-        visiting: VisitingEncoders | None,
+        offload: EncoderOffload | None,
         counts: Counter[str],
     ) -> None:
         self.cache: LRUCache = LRUCache(cache_bytes, lambda named: sum(tensor.nbytes for tensor in named.values()))
         self.limit = BatchLimit(tokens)
         self._family, self._ranks, self._counts = family, ranks, counts
-        self._visiting = visiting
+        self._offload = offload
 
-    def encode(self, runs: Sequence[Run]) -> None:
+    def encode(self, runs: Sequence[RunningJob]) -> None:
         """Give each run its `encoded` and its `lengths`, or its `error`."""
         found: dict[Hashable, Conditioning | str] = {}
         wanted: dict[Hashable, dict[Hashable, Prompt]] = defaultdict(dict)
-        examples: dict[Hashable, Run] = {}
+        examples: dict[Hashable, RunningJob] = {}
         for run in runs:
             for key, prompt in zip(run.prompt_keys, run.job.prompts, strict=True):
                 if key in self.cache:
@@ -53,17 +53,17 @@ class PromptEncoder:
             if errors := errors or self._ranks.attempt(functools.partial(self._hand_over, run, encodings)):
                 run.fail(errors[0])
 
-    def _hand_over(self, run: Run, encodings: list[Any]) -> None:
+    def _hand_over(self, run: RunningJob, encodings: list[Any]) -> None:
         run.lengths = [self._family.sequence_length(each, run.job.settings) for each in encodings]
         run.encoded = encodings
 
-    def _encode_alike(self, prompts: Mapping[Hashable, Prompt], run: Run) -> list[Conditioning | str]:
+    def _encode_alike(self, prompts: Mapping[Hashable, Prompt], run: RunningJob) -> list[Conditioning | str]:
         """The encoding of each, or its error. They all have this run's encoder settings."""
         found: dict[Hashable, Conditioning | str] = {}
 
         def encode(keys: Sequence[Hashable]) -> None:
             work = functools.partial(self._family.encode_batch, [prompts[key] for key in keys], run.job.settings)
-            encoded = self._visiting.run(work) if self._visiting else work()
+            encoded = self._offload.run(work) if self._offload else work()
             found.update(zip(keys, encoded, strict=True))
             self._counts.update(encoder_calls=len(keys), encoder_batches=1)
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from omni_rollout.base.devices import to_device
 from omni_rollout.diffusion.loop.batch_limit import BatchLimit
 from omni_rollout.diffusion.loop.passes import pack_passes
-from omni_rollout.diffusion.loop.run import Run
-from omni_rollout.diffusion.model.exact import TrainersModel
+from omni_rollout.diffusion.loop.running_job import RunningJob
+from omni_rollout.diffusion.model.exact import ExactModel
 from omni_rollout.diffusion.model.fast_steps import FastSteps
 from omni_rollout.diffusion.trainer.trainer_pass import filled, predict_with_cast_inputs
 from omni_rollout.pipelines.family import Batch, Family
@@ -20,7 +20,7 @@ from omni_rollout.pipelines.guidance import GuidanceBranch
 
 @dataclass(eq=False)
 class _Row:
-    run: Run
+    run: RunningJob
     branch: GuidanceBranch
     kind: Hashable
     length: int
@@ -32,16 +32,16 @@ class ForwardPasses:
         family: Family,
         tokens: int,
         ranks: int,
-        exact: TrainersModel | None,
+        exact: ExactModel | None,
         fast: FastSteps | None,
         counts: Counter[str],
     ) -> None:
         self.limit, self.exact, self.fast = BatchLimit(tokens), exact, fast
         self._family, self._ranks, self._counts = family, ranks, counts
 
-    def answer(self, runs: Sequence[Run]) -> dict[tuple[Run, GuidanceBranch], Tensor]:
+    def answer(self, runs: Sequence[RunningJob]) -> dict[tuple[RunningJob, GuidanceBranch], Tensor]:
         """The velocity of each run's each branch. A run that fails gets its `error`."""
-        family, answers = self._family, dict[tuple[Run, GuidanceBranch], Tensor]()
+        family, answers = self._family, dict[tuple[RunningJob, GuidanceBranch], Tensor]()
         usual: list[_Row] = []
         exact: dict[Hashable, list[_Row]] = defaultdict(list)
         for run in runs:

@@ -5,7 +5,7 @@ from typing import Any
 
 from omni_rollout.diffusion.loop.batch_limit import BatchLimit
 from omni_rollout.diffusion.loop.ranks import Ranks
-from omni_rollout.diffusion.loop.run import Run, grouped
+from omni_rollout.diffusion.loop.running_job import RunningJob, grouped
 from omni_rollout.pipelines.family import Family
 
 
@@ -15,7 +15,7 @@ class Responder:
     def __init__(self, family: Family, tokens: int, ranks: Ranks) -> None:
         self._family, self._limit, self._ranks = family, BatchLimit(tokens), ranks
 
-    def respond(self, runs: Sequence[Run]) -> None:
+    def respond(self, runs: Sequence[RunningJob]) -> None:
         finished = (run for run in runs if run.error is None and run.sample.finished)
         due = [run for run in finished if run.job.settings.wants_response and run.response is None]
         if not due:
@@ -24,16 +24,16 @@ class Responder:
         for run, error in zip(due, self._ranks.share(errors, 0), strict=True):
             run.response, run.error = run.response or {}, error
 
-    def _write(self, runs: Sequence[Run]) -> list[str | None]:
-        def write(batch: Sequence[Run]) -> None:
+    def _write(self, runs: Sequence[RunningJob]) -> list[str | None]:
+        def write(batch: Sequence[RunningJob]) -> None:
             written = self._family.respond([run.job.prompt for run in batch], [run.job.settings for run in batch])
             for run, response in zip(batch, written, strict=True):
                 run.response = response
 
-        def kind(run: Run) -> Hashable:
+        def kind(run: RunningJob) -> Hashable:
             return repr(run.job.settings.family_values)
 
-        errors: dict[Run, Any] = {}
+        errors: dict[RunningJob, Any] = {}
         for alike in grouped(runs, kind):
             longest = max(len(ids) for run in alike for ids in run.job.prompt.ids.values())
             errors |= dict(self._limit.run(write, alike, longest, self._family.device))

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from omni_rollout.diffusion.loop.run import Run
+from omni_rollout.diffusion.loop.running_job import RunningJob
 
 
-def choose_steps(runs: Sequence[Run], tokens: int, exact_rows: int | None) -> dict[Hashable, list[Run]]:
+def choose_steps(runs: Sequence[RunningJob], tokens: int, exact_rows: int | None) -> dict[Hashable, list[RunningJob]]:
     """Runs by their `step_key`, for about that many tokens. `runs` are in the order of their arrival."""
     waiting = _waiting_for_company(runs, exact_rows) if exact_rows else set()
-    chosen: dict[Hashable, list[Run]] = {}
+    chosen: dict[Hashable, list[RunningJob]] = {}
     for run in (run for run in runs if run not in waiting):
         cost = run.step_tokens
         tokens = 0 if chosen and cost > tokens else tokens
@@ -21,9 +21,9 @@ def choose_steps(runs: Sequence[Run], tokens: int, exact_rows: int | None) -> di
     return chosen
 
 
-def _waiting_for_company(runs: Sequence[Run], rows: int) -> set[Run]:
+def _waiting_for_company(runs: Sequence[RunningJob], rows: int) -> set[RunningJob]:
     """Those in their window that would leave an exact pass part empty, while others like them are on their way."""
-    inside: dict[Hashable, list[Run]] = defaultdict(list)
+    inside: dict[Hashable, list[RunningJob]] = defaultdict(list)
     coming: dict[Hashable, list[int]] = defaultdict(list)
     for run in (run for run in runs if run.wants_exact):
         kind: Hashable = run.model_settings, run.lengths[0]
@@ -41,11 +41,11 @@ def _waiting_for_company(runs: Sequence[Run], rows: int) -> set[Run]:
     return waiting
 
 
-def _window_left(run: Run) -> list[int]:
+def _window_left(run: RunningJob) -> list[int]:
     return [step for step in run.job.plan.window if step >= run.sample.position]
 
 
-def _delay(run: Run, distances: Sequence[int]) -> int:
+def _delay(run: RunningJob, distances: Sequence[int]) -> int:
     """The rows by which waiting for the nearest company would put off this run's end.
 
     Going on without it costs a whole pass for each step of the window. Either way, it steps while this run does.

@@ -12,22 +12,22 @@ from diffusers.models.attention_dispatch import attention_backend
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from omni_rollout.diffusion.model.transformer_policy import TransformerPolicy
+from omni_rollout.diffusion.model.weight_loader import TransformerLoader
 from omni_rollout.diffusion.trainer.attention import usable_backend
 from omni_rollout.diffusion.trainer.trainer_pass import cast_whole, predict_as_trainer
 from omni_rollout.pipelines.family import Batch, Family
 from omni_rollout.sampling.settings import SamplingSettings
-from omni_rollout.weights.lora import Term
+from omni_rollout.weights.lora import LoraPair
 
 
-class TrainersModel:
+class ExactModel:
     """Its parameters are views of the engine's, taken when they are first needed."""
 
-    def __init__(self, family: Family, policy: TransformerPolicy, rows: int, attention: str | None = None) -> None:
+    def __init__(self, family: Family, loader: TransformerLoader, rows: int, attention: str | None = None) -> None:
         """`attention` is the trainer's backend, by diffusers' name."""
         self.attention = usable_backend(attention)
-        self.family, self.rows, self._policy = copy.copy(family), rows, policy
-        self.family.in_engine, policy.keeps_adapter_dtype = False, True
+        self.family, self.rows, self._loader = copy.copy(family), rows, loader
+        self.family.in_engine, loader.keeps_adapter_dtype = False, True
         self.modules, self._is_bound = {}, False
         self._hooks: list[Any] = []
         for part in family.transformers:
@@ -59,33 +59,33 @@ class TrainersModel:
         self._is_bound = False
 
     def _bind(self) -> None:
-        policy, terms = self._policy, defaultdict(list)
-        for layer, term in policy.terms:
-            trained: dict[str, Any] = {name: _parameter(tensor, True) for name, tensor in term.tensors.items()}
-            terms[layer].append(replace(term, **trained))
+        loader, pairs = self._loader, defaultdict(list)
+        for layer, pair in loader.pairs:
+            trained: dict[str, Any] = {name: _parameter(tensor, True) for name, tensor in pair.tensors.items()}
+            pairs[layer].append(replace(pair, **trained))
         # Under an adapter a trainer freezes the base, but for the tensors that the adapter replaces.
-        frozen_parts, replaced = {policy.split(layer)[0] for layer in terms}, set(policy.loaded.replaced)
-        for name in policy.layout:
-            part, inner = policy.split(name)
-            if part in self.modules and (tensor := policy.tensor(name)) is not None:
+        frozen_parts, replaced = {loader.split(layer)[0] for layer in pairs}, set(loader.loaded.replaced)
+        for name in loader.layout:
+            part, inner = loader.split(name)
+            if part in self.modules and (tensor := loader.tensor(name)) is not None:
                 if tensor.is_floating_point():
                     tensor = tensor.to(self.family.dtype)
                 _assign(self.modules[part], inner, tensor, is_trained=part not in frozen_parts or name in replaced)
-        for layer, own in terms.items():
-            part, inner = policy.split(layer)
+        for layer, own in pairs.items():
+            part, inner = loader.split(layer)
             if part in self.modules:
                 self._hooks.append(self.modules[part].get_submodule(inner).register_forward_hook(_as_peft_does(own)))
         self._is_bound = True
 
 
-def _as_peft_does(terms: Sequence[Term]) -> Any:
+def _as_peft_does(pairs: Sequence[LoraPair]) -> Any:
     """Each product and each sum is rounded, where the engine's own layers scale and add in one step."""
 
     def add_terms(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
         result = output
-        for term in terms:
+        for pair in pairs:
             result = (
-                result + F.linear(F.linear(inputs[0].to(term.down.dtype), term.down), term.up, term.bias) * term.scale
+                result + F.linear(F.linear(inputs[0].to(pair.down.dtype), pair.down), pair.up, pair.bias) * pair.scale
             )
         return result.to(output.dtype)
 

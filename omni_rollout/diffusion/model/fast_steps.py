@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from omni_rollout.base.errors import InputError
-from omni_rollout.diffusion.model.transformer_policy import TransformerPolicy
+from omni_rollout.diffusion.model.weight_loader import TransformerLoader
 from omni_rollout.weights.lora import adapters_change, expect_adapter
 
 Arithmetic = Literal["merged", "fp8"]
@@ -32,19 +32,23 @@ def arithmetics_for(model: Mapping[str, Any]) -> list[str]:
 class FastSteps:
     """Made before the blocks are compiled. The arithmetic that is switched on is a constant of their graphs."""
 
-    def __init__(self, policy: TransformerPolicy) -> None:
+    def __init__(self, loader: TransformerLoader) -> None:
         self.arithmetic: Arithmetic | None = None
         self.active: Arithmetic | None = None
-        self._policy = policy
-        sites = {name: policy.linear_site(name) for name in (x.removesuffix(".weight") for x in policy.layer_weights())}
-        few = {site.layer for name, site in sites.items() if site and not _has_many_rows(name, policy.architecture)}
-        for layer in {site.layer for site in sites.values() if site} - few:
+        self._loader = loader
+        targets = {
+            name: loader.linear_target(name) for name in (x.removesuffix(".weight") for x in loader.layer_weights())
+        }
+        few = {
+            target.layer for name, target in targets.items() if target and not _has_many_rows(name, loader.architecture)
+        }
+        for layer in {target.layer for target in targets.values() if target} - few:
             expect_adapter(layer)
             layer.shortcut = _Shortcut(self)
 
     def choose(self, arithmetic: Arithmetic | None) -> None:
         if arithmetic == "fp8":
-            _check_fp8(self._policy.device)
+            _check_fp8(self._loader.device)
         self.arithmetic = arithmetic
 
     @contextlib.contextmanager

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from omni_rollout.weights.lora import Term, layer_of
+from omni_rollout.weights.lora import LoraPair, layer_of
 
 WITH_GELU_EPILOGUE = ("cuda", "meta")
 """Devices whose `_addmm_activation` has the GELU with tanh. `meta` stands for a GPU in the benchmark's counts."""
@@ -41,36 +41,36 @@ def fold_gelus(graph: torch.fx.GraphModule) -> None:
 
 
 def compute_linear(handle: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> Tensor:
-    term, shape = layer_of(handle).lora_joined, (*x.shape[:-1], len(weight))
-    if term is not None and term.bias is not None:
-        bias = term.bias if bias is None else bias + term.bias
+    pair, shape = layer_of(handle).lora_joined, (*x.shape[:-1], len(weight))
+    if pair is not None and pair.bias is not None:
+        bias = pair.bias if bias is None else bias + pair.bias
     # Widening copies the weight, which pays only for more tokens than it has columns.
-    if gelu and (term is None or x.shape[:-1].numel() >= weight.shape[1]):
-        return _with_gelu(*_widened(x.reshape(-1, x.shape[-1]), weight, term), bias).view(shape)
-    output = F.linear(x, weight, bias).contiguous() if term is None else _adapter_first(x, weight, bias, term)
+    if gelu and (pair is None or x.shape[:-1].numel() >= weight.shape[1]):
+        return _with_gelu(*_widened(x.reshape(-1, x.shape[-1]), weight, pair), bias).view(shape)
+    output = F.linear(x, weight, bias).contiguous() if pair is None else _adapter_first(x, weight, bias, pair)
     return (F.gelu(output, approximate="tanh") if gelu else output).view(shape)
 
 
 torch.library.impl("omni_rollout::linear", "CompositeExplicitAutograd", compute_linear)
 
 
-def _adapter_first(x: Tensor, weight: Tensor, bias: Tensor | None, term: Term) -> Tensor:
+def _adapter_first(x: Tensor, weight: Tensor, bias: Tensor | None, pair: LoraPair) -> Tensor:
     """The large product adds itself to the adapter's, and reads that while it is busy with its arithmetic."""
     # A slice of a joint attention's output would be copied to become one matrix.
     is_batched = x.ndim == 3 and not x.is_contiguous() and x.shape[1] >= FEW_TOKENS
     x = x if is_batched else x.reshape(-1, x.shape[-1])
-    low_rank = F.linear(x, term.down).reshape(-1, len(term.down))
-    output = torch.addmm(x.new_zeros(len(weight)) if bias is None else bias, low_rank, term.up.T, alpha=term.scale)
+    low_rank = F.linear(x, pair.down).reshape(-1, len(pair.down))
+    output = torch.addmm(x.new_zeros(len(weight)) if bias is None else bias, low_rank, pair.up.T, alpha=pair.scale)
     if is_batched:
         return output.view(*x.shape[:2], -1).baddbmm_(x, weight.T.expand(len(x), -1, -1))
     return output.addmm_(x, weight.T)
 
 
-def _widened(rows: Tensor, weight: Tensor, term: Term | None) -> tuple[Tensor, Tensor]:
+def _widened(rows: Tensor, weight: Tensor, pair: LoraPair | None) -> tuple[Tensor, Tensor]:
     """The operands of one product that includes the adapter: its inner dimension is longer by the rank."""
-    if term is None:
+    if pair is None:
         return rows, weight
-    return torch.cat([rows, F.linear(rows, term.down) * term.scale], 1), torch.cat([weight, term.up], 1)
+    return torch.cat([rows, F.linear(rows, pair.down) * pair.scale], 1), torch.cat([weight, pair.up], 1)
 
 
 def _with_gelu(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -9,16 +9,16 @@ from vllm_omni.platforms import current_omni_platform
 
 from omni_rollout.base.devices import platform_setting
 from omni_rollout.weights.host_copy import HostCopy
-from omni_rollout.weights.policy import Policy
+from omni_rollout.weights.loader import WeightLoader
 
 HOST = torch.device("cpu")
 
 
 class Sleeper:
-    def __init__(self, parts: list[nn.Module], policy: Policy, in_memory: bool) -> None:
+    def __init__(self, parts: list[nn.Module], loader: WeightLoader, in_memory: bool) -> None:
         """`parts` are the modules on the device. Their copy is made by the first sleep."""
-        self._parts, self._policy, self._in_memory = parts, policy, in_memory
-        self._device, self._saved_changes = policy.device, 0
+        self._parts, self._loader, self._in_memory = parts, loader, in_memory
+        self._device, self._saved_changes = loader.device, 0
         self._copy: HostCopy | None = None
 
     def stats(self) -> dict[str, float]:
@@ -41,9 +41,9 @@ class Sleeper:
     def sleep(self) -> None:
         if (copy := self.reserve()).is_away:
             return
-        if self._saved_changes != (changes := self._policy.loaded.base_changes):
-            copy.mark_written(self._policy.parameters())
-        self._policy.move_adapter(HOST)
+        if self._saved_changes != (changes := self._loader.loaded.base_changes):
+            copy.mark_written(self._loader.parameters())
+        self._loader.move_adapter(HOST)
         copy.leave_device()
         self._saved_changes = changes
         platform_setting(current_omni_platform, "give_memory_back", current_omni_platform.empty_cache)()
@@ -51,4 +51,4 @@ class Sleeper:
     def wake(self) -> None:
         if self._copy is not None and self._copy.is_away:
             self._copy.return_to_device()
-            self._policy.move_adapter(self._device)
+            self._loader.move_adapter(self._device)

@@ -77,10 +77,10 @@ class Experts:
             self._merge(parameter)
 
     @torch.no_grad()
-    def set_adapter(self, terms: Mapping[str, list[Factors]]) -> None:
+    def set_adapter(self, pairs: Mapping[str, list[Factors]]) -> None:
         """Merged, as PEFT merges it for each pass. The base waits on the host, so that no rounding builds up."""
         self._terms = defaultdict(dict)
-        for name, factors in terms.items():
+        for name, factors in pairs.items():
             self._terms[self.matrices[name].parameter][name] = factors
         for parameter in self._bases.keys() - self._terms.keys():
             parameter.copy_(self._bases.pop(parameter))

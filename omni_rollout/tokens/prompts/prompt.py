@@ -66,7 +66,7 @@ class PromptMaker:
         return {kind: encode(text or "", add_special_tokens=False) for kind, text in texts.items()}
 
     async def read(self, request: Request) -> TokenPrompt:
-        request.refuse(*UNUSED, model="a policy that writes tokens")
+        request.refuse(*UNUSED, model="an autoregressive policy")
         token_ids = drop_masked(normalize_token_ids(request.prompt_ids), request.prompt_mask)
         check_vocabulary(token_ids, self.vocabulary_size, "prompt_ids")
         has_media = any(data is not None for data in (request.image_data, request.video_data, request.audio_data))

@@ -22,8 +22,8 @@ from omni_rollout.base.errors import WeightSyncError
 from omni_rollout.base.loop import Background
 from omni_rollout.base.quiet import show_warnings
 from omni_rollout.server.actor import RolloutServer
-from omni_rollout.server.figures import FIGURES_VARIABLE, show_figures
 from omni_rollout.server.lifecycle import SLEEP_TAGS, Lifecycle
+from omni_rollout.server.stats_logger import STATS_VARIABLE, show_stats
 from omni_rollout.server.updates import ReplayedUpdate
 from omni_rollout.verl.recovery.record import ReplicaRecord, SyncedUpdate
 from omni_rollout.weights.lora_config import changes_base, plain_lora_config
@@ -39,7 +39,7 @@ class RestartingServer(RolloutServer):
     def __init__(self, folder: str, is_the_only_one: bool, **arguments: Any) -> None:
         super().__init__(**arguments)
         show_warnings()
-        show_figures(os.environ.get(FIGURES_VARIABLE))
+        show_stats(os.environ.get(STATS_VARIABLE))
         self._record, self._is_the_only_one = ReplicaRecord.open(Path(folder)), is_the_only_one
         self._read = ServerConfig.read(self._config, self._model_config)
         self._is_away = self._record.has_launched

@@ -14,7 +14,7 @@ class FaultyExtension(DiffusionExtension):
         overrides.update({method: fail}) if self.rank == rank else overrides.pop(method, None)
 
     def store_wrongly_once(self, rank):
-        policy = self.rollout_policy()
+        policy = self.weight_loader()
 
         def write_doubled(tensors):
             del policy.write

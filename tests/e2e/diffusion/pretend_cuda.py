@@ -89,7 +89,7 @@ def describe(worker):
         "max_batch_tokens": worker.od_config.additional_config["omni_rollout"]["max_batch_tokens"],
         "compiled_blocks": sum("forward" in vars(module) for module in transformer.modules()),
         "parameters": [sum(p.numel() for p in model.parameters()) for model in (transformer, reference)],
-        "no_place_for_a_lora": [name for name in linears if pipeline.policy.locate(name) is None],
+        "no_place_for_a_lora": [name for name in linears if pipeline.loader.locate(name) is None],
         "exact_tensors_apart": exact_tensors_apart(pipeline),
     }
 
@@ -97,7 +97,7 @@ def describe(worker):
 def exact_tensors_apart(pipeline):
     """The parameters of diffusers' module for which the engine has no memory to lend."""
     names = (f"transformer.{name}" for name, _ in pipeline.family.checkpoint.empty("transformer").named_parameters())
-    return [name for name in names if pipeline.policy.tensor(name) is None]
+    return [name for name in names if pipeline.loader.tensor(name) is None]
 
 
 def launch(name, model, rollout, folder):

@@ -193,7 +193,7 @@ def test_a_pass_that_fails_is_halved_until_the_request_at_fault_stands_alone(tin
 
 
 def test_a_fault_anywhere_in_a_request_is_its_own(tiny_qwen, monkeypatch):
-    from omni_rollout.diffusion.loop import denoiser, workshop
+    from omni_rollout.diffusion.loop import denoiser, worker_loop
 
     faults = [
         (
@@ -206,7 +206,7 @@ def test_a_fault_anywhere_in_a_request_is_its_own(tiny_qwen, monkeypatch):
         (QwenImage, "guide", lambda family, conditional, negative, scale: scale == 7),
         (denoiser, "advance", lambda samples, *_: any(len(sample.plan.steps) == 7 for sample in samples)),
         (QwenImage, "decode", lambda family, latents, settings: settings.height == 112),
-        (workshop, "collect", lambda run, *_: run.job.settings.seed == 7),
+        (worker_loop, "collect", lambda run, *_: run.job.settings.seed == 7),
     ]
     with BlockingServer(FLOAT32, {"path": tiny_qwen}) as server:
         good = [request(server, seed=seed) for seed in range(3)]
@@ -270,10 +270,10 @@ def test_an_aborted_output_that_the_first_release_pickled_still_resumes():
 
 
 def test_the_trajectory_that_the_worker_stacks_is_the_one_that_the_caller_gets(tiny_qwen, monkeypatch):
-    from omni_rollout.diffusion.loop import workshop
+    from omni_rollout.diffusion.loop import worker_loop
 
-    results, collect = [], workshop.collect
-    monkeypatch.setattr(workshop, "collect", lambda *arguments: results.append(collect(*arguments)) or results[-1])
+    results, collect = [], worker_loop.collect
+    monkeypatch.setattr(worker_loop, "collect", lambda *arguments: results.append(collect(*arguments)) or results[-1])
     with BlockingServer(FLOAT32, {"path": tiny_qwen}) as server:
         output = server.generate(**request(server))
     assert output.extra_fields["all_latents"].data_ptr() == results[0].fields["all_latents"].data_ptr()
@@ -403,7 +403,7 @@ def test_a_shutdown_leaves_no_weights_in_the_process(tiny_qwen):
 
 def test_each_sync_and_phase_is_logged_and_the_trainers_profiler_is_followed(tiny_qwen, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr("omni_rollout.server.supervisor.REPORT_SECONDS", 0.05)
-    caplog.set_level("INFO", "omni_rollout.server.figures")
+    caplog.set_level("INFO", "omni_rollout.server.stats_logger")
     config = FLOAT32 | {"disable_log_stats": False, "profiler": {"enable": True, "save_path": str(tmp_path)}}
     with BlockingServer(config, {"path": tiny_qwen}) as server:
         server.update_weights(tiny_qwen, version=7)

@@ -19,8 +19,8 @@ from omni_rollout.diffusion.extension import DiffusionExtension
 from omni_rollout.diffusion.launching import memory_plan
 from omni_rollout.diffusion.launching.footprint import Footprint
 from omni_rollout.diffusion.launching.peak import peak_bytes
-from omni_rollout.diffusion.model.transformer_policy import TransformerPolicy
-from omni_rollout.diffusion.model.visiting import VisitingEncoders
+from omni_rollout.diffusion.model.encoder_offload import EncoderOffload
+from omni_rollout.diffusion.model.weight_loader import TransformerLoader
 from omni_rollout.diffusion.pipeline import make_transformer
 from omni_rollout.files.recipes import compose, load_recipe, shipped_recipes
 from omni_rollout.pipelines.registry import open_family
@@ -79,13 +79,13 @@ def test_the_peak_counts_what_is_alive_at_once():
 @pytest.mark.parametrize("by_layer", [False, True])
 def test_an_encoder_is_on_the_device_only_while_it_is_needed(by_layer):
     encoder = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(8, 2, 8), 3, torch.nn.LayerNorm(8))
-    visiting, seen = VisitingEncoders([encoder], torch.device("meta"), by_layer), []
+    offload, seen = EncoderOffload([encoder], torch.device("meta"), by_layer), []
     encoder.layers[1].linear1.register_forward_pre_hook(
         lambda *_: seen.extend(layer.linear1.weight.is_meta for layer in encoder.layers)
     )
-    with visiting.on_device():
+    with offload.on_device():
         encoder(torch.empty(2, 8, device="meta"))
-    with pytest.raises((RuntimeError, AssertionError)), visiting.on_device():
+    with pytest.raises((RuntimeError, AssertionError)), offload.on_device():
         encoder(torch.empty(2, 7, device="meta"))
     assert seen == [not by_layer, True, not by_layer]
     assert not any(parameter.is_meta for parameter in encoder.parameters())
@@ -93,7 +93,7 @@ def test_an_encoder_is_on_the_device_only_while_it_is_needed(by_layer):
 
 def test_encoders_that_do_not_fit_whole_come_a_layer_at_a_time(caplog):
     encoder = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(8, 2, 8), 3)
-    visiting = VisitingEncoders([encoder], torch.device("meta"), by_layer=False)
+    offload = EncoderOffload([encoder], torch.device("meta"), by_layer=False)
 
     def with_room_for(layers):
         def check(*_):
@@ -101,20 +101,20 @@ def test_encoders_that_do_not_fit_whole_come_a_layer_at_a_time(caplog):
                 raise torch.OutOfMemoryError
 
         with encoder.layers[1].linear1.register_forward_pre_hook(check):
-            return visiting.run(lambda: encoder(torch.empty(2, 8, device="meta"))).shape
+            return offload.run(lambda: encoder(torch.empty(2, 8, device="meta"))).shape
 
-    assert (with_room_for(3), visiting.by_layer, caplog.text) == ((2, 8), False, "")
-    assert (with_room_for(1), visiting.by_layer) == ((2, 8), True)
+    assert (with_room_for(3), offload.by_layer, caplog.text) == ((2, 8), False, "")
+    assert (with_room_for(1), offload.by_layer) == ((2, 8), True)
     assert "a layer at a time" in caplog.text
     with pytest.raises(torch.OutOfMemoryError):
         with_room_for(0)
     assert not any(parameter.is_meta for parameter in encoder.parameters())
 
 
-@pytest.mark.parametrize(("free", "home"), [(79, "device"), (62, "host"), (51, "layers"), (20, "layers")])
-def test_the_encoders_home_follows_what_a_trainer_has_left_free(qwen_on_a_gpu, monkeypatch, free, home):
+@pytest.mark.parametrize(("free", "placement"), [(79, "device"), (62, "host"), (51, "layers"), (20, "layers")])
+def test_the_encoders_home_follows_what_a_trainer_has_left_free(qwen_on_a_gpu, monkeypatch, free, placement):
     monkeypatch.setattr(type(current_omni_platform), "get_free_memory", lambda *_: free * 2**30)
-    assert qwen_on_a_gpu(1000).home_on_this_device() == home
+    assert qwen_on_a_gpu(1000).placement_on_this_device() == placement
 
 
 def test_the_copy_goes_to_a_file_where_the_host_cannot_hold_that_of_every_replica(qwen_on_a_gpu, caplog):
@@ -149,7 +149,7 @@ def test_embeddings_are_equal_to_the_bit_wherever_the_encoders_stay(tmp_path, fa
     maker = DiffusionJobMaker(family, ServerConfig.read({}, {"path": folder}), 1)
     job = maker.single(Request(**tokenize_prompts(family, "a red fox")))
     expected = family.encode(job.prompt, job.settings)
-    visiting = VisitingEncoders(family.encoders.values(), torch.device("cpu"), by_layer=True)
+    offload = EncoderOffload(family.encoders.values(), torch.device("cpu"), by_layer=True)
     # Whatever is read outside its visit is then NaN.
     real = {x: x.clone() for encoder in family.encoders.values() for x in encoder.parameters()}
     for parameter in real:
@@ -158,7 +158,7 @@ def test_embeddings_are_equal_to_the_bit_wherever_the_encoders_stay(tmp_path, fa
     monkeypatch.setattr(
         torch.Tensor, "to", lambda x, *a, **k: real[x] if k.get("non_blocking") and x in real else to(x, *a, **k)
     )
-    with visiting.on_device():
+    with offload.on_device():
         torch.testing.assert_close(family.encode(job.prompt, job.settings), expected, atol=0, rtol=0)
 
 
@@ -184,9 +184,9 @@ def test_the_estimate_knows_which_layers_tensor_parallelism_leaves_whole(tiny_qw
         od_config.tf_model_config, family.dtype = TransformerConfig.from_dict(family.config), torch.float32
         with set_current_vllm_config(worker.vllm_config), set_current_diffusion_config(od_config):
             family.parts = {"transformer": make_transformer(family, od_config, "transformer")}
-        policy, wrong = TransformerPolicy(family), set()
+        policy, wrong = TransformerLoader(family), set()
         for layer in (each.removesuffix(".weight") for each in policy.layer_weights()):
-            if re.search(r"(blocks|layers|refiner)\.\d+\.", layer) and (site := policy.linear_site(layer)):
+            if re.search(r"(blocks|layers|refiner)\.\d+\.", layer) and (site := policy.linear_target(layer)):
                 is_sharded = isinstance(site.layer, ColumnParallelLinear | RowParallelLinear)
                 is_sharded = is_sharded and not site.layer.disable_tp
                 if is_sharded == bool(re.search(family.whole_on_each_rank or "$^", layer)):

@@ -46,7 +46,7 @@ def test_a_decode(tmp_path, model):
     getattr(diffusers, family.checkpoint.index["vae"][1]).from_config(family.checkpoint.config("vae")).save_pretrained(
         tmp_path / "vae"
     )
-    family.encoders_home, settings = torch.device("meta"), family.read_settings(SIZES[model])
+    family.encoders_device, settings = torch.device("meta"), family.read_settings(SIZES[model])
     family.load(torch.float32, torch.device("cpu"), family.checkpoint.empty)
     with torch.no_grad():
         latents = torch.randn(1, *family.latent_shape(settings))

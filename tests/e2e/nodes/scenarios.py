@@ -58,7 +58,7 @@ def verl_omni_trains(folder):
 
     staged = rehearsal.Rehearsal(build_tiny_model("qwen-image", folder / "model"), folder, gpus=1, replicas=2)
     os.environ.update(rehearsal.ENVIRONMENT, VERL_USE_EXTERNAL_MODULES="omni_rollout.verl.no_gpu")
-    os.environ.update({rehearsal.FIGURES_VARIABLE: f"{folder}/figures", "VERL_FILE_LOGGER_PATH": f"{folder}/metrics"})
+    os.environ.update({rehearsal.STATS_VARIABLE: f"{folder}/figures", "VERL_FILE_LOGGER_PATH": f"{folder}/metrics"})
     with Nodes.started(folder, "--num-cpus=16", "--num-gpus=1") as nodes:
         nodes.add(2, "--num-cpus=16", "--num-gpus=1")
         recipe = ["hydra.searchpath=[pkg://omni_rollout]", "+configs=qwen_image_flow_grpo_exact"]

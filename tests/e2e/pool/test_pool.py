@@ -324,10 +324,10 @@ def test_an_actor_ends_and_another_freezes_mid_broadcast(pool, requests, undistu
     def signal_after_writing(number):
         def arm(_):
             from omni_rollout.server import supervisor
-            from omni_rollout.weights.policy import Policy
+            from omni_rollout.weights.loader import WeightLoader
 
             # The second is for a replica whose worker is another process.
-            Policy.load = supervisor.combine_reports = lambda *_: os.kill(os.getpid(), number)
+            WeightLoader.load = supervisor.combine_reports = lambda *_: os.kill(os.getpid(), number)
 
         return arm
 

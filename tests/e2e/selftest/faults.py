@@ -16,7 +16,7 @@ class Breakable(SelftestExtension):
             *{
                 "rollout": (family, "predict", lambda *inputs: 1.2 * predict(*inputs)),
                 "LoRA sync": (lora, "_add_in_place", lambda *_: None),
-                "full sync": (pipeline.policy, "write", lambda tensors: None),
+                "full sync": (pipeline.loader, "write", lambda tensors: None),
                 "sleep": (pipeline.sleeper, "sleep", lambda: None),
                 "exactness": (exact, "_as_peft_does", lambda terms: lambda *_: None),
                 "fast steps": (fast_steps, "fp8_linear", lambda x, weight, bias=None: -30 * (x @ weight.T.to(x))),

@@ -8,7 +8,7 @@ import ray
 from PIL import Image
 
 from omni_rollout.base.media import png_bytes
-from omni_rollout.tokens.writing.progress import TokenPartialState
+from omni_rollout.tokens.generation.progress import TokenPartialState
 from tests.e2e.support import Remote
 
 # Prefill comes in chunks of 64 tokens, and the cache holds 1,536, so that chunking and preemption both happen.

@@ -1,5 +1,3 @@
 """Loaded into a trainer's processes, this makes exact mode take the window's steps on the engine's own blocks."""
 
-from omni_rollout.diffusion.loop.run import Run
-
-Run.is_exact = False
+RunningJob.is_exact = False

@@ -45,7 +45,7 @@ def test_a_newer_release_is_tried_and_said_to_be_untested(install):
     install("0.32.0", "0.32.0rc1")
     assert upstream.untested() is None
     install("0.41.0", "0.41.0")
-    assert (upstream.fault(), upstream.serves("A policy that writes tokens")) == (None, True)
+    assert (upstream.fault(), upstream.serves("An autoregressive policy")) == (None, True)
     assert "0.41.0 is untested" in upstream.untested()
 
 

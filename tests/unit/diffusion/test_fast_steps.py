@@ -6,7 +6,7 @@ from torch import nn
 
 from omni_rollout import InputError
 from omni_rollout.diffusion.model import fast_steps
-from omni_rollout.weights.lora import Term, adapters_change, set_terms
+from omni_rollout.weights.lora import LoraPair, adapters_change, set_pairs
 
 
 def as_fp8(matrix):
@@ -35,8 +35,10 @@ def test_the_change_to_a_weight_is_what_the_adapter_adds_to_the_output(parts):
     torch.manual_seed(0)
     layer, x = nn.Linear(5, 12).requires_grad_(False), torch.randn(7, 5)
     base = layer(x)
-    terms = [Term(torch.randn(2, 5), torch.randn(4, 2), 0.5, 4 * i, torch.randn(4) if b else None) for i, b in parts]
-    set_terms(layer, terms)
+    pairs = [
+        LoraPair(torch.randn(2, 5), torch.randn(4, 2), 0.5, 4 * i, torch.randn(4) if b else None) for i, b in parts
+    ]
+    set_pairs(layer, pairs)
     weight, bias = adapters_change(layer)
     torch.testing.assert_close(base + x @ weight.T + bias, layer(x))
 

@@ -8,21 +8,21 @@ from torch import nn
 from torch.nn import functional as F
 
 from omni_rollout.diffusion.model import fused_linear as fused
-from omni_rollout.weights.lora import Term, expect_adapter, set_terms
+from omni_rollout.weights.lora import LoraPair, expect_adapter, set_pairs
 
 
-def layer_with(terms, inputs, outputs, has_bias=True, dtype=torch.float32):
+def layer_with(pairs, inputs, outputs, has_bias=True, dtype=torch.float32):
     layer = nn.Linear(inputs, outputs, has_bias, dtype=dtype).requires_grad_(False)
     expect_adapter(layer, fused.fused_linear)
-    set_terms(layer, terms)
+    set_pairs(layer, pairs)
     return layer
 
 
 def by_hand(layer, x, gelu):
     result = x.double() @ layer.weight.double().T + (0 if layer.bias is None else layer.bias.double())
-    for term in layer.lora_terms:
-        added = x.double() @ term.down.double().T @ term.up.double().T + (0 if term.bias is None else term.bias)
-        result[..., term.first_column : term.first_column + len(term.up)] += term.scale * added
+    for pair in layer.lora_pairs:
+        added = x.double() @ pair.down.double().T @ pair.up.double().T + (0 if pair.bias is None else pair.bias)
+        result[..., pair.first_column : pair.first_column + len(pair.up)] += pair.scale * added
     return F.gelu(result, approximate="tanh") if gelu else result
 
 
@@ -40,11 +40,11 @@ TERMS = st.tuples(
 @given(st.lists(st.tuples(TERMS, st.booleans()), max_size=4), st.booleans(), st.booleans())
 def test_it_adds_what_the_terms_do(gelu, tokens, specs, has_bias, is_a_slice):
     torch.manual_seed(0)
-    terms = [
-        Term(torch.randn(rank, 6), torch.randn(width, rank), scale, first, torch.randn(width) if biased else None)
+    pairs = [
+        LoraPair(torch.randn(rank, 6), torch.randn(width, rank), scale, first, torch.randn(width) if biased else None)
         for ((first, width), rank, scale), biased in specs
     ]
-    layer, x = layer_with(terms, 6, 12, has_bias), torch.randn(2, tokens + is_a_slice, 6)[:, is_a_slice:]
+    layer, x = layer_with(pairs, 6, 12, has_bias), torch.randn(2, tokens + is_a_slice, 6)[:, is_a_slice:]
     found = computed(layer, x, gelu)
     assert found.is_contiguous()
     torch.testing.assert_close(found.double(), by_hand(layer, x, gelu), atol=1e-4, rtol=1e-4)
@@ -54,10 +54,10 @@ def test_it_adds_what_the_terms_do(gelu, tokens, specs, has_bias, is_a_slice):
 def test_a_young_adapter_keeps_its_effect_in_bfloat16(gelu):
     torch.manual_seed(0)
     down, up = torch.randn(8, 256) / 16, 1e-4 * torch.randn(256, 8)
-    layer = layer_with([Term(down.bfloat16(), up.bfloat16(), 2.0, 0)], 256, 256, dtype=torch.bfloat16)
+    layer = layer_with([LoraPair(down.bfloat16(), up.bfloat16(), 2.0, 0)], 256, 256, dtype=torch.bfloat16)
     x = torch.randn(4096, 256).bfloat16()
     wanted, found, eager = by_hand(layer, x, gelu), computed(layer, x, gelu), layer(x)
-    set_terms(layer, [])
+    set_pairs(layer, [])
     effect = wanted - by_hand(layer, x, gelu)
 
     def kept(output):
@@ -71,8 +71,8 @@ def test_a_gpus_epilogue_gets_the_same_operands(monkeypatch):
     """A CPU's has the GELU with erf, which is within bfloat16's rounding of the one with tanh."""
     monkeypatch.setattr(fused, "WITH_GELU_EPILOGUE", ("cpu",))
     torch.manual_seed(0)
-    term = Term(torch.randn(3, 16).bfloat16() / 4, torch.randn(24, 3).bfloat16() / 4, 2.0, 0)
-    layer, x = layer_with([term], 16, 24, dtype=torch.bfloat16), torch.randn(2, 20, 16).bfloat16()
+    pair = LoraPair(torch.randn(3, 16).bfloat16() / 4, torch.randn(24, 3).bfloat16() / 4, 2.0, 0)
+    layer, x = layer_with([pair], 16, 24, dtype=torch.bfloat16), torch.randn(2, 20, 16).bfloat16()
     with torch.profiler.profile() as profile:
         found = computed(layer, x, True)
     assert "aten::_addmm_activation" in {event.name for event in profile.events()}
@@ -89,7 +89,7 @@ def test_a_gpus_epilogue_gets_the_same_operands(monkeypatch):
     ],
 )
 def test_only_a_gelu_with_tanh_that_alone_reads_a_layer_is_folded_into_it(after, folded):
-    layer, x, seen = layer_with([Term(torch.randn(2, 6), torch.randn(12, 2), 1.0, 0)], 6, 12), torch.randn(9, 6), []
+    layer, x, seen = layer_with([LoraPair(torch.randn(2, 6), torch.randn(12, 2), 1.0, 0)], 6, 12), torch.randn(9, 6), []
 
     def backend(graph, inputs):
         fused.fold_gelus(graph)

@@ -50,8 +50,8 @@ def steps_until_done(runs, rows):
 
 
 @given(st.integers(1, 4), st.integers(1, 3), st.randoms())
-def test_whole_cohorts_never_need_filler(rows, cohorts, random):
-    windows = [range(start := random.randrange(4), start + 2) for _ in range(rows * cohorts)]
+def test_whole_cohorts_never_need_filler(rows, micro_batches, random):
+    windows = [range(start := random.randrange(4), start + 2) for _ in range(rows * micro_batches)]
     runs = [Run(index, 5, window, steps=10) for index, window in enumerate(windows)]
     assert all(sum(run.is_exact for run in step) % rows == 0 for step in steps_until_done(runs, rows))
 

@@ -22,7 +22,7 @@ from omni_rollout.pipelines.families.qwen_image import QwenImage
 from omni_rollout.pipelines.registry import ENTRY_POINT_GROUP, open_family
 from omni_rollout.pipelines.requests import read_prompts, tokenize_prompts
 from omni_rollout.pipelines.shared.packing import pack, unpack
-from omni_rollout.pipelines.single_frame import flatten_convolutions
+from omni_rollout.pipelines.speedups.single_frame import flatten_convolutions
 from omni_rollout.sampling.plan import make_plan
 from omni_rollout.sampling.settings import resolve_settings
 from omni_rollout.tiny.build import build_tiny_model

@@ -39,24 +39,24 @@ class StubEngine(Engine):
     async def prepare_group(self, request, n, branch_points):
         raise NotImplementedError
 
-    async def run(self, job, ticket):
+    async def run(self, job, admission):
         self.running += 1
         try:
             for _ in range(job.settings.get("steps", 1)):
                 assert not self.asleep, "a job ran on a sleeping engine"
                 await asyncio.sleep(0.001)
                 await self._answer("step")
-                if ticket.interrupted.is_set():
-                    return self.turned_away(job, ticket)
+                if admission.interrupted.is_set():
+                    return self.turned_away(job, admission)
         finally:
             self.running -= 1
-        return self._output(job, ticket, "completed")
+        return self._output(job, admission, "completed")
 
-    def turned_away(self, job, ticket):
-        return self._output(job, ticket, "aborted")
+    def turned_away(self, job, admission):
+        return self._output(job, admission, "aborted")
 
-    def _output(self, job, ticket, reason):
-        return TokenOutput([], None, reason, 0, {"policy_version": ticket.policy_version}, ticket.request_id)
+    def _output(self, job, admission, reason):
+        return TokenOutput([], None, reason, 0, {"policy_version": admission.policy_version}, admission.request_id)
 
     async def interrupt(self, keys):
         pass

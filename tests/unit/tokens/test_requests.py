@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 from omni_rollout import InputError
 from omni_rollout.server.token_methods import TokenMethods
 from omni_rollout.tiny.tokenizer import byte_tokenizer
+from omni_rollout.tokens.generation.distribution import sampled_log_probs
+from omni_rollout.tokens.generation.progress import Completion, TokenPartialState
+from omni_rollout.tokens.generation.text import completion_text, ends_in_stop
 from omni_rollout.tokens.prompts.chat import check_messages, with_media
 from omni_rollout.tokens.prompts.placeholders import expand_mask, find_runs
 from omni_rollout.tokens.settings import read_settings
-from omni_rollout.tokens.writing.distribution import sampled_log_probs
-from omni_rollout.tokens.writing.progress import Completion, TokenPartialState
-from omni_rollout.tokens.writing.text import completion_text, ends_in_stop
 
 TOKENIZER = byte_tokenizer(["ab ba"])
 
@@ -171,5 +171,5 @@ def test_each_method_says_that_it_needs_a_token_engine(name):
         started = getattr(server, name)(*arguments)
         await (anext(started) if name == "generate_stream" else started)
 
-    with pytest.raises(InputError, match=f"{name} needs a policy that writes tokens"):
+    with pytest.raises(InputError, match=f"{name} needs an autoregressive policy"):
         asyncio.run(call())

@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 from omni_rollout import WeightSyncError, push_weights
-from tests.unit.weights.support import Model, PlainPolicy, push
+from tests.unit.weights.support import Model, PlainLoader, push
 
 X = torch.ones(2, 4)
 
@@ -34,7 +34,7 @@ def push_on_each_rank(policy, model):
 def train(rank, store):
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     torch.manual_seed(0)
-    policy, full = PlainPolicy(Model()), Model()
+    policy, full = PlainLoader(Model()), Model()
     config = LoraConfig(r=3, target_modules=["to_q"], init_lora_weights=False)
     adapted = inject_adapter_in_model(config, copy.deepcopy(full))
     whole, most, gather = weakref.WeakSet(), [0], DTensor.full_tensor
@@ -44,7 +44,7 @@ def train(rank, store):
         most[0] = max(most[0], len(whole))
         return tensor
 
-    push(ddp := PlainPolicy(Model()), torch.nn.parallel.DistributedDataParallel(copy.deepcopy(adapted)))
+    push(ddp := PlainLoader(Model()), torch.nn.parallel.DistributedDataParallel(copy.deepcopy(adapted)))
     torch.testing.assert_close(ddp.model(X), adapted(X))
     for model in (full, adapted):
         expected, trainers = model(X), sharded(copy.deepcopy(model))

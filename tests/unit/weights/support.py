@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from omni_rollout.weights.address import SyncLink, machine_id
-from omni_rollout.weights.policy import Policy
+from omni_rollout.weights.loader import WeightLoader
 from omni_rollout.weights.report import combine_reports
 from omni_rollout.weights.sending import BUCKET_BYTES, send_update
-from omni_rollout.weights.shards import ReadBack, Site
+from omni_rollout.weights.shards import LoraTarget, ReadBack
 from omni_rollout.weights.sources import open_source
 from omni_rollout.weights.transports import Transfer
 from omni_rollout.weights.worker import ColocatedWorker
@@ -40,7 +40,7 @@ class Model(nn.Module):
         return self.proj(x)
 
 
-class PlainPolicy(Policy):
+class PlainLoader(WeightLoader):
     def __init__(self, model, reads_back=True):
         self.reads_back_whole = reads_back
         self.model, self._checkpoint = model, {name: x.clone() for name, x in model.state_dict().items()}
@@ -57,7 +57,7 @@ class PlainPolicy(Policy):
         return ReadBack(self.model.state_dict()[name], sent) if self.reads_back_whole else None
 
     def locate(self, layer):
-        return Site(self.model.get_submodule(layer))
+        return LoraTarget(self.model.get_submodule(layer))
 
     def parameters(self):
         return self.model.parameters()
@@ -67,11 +67,11 @@ class Worker(ColocatedWorker):
     device, local_rank = torch.device("cpu"), 0
 
     def __init__(self, policy):
-        self.policy = policy
+        self.loader = policy
         self.link = SyncLink(uuid.uuid4().hex[:8], 0, timeout=20, machine=machine_id())
 
-    def rollout_policy(self):
-        return self.policy
+    def weight_loader(self):
+        return self.loader
 
     def receive(self, offer):
         link, config = replace(self.link, update_id=offer.update_id), offer.manifest.peft_config
@@ -82,7 +82,7 @@ class Worker(ColocatedWorker):
 def send(workers, weights, peft_config=None, component=None, transport="auto", bucket_bytes=BUCKET_BYTES):
     """Each worker's ended call."""
     with (
-        open_source(weights, peft_config, component, workers[0].policy.describe) as source,
+        open_source(weights, peft_config, component, workers[0].loader.describe) as source,
         ThreadPoolExecutor(len(workers)) as threads,
     ):
         links = [worker.link for worker in workers]

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from omni_rollout.base.errors import WeightSyncError
 from omni_rollout.weights import policy as policy_module
 from omni_rollout.weights.lora_config import LoraSettings, plain_lora_config
-from tests.unit.weights.support import Model, PlainPolicy
+from tests.unit.weights.support import Model, PlainLoader
 
 
 def adapted(model, **targets):
@@ -36,7 +36,7 @@ TARGETS = [
 
 @given(st.sampled_from(TARGETS), st.sets(st.integers(0, 6), max_size=2))
 def test_an_adapter_is_taken_whole_or_refused_by_the_layers_it_lacks(targets, dropped):
-    policy, x = PlainPolicy(Model()), torch.ones(4)
+    policy, x = PlainLoader(Model()), torch.ones(4)
     theirs, tensors, settings = adapted(policy.model, **targets)
     layers = sorted({name.partition(".lora_")[0] for name in tensors})
     lacking = {layers[index] for index in dropped if index < len(layers)}
@@ -72,7 +72,7 @@ def test_each_layers_rank_and_scale_are_pefts(ranks, alphas, use_rslora):
 @torch.no_grad()
 def test_compiled_blocks_see_an_adapter_that_only_some_have(blocks):
     torch.compiler.reset()
-    policy, x = PlainPolicy(Model()), torch.ones(2, 4)
+    policy, x = PlainLoader(Model()), torch.ones(2, 4)
     theirs, tensors, settings = adapted(policy.model, target_modules=rf"blocks\.[{blocks}]\.proj")
     for block in policy.model.blocks:
         block.forward = torch.compile(block.forward, backend="eager", dynamic=True, fullgraph=True)
@@ -84,18 +84,18 @@ def test_compiled_blocks_see_an_adapter_that_only_some_have(blocks):
 
 
 def test_sleep_takes_the_adapter_off_the_device():
-    policy = PlainPolicy(Model())
+    policy = PlainLoader(Model())
     policy.set_adapter(*adapted(policy.model, target_modules="all-linear")[1:])
     with FakeTensorMode(allow_non_fake_inputs=True):
         for device in ("meta", "cpu"):
             policy.move_adapter(torch.device(device))
-            terms = [term for layer in policy.model.modules() for term in getattr(layer, "lora_terms", ())]
-            assert [matrix.device.type for term in terms for matrix in (term.down, term.up)] == [device] * 14
+            pairs = [pair for layer in policy.model.modules() for pair in getattr(layer, "lora_pairs", ())]
+            assert [matrix.device.type for pair in pairs for matrix in (pair.down, pair.up)] == [device] * 14
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_a_bucket_is_checked_with_one_wait_and_its_bad_tensor_is_named(value, monkeypatch):
-    policy, reads = PlainPolicy(Model()), []
+    policy, reads = PlainLoader(Model()), []
     bucket = {name: tensor.bfloat16() for name, tensor in Model().state_dict().items()}
     bucket["blocks.1.to_q.weight"][2, 1] = value
 
@@ -114,23 +114,23 @@ def test_a_bucket_is_checked_with_one_wait_and_its_bad_tensor_is_named(value, mo
 @pytest.mark.parametrize(
     "spoil",
     [
-        lambda term: [replace(term, up=2 * term.up)],
-        lambda term: [replace(term, down=term.down.flip(0))],
-        lambda term: [replace(term, scale=2 * term.scale)],
-        lambda term: [replace(term, bias=term.up[:, 0])],
-        lambda term: [term, term],
-        lambda term: [],
+        lambda pair: [replace(pair, up=2 * pair.up)],
+        lambda pair: [replace(pair, down=pair.down.flip(0))],
+        lambda pair: [replace(pair, scale=2 * pair.scale)],
+        lambda pair: [replace(pair, bias=pair.up[:, 0])],
+        lambda pair: [pair, pair],
+        lambda pair: [],
     ],
 )
 def test_an_adapter_that_is_stored_wrongly_fails_and_the_old_one_stays(monkeypatch, spoil):
-    policy, x, set_terms = PlainPolicy(Model()), torch.ones(4), policy_module.set_terms
+    policy, x, set_pairs = PlainLoader(Model()), torch.ones(4), policy_module.set_pairs
     policy.set_adapter(*adapted(Model(), target_modules=["proj"])[1:])
     before, spoilt = (policy.model(x), policy.fingerprint()), policy.model.blocks[1].to_q
 
-    def set_wrongly(layer, terms):
-        set_terms(layer, spoil(*terms) if layer is spoilt and terms else terms)
+    def set_wrongly(layer, pairs):
+        set_pairs(layer, spoil(*pairs) if layer is spoilt and pairs else pairs)
 
-    monkeypatch.setattr(policy_module, "set_terms", set_wrongly)
+    monkeypatch.setattr(policy_module, "set_pairs", set_wrongly)
     with pytest.raises(WeightSyncError, match=r"stored other values for its layer blocks\.1\.to_q"):
         policy.set_adapter(*adapted(Model(), target_modules=["to_q"])[1:])
     assert policy.model(x).equal(before[0])

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from omni_rollout import WeightSyncError
 from omni_rollout.weights.update import IncomingUpdate
 from tests.deltas import flush, flushes, nudged
-from tests.unit.weights.support import Model, PlainPolicy, push
+from tests.unit.weights.support import Model, PlainLoader, push
 
 
 def receive(policy, parts, size=2):
@@ -21,7 +21,7 @@ def receive(policy, parts, size=2):
 
 
 def seeded(dtype=torch.float32, **options):
-    policy, weights = PlainPolicy(Model().to(dtype), **options), Model().to(dtype).state_dict()
+    policy, weights = PlainLoader(Model().to(dtype), **options), Model().to(dtype).state_dict()
     receive(policy, flushes(weights))
     return policy, weights
 
@@ -33,7 +33,7 @@ def holds(policy, weights):
 @given(st.lists(st.sampled_from([0, 0.01, 0.3, 1]), max_size=4), st.integers(1, 5), st.integers(1, 7), st.booleans())
 def test_deltas_leave_what_a_full_sync_would(shares, flush_size, bucket_size, is_half):
     dtype = torch.bfloat16 if is_half else torch.float32
-    (policy, weights), other = seeded(dtype), PlainPolicy(Model().to(dtype))
+    (policy, weights), other = seeded(dtype), PlainLoader(Model().to(dtype))
     for seed, share in enumerate(shares):
         old, weights = weights, nudged(weights, seed, share)
         report = receive(policy, flushes(weights, old, flush_size), bucket_size)
@@ -73,7 +73,7 @@ def test_a_refused_delta_changes_nothing_and_no_later_one_is_laid_over_the_gap(l
 
 
 def test_a_delta_is_refused_without_a_seed_or_after_another_update():
-    fresh, (updated, weights) = PlainPolicy(Model()), seeded()
+    fresh, (updated, weights) = PlainLoader(Model()), seeded()
     push(updated, Model())
     for policy in (fresh, updated):
         with pytest.raises(WeightSyncError, match="send all weights"):

@@ -44,7 +44,7 @@ def test_weights_come_back_as_they_left_and_only_written_ones_are_copied(in_memo
 
 def test_tensors_that_stay_on_the_host_lie_in_the_copy():
     held = weights()[:3]
-    (copy := HostCopy(held, CPU, True)).become_their_home()
+    (copy := HostCopy(held, CPU, True)).replace_their_storage()
     torch.testing.assert_close(held, weights()[:3], atol=0, rtol=0, check_stride=True)
     assert {x.untyped_storage().nbytes() for x in held} == {copy.nbytes}
 

@@ -17,7 +17,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_ac
 from torch.optim.swa_utils import AveragedModel
 
 from omni_rollout import InputError, WeightSyncError
-from tests.unit.weights.support import Block, Model, PlainPolicy, push
+from tests.unit.weights.support import Block, Model, PlainLoader, push
 
 X = torch.linspace(-1, 1, 8).view(2, 4)
 PATTERNS = st.dictionaries(
@@ -78,7 +78,7 @@ def pair(**config):
     torch.manual_seed(0)
     base = Model()
     config = LoraConfig(**{"r": 2, "target_modules": ["to_q"], "init_lora_weights": False} | config)
-    return PlainPolicy(copy.deepcopy(base)), get_peft_model(base, config)
+    return PlainLoader(copy.deepcopy(base)), get_peft_model(base, config)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
@@ -132,7 +132,7 @@ def test_what_cannot_be_reproduced_is_refused_with_a_cure_that_works(config, cur
 def test_another_kind_of_adapter_is_refused():
     config = IA3Config(target_modules=["to_q"], feedforward_modules=[])
     with pytest.raises(InputError, match=r"blocks\.0\.to_q has a peft\.tuners\.ia3"):
-        push(PlainPolicy(Model()), get_peft_model(Model(), config))
+        push(PlainLoader(Model()), get_peft_model(Model(), config))
 
 
 def test_pissas_tensors_alone_are_refused_until_its_base_has_come():
@@ -163,7 +163,7 @@ def test_a_model_on_two_ranks_is_pushed_as_it_is_and_from_its_saved_shards(tmp_p
     base, expected = torch.load(tmp_path / "global_step_3/actor/expected-0")
     for folder in (tmp_path, tmp_path / "global_step_3", tmp_path / "global_step_3/actor"):
         (model := Model()).load_state_dict(base)
-        push(policy := PlainPolicy(model), folder)
+        push(policy := PlainLoader(model), folder)
         torch.testing.assert_close(policy.model(torch.ones(2, 4)), expected)
     with pytest.raises(InputError, match="trained on other weights"):
-        push(PlainPolicy(Model()), tmp_path)
+        push(PlainLoader(Model()), tmp_path)

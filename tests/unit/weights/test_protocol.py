@@ -18,7 +18,7 @@ from omni_rollout.base.errors import InputError, WeightSyncError
 from omni_rollout.weights.address import SyncLink, is_our_socket, remove_dead_sockets
 from omni_rollout.weights.lora_config import LoraSettings
 from omni_rollout.weights.transports.bucket_protocol import read_message, receive_buckets, release_sender
-from tests.unit.weights.support import Model, PlainPolicy, Worker, send
+from tests.unit.weights.support import Model, PlainLoader, Worker, send
 
 CPU = torch.device("cpu")
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.int64, torch.uint8])
@@ -29,7 +29,7 @@ def new_link(timeout=20):
 
 
 def transfer(tensors, take, bucket_bytes):
-    worker = Worker(PlainPolicy(Model()))
+    worker = Worker(PlainLoader(Model()))
 
     def receive(offer):
         paths.append(replace(worker.link, update_id=offer.update_id).path(0))

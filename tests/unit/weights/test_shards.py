@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omni_rollout.weights.shards import Site, read_back
+from omni_rollout.weights.shards import LoraTarget, read_back
 
 RANKS = st.sampled_from([(size, rank) for size in (1, 2, 4) for rank in range(size)])
 
@@ -24,7 +24,7 @@ def test_each_part_of_a_fused_attention_layer(ranks, key_heads):
     shards = [x.chunk(count := min(size, len(x) // 3))[rank // (size // count)] for x in sent]
     layer = layer_of(torch.cat(shards), size, rank, [len(shard) for shard in shards])
     for part, whole in enumerate(sent):
-        held, due = read_back(Site(layer, part), "weight", whole, rank)
+        held, due = read_back(LoraTarget(layer, part), "weight", whole, rank)
         assert held.equal(due) and held.equal(shards[part])
         layer.weight *= 2
         assert not held.equal(due)
@@ -38,5 +38,5 @@ def test_a_layer_that_is_fused_in_the_trainer_too_and_one_with_sharded_inputs(ra
     shards = [piece.chunk(size)[rank] for piece in sent.split([8, 4])]
     fused = layer_of(torch.cat(shards), size, rank, [len(shard) for shard in shards], output_sizes=[8, 4])
     for layer in (fused, layer_of(sent.chunk(size, 1)[rank].clone(), size, rank, [12])):
-        held, due = read_back(Site(layer, None), "weight", sent, rank)
+        held, due = read_back(LoraTarget(layer, None), "weight", sent, rank)
         assert held.equal(due) and held.equal(layer.weight)

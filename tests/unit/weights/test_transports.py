@@ -22,7 +22,7 @@ from omni_rollout.weights.sources import open_source
 from omni_rollout.weights.transports import broadcast, collective, shared_memory
 from omni_rollout.weights.update import IncomingUpdate
 from tests.unit.pool.fakes import wait_until
-from tests.unit.weights.support import HARMS, Model, PlainPolicy, Worker, harming, push, send
+from tests.unit.weights.support import HARMS, Model, PlainLoader, Worker, harming, push, send
 
 TRANSPORTS = pytest.mark.parametrize("transport", ["auto", "broadcast"])
 LAST = "blocks.2.proj.bias"
@@ -31,11 +31,11 @@ ADAPTER = {"proj.lora_A.weight": torch.ones(2, 4), "proj.lora_B.weight": torch.o
 
 def workers(count):
     model = Model()
-    return [Worker(PlainPolicy(copy.deepcopy(model))) for _ in range(count)]
+    return [Worker(PlainLoader(copy.deepcopy(model))) for _ in range(count)]
 
 
 def holds(worker, weights):
-    return all(tensor.equal(weights[name]) for name, tensor in worker.policy.model.state_dict().items())
+    return all(tensor.equal(weights[name]) for name, tensor in worker.loader.model.state_dict().items())
 
 
 @TRANSPORTS
@@ -52,7 +52,7 @@ def holds(worker, weights):
     ],
 )
 def test_a_fault_in_the_last_bucket_is_refused_before_the_first_is_written(transport, change, config, message):
-    policy = PlainPolicy(Model().half())
+    policy = PlainLoader(Model().half())
     before = policy.loaded.changes, policy.fingerprint()
     with pytest.raises(RolloutError, match=message):
         push(policy, change if config else Model().state_dict() | change, config, transport=transport, bucket_bytes=1)
@@ -62,8 +62,8 @@ def test_a_fault_in_the_last_bucket_is_refused_before_the_first_is_written(trans
 @TRANSPORTS
 def test_replicas_get_the_same_weights_whatever_one_of_them_does(transport):
     everyone, weights = workers(4), Model().state_dict()
-    del everyone[1].policy.layout[LAST]
-    everyone[2].policy.write = lambda tensors: 1 / 0
+    del everyone[1].loader.layout[LAST]
+    everyone[2].loader.write = lambda tensors: 1 / 0
     calls = send(everyone, weights, transport=transport, bucket_bytes=100)
     assert [type(call.exception()) for call in calls] == [type(None), UpdateRefused, WeightSyncError, type(None)]
     assert [holds(worker, weights) for worker in everyone] == [True, False, False, True]
@@ -76,7 +76,7 @@ def test_a_replica_that_vanishes_midway_hangs_nobody(transport):
         raise KeyboardInterrupt
 
     everyone, weights = workers(3), Model().state_dict()
-    everyone[0].policy.write = vanish
+    everyone[0].loader.write = vanish
     assert not any(call.exception() for call in send(everyone, weights, transport=transport, bucket_bytes=100)[1:])
     assert all(holds(worker, weights) for worker in everyone[1:])
 
@@ -96,7 +96,7 @@ def test_a_sender_that_is_interrupted_spoils_only_what_it_wrote(transport, bucke
     monkeypatch.setattr(module, "fill", lambda *arguments: next(fills)(*arguments))
     with pytest.raises(StopIteration):
         send([worker], Model().state_dict(), transport=transport, bucket_bytes=1)
-    assert (errors, bool(worker.policy.loaded.untrusted)) == ([not buckets_sent], buckets_sent > 0)
+    assert (errors, bool(worker.loader.loaded.untrusted)) == ([not buckets_sent], buckets_sent > 0)
 
 
 @TRANSPORTS
@@ -105,12 +105,12 @@ def test_a_sender_that_is_interrupted_spoils_only_what_it_wrote(transport, bucke
 @pytest.mark.parametrize("bucket", [0, 3])
 def test_a_harmed_bucket_never_counts_and_is_sent_again(transport, reads_back, harm, bucket):
     module = broadcast if transport == "broadcast" else shared_memory
-    worker, weights = Worker(PlainPolicy(Model(), reads_back)), Model().state_dict()
-    before = worker.policy.fingerprint()
+    worker, weights = Worker(PlainLoader(Model(), reads_back)), Model().state_dict()
+    before = worker.loader.fingerprint()
     with harming(module, harm, bucket, times=99):
         [call] = send([worker], weights, transport=transport, bucket_bytes=1)
     assert isinstance(call.exception(), TransferFailed)
-    assert worker.policy.loaded.untrusted if bucket else worker.policy.fingerprint() == before
+    assert worker.loader.loaded.untrusted if bucket else worker.loader.fingerprint() == before
     with harming(module, harm, bucket, times=1):
         [call] = send([worker], weights, transport=transport, bucket_bytes=1)
     assert (call.result()["missing"], holds(worker, weights)) == (0, True)
@@ -118,15 +118,15 @@ def test_a_harmed_bucket_never_counts_and_is_sent_again(transport, reads_back, h
 
 @TRANSPORTS
 def test_a_harmed_adapter_changes_nothing(transport):
-    policy = PlainPolicy(Model())
+    policy = PlainLoader(Model())
     with harming(broadcast if transport == "broadcast" else shared_memory, "zeros", 1, times=99):
         error = send([Worker(policy)], ADAPTER, {"r": 2, "lora_alpha": 1}, None, transport, 1)[0].exception()
-    assert (type(error), error.changed_nothing, policy.terms) == (TransferFailed, True, [])
+    assert (type(error), error.changed_nothing, policy.pairs) == (TransferFailed, True, [])
 
 
 @pytest.mark.parametrize(("order", "message"), [([0, 0], "arrived twice"), ([0], "1 announced tensors never arrived")])
 def test_a_dropped_or_repeated_message_is_found(order, message):
-    policy, weights = PlainPolicy(Model()), {"proj.bias": torch.ones(4), LAST: torch.ones(4)}
+    policy, weights = PlainLoader(Model()), {"proj.bias": torch.ones(4), LAST: torch.ones(4)}
     with open_source(weights, None, None, policy.describe) as source:
         update = IncomingUpdate(policy, None, Manifest(entries=source.entries, peft_config=None, bucket_bytes=1))
     with pytest.raises(TransferFailed, match=message):
@@ -137,7 +137,7 @@ def test_a_dropped_or_repeated_message_is_found(order, message):
 
 
 def test_a_loader_that_stores_other_values_is_found():
-    policy = PlainPolicy(Model())
+    policy = PlainLoader(Model())
     policy.write = lambda tensors: None
     with pytest.raises(WeightSyncError, match="arrived whole, and the engine's loader stored other values"):
         push(policy, Model().state_dict())
@@ -166,7 +166,7 @@ def test_a_sender_waits_for_a_busy_replica_and_not_for_a_frozen_one(transport, g
 
 def test_a_replica_that_never_answers_ends_the_call():
     [worker] = workers(1)
-    with open_source(Model(), None, None, worker.policy.describe) as source:
+    with open_source(Model(), None, None, worker.loader.describe) as source:
         [call] = send_update(source, [replace(worker.link, timeout=0.1)], lambda *_: Future(), "broadcast")
     assert "unanswered" in str(call.exception())
 

@@ -1,6 +1,6 @@
 """How jobs reach the workers, and results come back.
 
-vllm-omni spends host time on each of its requests at every step, so a job is not one. A request is a courier: it
+vllm-omni spends host time on each of its requests at every step, so a job is not one. A request is a carrier: it
 brings all the jobs that are waiting, keeps the workers' loop turning, and leaves with all the results that are ready.
 """
 
@@ -10,30 +10,30 @@ from dataclasses import dataclass
 
 from omni_rollout.base.errors import EngineError
 from omni_rollout.diffusion.job import DiffusionJob
-from omni_rollout.diffusion.outcomes import Ending
+from omni_rollout.diffusion.outcomes import JobResult
 
-KEPT, MOST_COURIERS = 2, 4
+KEPT_CARRIERS, MOST_CARRIERS = 2, 4
 """Of those that the workers keep, one can leave with results while the other keeps them stepping."""
-Results = dict[str, Ending]
+Results = dict[str, JobResult]
 """By the jobs' keys."""
 
 
 @dataclass(frozen=True)
-class Delivery:
+class JobBatch:
     jobs: Sequence[DiffusionJob] = ()
     abandoned: Sequence[str] = ()
     """The keys of earlier jobs whose callers have gone."""
 
 
-class Couriers:
-    def __init__(self, send: Callable[[Delivery], Awaitable[Results]]) -> None:
+class JobChannel:
+    def __init__(self, send: Callable[[JobBatch], Awaitable[Results]]) -> None:
         self._send = send
         self._unsent: dict[str, DiffusionJob] = {}
         self._abandoned: list[str] = []
-        self._awaited: dict[str, asyncio.Future[Ending]] = {}
+        self._awaited: dict[str, asyncio.Future[JobResult]] = {}
         self._trips: set[asyncio.Task] = set()
 
-    async def result_of(self, job: DiffusionJob) -> Ending:
+    async def result_of(self, job: DiffusionJob) -> JobResult:
         loop = asyncio.get_running_loop()
         self._unsent[job.key], answer = job, loop.create_future()
         self._awaited[job.key] = answer
@@ -52,14 +52,16 @@ class Couriers:
             await asyncio.wait(self._trips, return_when=asyncio.FIRST_COMPLETED)
 
     def _dispatch(self) -> None:
-        while len(self._trips) < (MOST_COURIERS if self._unsent or self._abandoned else KEPT * bool(self._awaited)):
-            delivery = Delivery(list(self._unsent.values()), self._abandoned)
+        while len(self._trips) < (
+            MOST_CARRIERS if self._unsent or self._abandoned else KEPT_CARRIERS * bool(self._awaited)
+        ):
+            batch = JobBatch(list(self._unsent.values()), self._abandoned)
             self._unsent, self._abandoned = {}, []
-            self._trips.add(asyncio.create_task(self._trip(delivery)))
+            self._trips.add(asyncio.create_task(self._trip(batch)))
 
-    async def _trip(self, delivery: Delivery) -> None:
+    async def _trip(self, batch: JobBatch) -> None:
         try:
-            for key, result in (await self._send(delivery)).items():
+            for key, result in (await self._send(batch)).items():
                 if (answer := self._awaited.pop(key, None)) is not None and not answer.done():
                     answer.set_result(result)
         except EngineError as error:

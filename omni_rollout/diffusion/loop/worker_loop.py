@@ -1,4 +1,4 @@
-"""The jobs on a worker, from their delivery until their results are on the host."""
+"""The jobs on a worker, from their arrival until their results are on the host."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,29 +6,29 @@ from typing import Any
 
 import torch
 
-from omni_rollout.diffusion.couriers import KEPT, Delivery, Results
 from omni_rollout.diffusion.job import DiffusionJob
+from omni_rollout.diffusion.job_channel import KEPT_CARRIERS, JobBatch, Results
 from omni_rollout.diffusion.loop.denoiser import Denoiser
-from omni_rollout.diffusion.loop.run import Run
+from omni_rollout.diffusion.loop.running_job import RunningJob
 from omni_rollout.diffusion.outcomes import Failed, Stopped
 from omni_rollout.diffusion.results import checked, collect
 
 NOT_SENT = "only the first rank's results leave the engine"
 
 
-class Workshop:
+class WorkerLoop:
     def __init__(self, denoiser: Denoiser, fingerprint: Callable[[], str]) -> None:
         self._denoiser, self._fingerprint, self._ranks = denoiser, fingerprint, denoiser.ranks
-        self.runs: dict[str, Run] = {}
+        self.runs: dict[str, RunningJob] = {}
         """In the order of their arrival."""
         self.interrupted: set[str] = set()
         self._crossing: tuple[Any, Results] | None = None
         self._ready: Results = {}
 
-    def take(self, delivery: Delivery) -> None:
-        for key in delivery.abandoned:
+    def take(self, batch: JobBatch) -> None:
+        for key in batch.abandoned:
             self.runs.pop(key, None)
-        for job in delivery.jobs:
+        for job in batch.jobs:
             if job.key in self.interrupted:
                 self._ready[job.key] = Stopped()
             elif errors := self._ranks.attempt(partial(self._begin, job)):
@@ -49,16 +49,16 @@ class Workshop:
                 ended[key] = Failed(errors[0])
         if ended:
             (arrival := torch.get_device_module(self._denoiser.family.device).Event()).record()
-            # Ranks must agree on when a courier leaves.
+            # Ranks must agree on when a carrier leaves.
             if not self.runs or (self._ranks.count == 1 and arrival.query()):
                 self._hand_over(arrival, ended)
             else:
                 self._crossing = arrival, ended
 
-    def send_off(self, couriers: int) -> list[Results]:
-        """What each courier that leaves now takes along, of so many that are here. The last stays while work does."""
+    def send_off(self, carriers: int) -> list[Results]:
+        """What each carrier that leaves now takes along, of so many that are here. The last stays while work does."""
         is_busy = bool(self.runs or self._crossing)
-        leaving = max(couriers - KEPT, bool(self._ready) and couriers > 1) if is_busy else couriers
+        leaving = max(carriers - KEPT_CARRIERS, bool(self._ready) and carriers > 1) if is_busy else carriers
         if not leaving:
             return []
         ready, self._ready = self._ready, {}

@@ -14,7 +14,7 @@ from omni_rollout.sampling.sample import Sample
 
 
 @dataclass(eq=False)
-class Run:
+class RunningJob:
     job: DiffusionJob
     sample: Sample
     model_settings: Hashable
@@ -83,7 +83,7 @@ class Run:
         return self.sample.position < self.job.plan.shared_steps and self.job.resume is None
 
 
-def grouped(runs: Iterable[Run], kind: Callable[[Run], Hashable]) -> Iterable[list[Run]]:
+def grouped(runs: Iterable[RunningJob], kind: Callable[[RunningJob], Hashable]) -> Iterable[list[RunningJob]]:
     groups = defaultdict(list)
     for run in runs:
         groups[kind(run)].append(run)

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from omni_rollout.base.errors import WeightSyncError
 from omni_rollout.pipelines.family import Family
-from omni_rollout.weights.policy import Policy
-from omni_rollout.weights.shards import ReadBack, Site, memory_of, read_back
+from omni_rollout.weights.loader import WeightLoader
+from omni_rollout.weights.shards import LoraTarget, ReadBack, memory_of, read_back
 
 RENAMED = {
     r"\.to_out\.0(?=\.|$)": ".to_out",
@@ -27,7 +27,7 @@ TENSORS_IN_A_LOAD = 32
 """Upstream lists all of the model's parameters at each call, which for Qwen-Image are nearly two thousand."""
 
 
-class TransformerPolicy(Policy):
+class TransformerLoader(WeightLoader):
     def __init__(self, family: Family, awaited: Sequence[str] = (), tensor_group: Any = None) -> None:
         """`awaited` lists the transformers that start with no weights. Only sharded ones have a `tensor_group`."""
         self.transformers: dict[str, nn.Module] = family.policies
@@ -90,7 +90,7 @@ class TransformerPolicy(Policy):
                 if not targets or not (targets | {name}) & loaded:
                     raise WeightSyncError(f"vllm-omni's transformer did not load {part}.{name}")
 
-    def locate(self, layer: str) -> Site | None:
+    def locate(self, layer: str) -> LoraTarget | None:
         place = self._place(f"{layer}.weight")
         return place[0] if place else None
 
@@ -111,13 +111,13 @@ class TransformerPolicy(Policy):
         for transformer in self.transformers.values():
             yield from transformer.parameters()
 
-    def _place(self, name: str) -> tuple[Site, str] | None:
+    def _place(self, name: str) -> tuple[LoraTarget, str] | None:
         """The engine's layer that holds the tensor, and its name for it."""
         part, inner = self.split(name)
         for target, index in _spellings(self.transformers[part], inner):
             if target in self._targets[part]:
                 path, _, attribute = target.rpartition(".")
-                return Site(self.transformers[part].get_submodule(path), index), attribute
+                return LoraTarget(self.transformers[part].get_submodule(path), index), attribute
         return None
 
 

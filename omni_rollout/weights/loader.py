@@ -21,7 +21,7 @@ from omni_rollout.weights.checksums import (
 )
 from omni_rollout.weights.fingerprint import Fingerprint
 from omni_rollout.weights.loaded import AdaptedLayer, Loaded
-from omni_rollout.weights.lora import Term, make_term, set_terms
+from omni_rollout.weights.lora import LoraPair, make_pair, set_pairs
 from omni_rollout.weights.lora_config import LORA_NAME, LoraSettings, changes_base
 from omni_rollout.weights.manifest import HeldWeights
 from omni_rollout.weights.names import ModelNames
@@ -29,7 +29,7 @@ from omni_rollout.weights.read_back import check_installed
 from omni_rollout.weights.shards import ReadBack
 
 
-class Policy(ModelNames):
+class WeightLoader(ModelNames):
     """Names are the trainer's. A subclass knows how an engine's model lays them out."""
 
     architecture = ""
@@ -69,9 +69,9 @@ class Policy(ModelNames):
         return next(iter(self.parameters())).device
 
     @property
-    def terms(self) -> list[tuple[str, Term]]:
+    def pairs(self) -> list[tuple[str, LoraPair]]:
         """The adapter, by the trainer's names of its layers."""
-        return [(each.name, each.term) for each in self.loaded.adapter]
+        return [(each.name, each.pair) for each in self.loaded.adapter]
 
     def describe(self) -> HeldWeights:
         needed = map(self.whole, (*self.loaded.untrusted, *self.loaded.replaced))
@@ -121,7 +121,7 @@ class Policy(ModelNames):
         tensors = {sent: tensor.to(self.device) for sent, tensor in bucket.items()}
         if checksums is None:
             checksums = checked_checksums(tensors.items(), self.dtype)
-        elif not (self.reads_back_whole and self.loaded.doubted):
+        elif not (self.reads_back_whole and self.loaded.dirty):
             # Once the old weights are lost, reading back finds the same faults.
             check_arrival(tensors, checksums, self.dtype)
         return self._write_checked(tensors, names, checksums)
@@ -172,17 +172,17 @@ class Policy(ModelNames):
     def move_adapter(self, device: torch.device) -> None:
         """For sleep, since an adapter is not among a model's parameters."""
 
-        def moved(term: Term) -> Term:
-            tensors: dict[str, Any] = {name: tensor.to(device) for name, tensor in term.tensors.items()}
-            return replace(term, **tensors)
+        def moved(pair: LoraPair) -> LoraPair:
+            tensors: dict[str, Any] = {name: tensor.to(device) for name, tensor in pair.tensors.items()}
+            return replace(pair, **tensors)
 
-        self._install([each._replace(term=moved(each.term)) for each in self.loaded.adapter])
+        self._install([each._replace(pair=moved(each.pair)) for each in self.loaded.adapter])
 
     def fingerprint(self) -> str:
         """Of the base weights and the adapter. An update's report and each diffusion output carry it."""
         if self._fingerprinted[0] != self.loaded.changes:
-            terms = (each.checksums for each in self.loaded.adapter)
-            self._fingerprinted = self.loaded.changes, str(Fingerprint.of(self.dtype, self.base_checksums(), terms))
+            pairs = (each.checksums for each in self.loaded.adapter)
+            self._fingerprinted = self.loaded.changes, str(Fingerprint.of(self.dtype, self.base_checksums(), pairs))
         return self._fingerprinted[1]
 
     def _write_checked(
@@ -215,9 +215,9 @@ class Policy(ModelNames):
 
     def _adapted(self, layers: list[LoraLayer], in_float32: bool) -> list[AdaptedLayer]:
         dtype = (torch.float32 if in_float32 else self.dtype) if self.keeps_adapter_dtype else None
-        sums = checksums_of_terms([(x.name, Term(x.down, x.up, x.scale, 0, x.bias)) for x in layers], self.dtype)
+        sums = checksums_of_terms([(x.name, LoraPair(x.down, x.up, x.scale, 0, x.bias)) for x in layers], self.dtype)
         return [
-            AdaptedLayer(x.name, x.site.layer, make_term(x.site, x.down, x.up, x.scale, x.bias, dtype), own)
+            AdaptedLayer(x.name, x.target.layer, make_pair(x.target, x.down, x.up, x.scale, x.bias, dtype), own)
             for x, own in zip(layers, sums, strict=True)
         ]
 
@@ -226,13 +226,13 @@ class Policy(ModelNames):
         leaving = {name: self.loaded[name].replaced for name in names if name not in replaced_again}
         for name in leaving:
             self.loaded.note(name, replaced=None)
-            self.loaded.doubted.update(self.pieces(name))
+            self.loaded.dirty.update(self.pieces(name))
         self.load_stored({name for name, origin in leaving.items() if origin == "the checkpoint's"})
 
     def _install(self, adapter: list[AdaptedLayer]) -> None:
-        before, terms = {each.layer for each in self.loaded.adapter}, defaultdict(list)
+        before, pairs = {each.layer for each in self.loaded.adapter}, defaultdict(list)
         for each in adapter:
-            terms[each.layer].append(each.term)
-        for layer in before | terms.keys():
-            set_terms(layer, terms[layer])
+            pairs[each.layer].append(each.pair)
+        for layer in before | pairs.keys():
+            set_pairs(layer, pairs[layer])
         self.loaded.adapter = adapter

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
-from omni_rollout.api.engine import Ticket
+from omni_rollout.api.engine import Admission
 from omni_rollout.tokens.faults import engine_call
 
 T = TypeVar("T")
@@ -14,18 +14,18 @@ async def submit(
     llm: Any,
     engine_input: dict[str, Any],
     parameters: Any,
-    ticket: Ticket,
+    admission: Admission,
     priority: int,
     is_enough: Callable[[], bool] = lambda: False,
 ) -> AsyncGenerator[Any, None]:
     """The engine's outputs, of which the last is finished. It comes early once `is_enough`, or the key is aborted."""
     with engine_call("the request"):
-        outputs = await llm.add_request(ticket.key, engine_input, parameters, priority=priority)
+        outputs = await llm.add_request(admission.key, engine_input, parameters, priority=priority)
         finished = False
         try:
             # The engine forgets an abort that comes before the request.
-            if ticket.interrupted.is_set():
-                await llm.abort(ticket.key)
+            if admission.interrupted.is_set():
+                await llm.abort(admission.key)
             while not finished:
                 output = await outputs.get()
                 finished = output.finished
@@ -38,7 +38,7 @@ async def submit(
 
 
 async def all_or_none(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """If one fails, the others are ended before this raises, so that none outlasts its ticket."""
+    """If one fails, the others are ended before this raises, so that none outlasts its admission."""
     tasks = [asyncio.ensure_future(each) for each in work]
     try:
         return await asyncio.gather(*tasks)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from omni_rollout.tokens.writing.progress import Completion
+from omni_rollout.tokens.generation.progress import Completion
 
 
 def with_heads(earlier: Completion, flat: Any, count: int, size: int) -> dict[str, Any]:

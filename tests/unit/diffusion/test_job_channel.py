@@ -1,4 +1,4 @@
-"""The server's couriers and the worker's workshop together, with a loop that only counts steps."""
+"""The server's carriers and the worker's loop together, with a denoiser that only counts steps."""
 
 import asyncio
 from types import SimpleNamespace
@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omni_rollout import EngineError
-from omni_rollout.diffusion.couriers import MOST_COURIERS, Couriers
-from omni_rollout.diffusion.loop import workshop
+from omni_rollout.diffusion.job_channel import MOST_CARRIERS, JobChannel
+from omni_rollout.diffusion.loop import worker_loop
 from omni_rollout.diffusion.loop.ranks import Ranks
 
 
@@ -23,7 +23,7 @@ class Loop:
 
     def __init__(self, delay):
         self.delay, self.running, self.requests, self.steps, self.most, self.fails = delay, [], 0, 0, 0, False
-        self.workshop = workshop.Workshop(self, str)
+        self.worker_loop = worker_loop.WorkerLoop(self, str)
 
     def begin(self, job):
         return SimpleNamespace(left=job.steps, is_going=True, awaits_pixels=False, ended_at=None)
@@ -34,10 +34,10 @@ class Loop:
             run.left -= 1
             run.is_going, run.ended_at = run.left > 0, self.steps
 
-    async def send(self, delivery):
+    async def send(self, batch):
         self.requests += 1
         await turns(self.delay)
-        self.workshop.take(delivery)
+        self.worker_loop.take(batch)
         self.running.append(answer := asyncio.get_running_loop().create_future())
         self.most = max(self.most, len(self.running))
         results = await answer
@@ -50,8 +50,8 @@ class Loop:
             if self.running and self.fails:
                 self.fails = self.running.pop().set_exception(EngineError("lost"))
             elif self.running:
-                self.workshop.step()
-                for results in self.workshop.send_off(len(self.running)):
+                self.worker_loop.step()
+                for results in self.worker_loop.send_off(len(self.running)):
                     self.running.pop(0).set_result(results)
 
 
@@ -64,11 +64,11 @@ def play(delay, scenario):
     async def main():
         loop = Loop(delay)
         turning = asyncio.create_task(loop.turn())
-        await asyncio.wait_for(scenario(loop, Couriers(loop.send)), 20)
+        await asyncio.wait_for(scenario(loop, JobChannel(loop.send)), 20)
         turning.cancel()
 
     fakes = {"collect": lambda run, family: {"ended_at": run.ended_at}, "checked": lambda result, _: result}
-    with mock.patch.multiple(workshop, **fakes):
+    with mock.patch.multiple(worker_loop, **fakes):
         asyncio.run(main())
 
 
@@ -78,10 +78,10 @@ def job(key, steps):
 
 @given(st.lists(st.tuples(st.integers(0, 20), st.integers(1, 60), st.none() | st.integers(0, 30))), st.integers(0, 5))
 def test_each_result_returns_soon_after_its_last_step_and_the_workers_then_stop(jobs, delay):
-    async def scenario(loop, couriers):
+    async def scenario(loop, carriers):
         async def call(key, arrival, steps, gives_up):
             await turns(arrival)
-            waiting = asyncio.create_task(couriers.result_of(job(key, steps)))
+            waiting = asyncio.create_task(carriers.result_of(job(key, steps)))
             if gives_up is None:
                 assert (await waiting)["ended_at"] >= loop.steps - 4 * (delay + 4)
             else:
@@ -90,30 +90,30 @@ def test_each_result_returns_soon_after_its_last_step_and_the_workers_then_stop(
                 await asyncio.wait([waiting])
 
         await asyncio.gather(*(call(key, *each) for key, each in enumerate(jobs)))
-        await couriers.settle()
-        assert (loop.running, loop.workshop.runs) == ([], {})
-        assert loop.most <= MOST_COURIERS
+        await carriers.settle()
+        assert (loop.running, loop.worker_loop.runs) == ([], {})
+        assert loop.most <= MOST_CARRIERS
 
     play(delay, scenario)
 
 
 def test_the_engine_is_not_sent_a_request_for_each_job():
-    async def scenario(loop, couriers):
-        await asyncio.gather(*(couriers.result_of(job(key, 10)) for key in range(500)))
-        assert (loop.requests <= MOST_COURIERS, loop.steps <= 10 + MOST_COURIERS) == (True, True)
+    async def scenario(loop, carriers):
+        await asyncio.gather(*(carriers.result_of(job(key, 10)) for key in range(500)))
+        assert (loop.requests <= MOST_CARRIERS, loop.steps <= 10 + MOST_CARRIERS) == (True, True)
 
     play(1, scenario)
 
 
 def test_a_lost_courier_fails_the_jobs_that_it_might_have_held_and_leaves_none_running():
-    async def scenario(loop, couriers):
-        waiting = asyncio.create_task(couriers.result_of(job("long", 10**9)))
+    async def scenario(loop, carriers):
+        waiting = asyncio.create_task(carriers.result_of(job("long", 10**9)))
         await turns(20)
         loop.fails = True
         with pytest.raises(EngineError, match="lost"):
             await waiting
-        await couriers.settle()
-        assert loop.workshop.runs == {}
-        assert await couriers.result_of(job("next", 2))
+        await carriers.settle()
+        assert loop.worker_loop.runs == {}
+        assert await carriers.result_of(job("next", 2))
 
     play(1, scenario)

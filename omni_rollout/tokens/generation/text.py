@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from omni_rollout.tokens.generation.progress import Completion
 from omni_rollout.tokens.settings import TokenSettings
-from omni_rollout.tokens.writing.progress import Completion
 
 # Room for a character that is split between tokens, and for the space that decoding drops from a first token.
 EDGE_TOKENS = 4

@@ -1,4 +1,4 @@
-"""vLLM's beam search, under a ticket."""
+"""vLLM's beam search, under an admission."""
 
 import math
 from collections.abc import AsyncGenerator
@@ -8,12 +8,12 @@ from typing import Any
 from vllm.entrypoints.generate.beam_search.online import BeamSearchOnlineMixin
 from vllm.sampling_params import BeamSearchParams
 
-from omni_rollout.api.engine import Ticket
+from omni_rollout.api.engine import Admission
 from omni_rollout.api.token_output import TokenOutput
 from omni_rollout.base.errors import EngineError
+from omni_rollout.tokens.generation.submit import submit
 from omni_rollout.tokens.prompts.prompt import TokenPrompt
 from omni_rollout.tokens.settings import BeamSettings
-from omni_rollout.tokens.writing.submit import submit
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class BeamJob:
 
 
 class BeamSearch(BeamSearchOnlineMixin):
-    def __init__(self, llm: Any, job: BeamJob, ticket: Ticket) -> None:
-        self._llm, self._job, self._ticket = llm, job, ticket
+    def __init__(self, llm: Any, job: BeamJob, admission: Admission) -> None:
+        self._llm, self._job, self._ticket = llm, job, admission
         # The search sends each step through `generate` below, where an interruption reaches it.
         self.renderer, self.input_processor, self.engine_client = llm.renderer, llm.input_processor, self
 
@@ -45,18 +45,18 @@ class BeamSearch(BeamSearchOnlineMixin):
         return [self._output(beam) for beam in beams]
 
     def _output(self, beam: Any) -> TokenOutput:
-        ticket, token_ids = self._ticket, list(beam.token_ids)
+        admission, token_ids = self._ticket, list(beam.token_ids)
         fields = {
             "text": beam.text,
             "finish_reason": beam.finish_reason,
             "cumulative_log_prob": float(beam.cumulative_logprob),
-            "policy_version": ticket.policy_version,
-            "global_steps": ticket.global_steps,
+            "policy_version": admission.policy_version,
+            "global_steps": admission.global_steps,
         }
         return TokenOutput(
             token_ids,
             [step[token].logprob for token, step in zip(token_ids, beam.logprobs, strict=True)],
             extra_fields=fields,
-            request_id=ticket.request_id,
+            request_id=admission.request_id,
             settings=self._job.settings.model_dump(),
         )

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from omni_rollout.api.engine import Ticket
+from omni_rollout.api.engine import Admission
 from omni_rollout.api.token_output import TokenChunk, TokenOutput
 from omni_rollout.base.errors import EngineError
+from omni_rollout.tokens.generation.heads import head_fields, with_heads
+from omni_rollout.tokens.generation.progress import Completion, TokenPartialState
+from omni_rollout.tokens.generation.submit import all_or_none, submit
+from omni_rollout.tokens.generation.text import completion_text, ends_in_stop, seam_length
 from omni_rollout.tokens.job import TokenJob, TokenJobMaker
-from omni_rollout.tokens.writing.heads import head_fields, with_heads
-from omni_rollout.tokens.writing.progress import Completion, TokenPartialState
-from omni_rollout.tokens.writing.submit import all_or_none, submit
-from omni_rollout.tokens.writing.text import completion_text, ends_in_stop, seam_length
 
 OWN_FIELDS = ("token_ids", "log_probs", "num_preempted", "extra_fields")
 """What differs between the `n` completions of one request."""
@@ -24,13 +24,13 @@ class CompletionRunner:
     def __init__(self, llm: Any, jobs: TokenJobMaker) -> None:
         self._llm, self._jobs, self._tokenizer = llm, jobs, llm.get_tokenizer()
 
-    async def run(self, job: TokenJob, ticket: Ticket) -> TokenOutput:
-        samples = await all_or_none(self._continue(job, index, ticket) for index in range(len(job.samples)))
-        return self.output(replace(job, samples=samples), ticket)
+    async def run(self, job: TokenJob, admission: Admission) -> TokenOutput:
+        samples = await all_or_none(self._continue(job, index, admission) for index in range(len(job.samples)))
+        return self.output(replace(job, samples=samples), admission)
 
-    def output(self, job: TokenJob, ticket: Ticket) -> TokenOutput:
+    def output(self, job: TokenJob, admission: Admission) -> TokenOutput:
         """The job as it stands."""
-        first, *others = (self._sample_output(job, sample, ticket) for sample in job.samples)
+        first, *others = (self._sample_output(job, sample, admission) for sample in job.samples)
         first.settings = job.settings.model_dump(mode="json")
         if others:
             own = (*OWN_FIELDS, "routed_experts") if any(sample.routing for sample in job.samples) else OWN_FIELDS
@@ -46,7 +46,7 @@ class CompletionRunner:
             first.stop_reason = "length"
         return first
 
-    async def _continue(self, job: TokenJob, index: int, ticket: Ticket) -> Completion:
+    async def _continue(self, job: TokenJob, index: int, admission: Admission) -> Completion:
         earlier = job.samples[index]
         if earlier.finish_reason is not None:
             return earlier
@@ -54,7 +54,7 @@ class CompletionRunner:
         log_probs: list[float] = []
         streamed, has_stopped = 0, False
         engine_input, parameters = job.prompt.followed_by(earlier.token_ids), self._jobs.parameters(job, index)
-        request = submit(self._llm, engine_input, parameters, ticket, job.priority, lambda: has_stopped)
+        request = submit(self._llm, engine_input, parameters, admission, job.priority, lambda: has_stopped)
         async with contextlib.aclosing(request) as outputs:
             async for output in outputs:
                 so_far = output.outputs[0]
@@ -82,7 +82,7 @@ class CompletionRunner:
         if so_far.routed_experts is not None:
             read = len(engine_input["prompt_token_ids"]) + len(token_ids) - 1
             changes["routing"] = earlier.routing_after(so_far.routed_experts[:read])
-        return earlier.extended(token_ids, log_probs, ticket.policy_version, **changes)
+        return earlier.extended(token_ids, log_probs, admission.policy_version, **changes)
 
     def _until_stop(self, job: TokenJob, earlier: list[int], so_far: list[int], new: list[int]) -> int | None:
         """How many of the new tokens it takes to complete a stop string that began in an earlier span."""
@@ -93,22 +93,22 @@ class CompletionRunner:
             (n for n in counts if ends_in_stop(self._tokenizer, earlier + so_far + new[:n], job.settings)), None
         )
 
-    def _sample_output(self, job: TokenJob, sample: Completion, ticket: Ticket) -> TokenOutput:
-        versions = [span.policy_version for span in sample.spans] or [ticket.policy_version]
+    def _sample_output(self, job: TokenJob, sample: Completion, admission: Admission) -> TokenOutput:
+        versions = [span.policy_version for span in sample.spans] or [admission.policy_version]
         fields = {
             "text": completion_text(self._tokenizer, sample, job.settings, self._jobs.stop_ids(job.settings)),
             "finish_reason": sample.finish_reason or "abort",
             "policy_version": versions[-1],
             "first_policy_version": versions[0],
             "policy_spans": [span.model_dump() for span in sample.spans],
-            "global_steps": ticket.global_steps,
+            "global_steps": admission.global_steps,
             "num_prompt_tokens": len(job.prompt.token_ids),
         }
         if job.settings.head_size:
             fields |= head_fields(sample, job.settings.head_size, self._jobs.prompts.vocabulary_size)
         log_probs = list(sample.log_probs) if job.settings.logprobs else None
         output = TokenOutput(
-            list(sample.token_ids), log_probs, "completed", sample.preemptions, fields, ticket.request_id
+            list(sample.token_ids), log_probs, "completed", sample.preemptions, fields, admission.request_id
         )
         output.routed_experts = None if sample.routing is None else torch.from_numpy(sample.routing.experts)
         return output

@@ -1,4 +1,4 @@
-"""Exact mode's samples enter the engine in cohorts, each of which fills an exact pass."""
+"""Exact mode's samples enter the engine in micro-batches, each of which fills an exact pass."""
 
 import asyncio
 import contextlib
@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from omni_rollout.diffusion.job import DiffusionJob
 from omni_rollout.pipelines.family import Family
 
-LEAST_PATIENCE = 0.05
+SHORTEST_WAIT = 0.05
 """Seconds. Calls that were made together still arrive apart."""
-MOST_PATIENCE = 2.0
+LONGEST_WAIT = 2.0
 """It also holds until a step has been timed. An abort may wait this long for a sample that is still gathering."""
 
 
@@ -22,7 +22,7 @@ class _Gathering:
     timer: asyncio.TimerHandle | None = None
 
 
-class Cohorts:
+class MicroBatcher:
     def __init__(self, family: Family, rows: int, expects_groups: bool) -> None:
         """`expects_groups` says that a trainer sends several samples of each prompt, so that company is on its way."""
         self._family, self._rows, self._expects_groups = family, rows, expects_groups
@@ -33,7 +33,7 @@ class Cohorts:
     async def join(self, job: DiffusionJob, priority: int) -> tuple[int, bool]:
         """Wait until there are enough like it, or until none has come for as long as filling would take.
 
-        Gives the cohort's size, and whether this job is its first. They all go on in one turn of the event loop.
+        Gives the micro-batch's size, and whether this job is its first. They all go on in one turn of the event loop.
         """
         kind = priority, pass_shape(self._family, job)
         gathering = self._open.setdefault(kind, _Gathering())
@@ -50,7 +50,7 @@ class Cohorts:
             # The others were here first, and go first.
             await asyncio.sleep(0)
         else:
-            gathering.timer = asyncio.get_running_loop().call_later(self._patience(job), close)
+            gathering.timer = asyncio.get_running_loop().call_later(self._max_wait(job), close)
             await gathering.closed.wait()
         return gathering.size, is_first
 
@@ -67,13 +67,13 @@ class Cohorts:
             if not self._running:
                 self._step_seconds = (time.monotonic() - self._busy_since) / self._steps
 
-    def _patience(self, job: DiffusionJob) -> float:
+    def _max_wait(self, job: DiffusionJob) -> float:
         if not self._expects_groups:
-            return LEAST_PATIENCE
+            return SHORTEST_WAIT
         if self._step_seconds is None:
-            return MOST_PATIENCE
+            return LONGEST_WAIT
         window = job.settings.sde_window_size or len(job.schedule.timesteps)
-        return min(max(LEAST_PATIENCE, self._rows * window * self._step_seconds), MOST_PATIENCE)
+        return min(max(SHORTEST_WAIT, self._rows * window * self._step_seconds), LONGEST_WAIT)
 
 
 def pass_shape(family: Family, job: DiffusionJob) -> Hashable:

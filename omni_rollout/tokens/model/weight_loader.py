@@ -12,16 +12,16 @@ from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.distributed import get_tp_group
 
 from omni_rollout.base.errors import WeightSyncError
+from omni_rollout.tokens.model.dummy_loader import LOAD_FORMAT
 from omni_rollout.tokens.model.expert_adapter import read_expert_adapter, targets_of
 from omni_rollout.tokens.model.experts import Experts, by_expert, is_stack
-from omni_rollout.tokens.model.loader import LOAD_FORMAT
 from omni_rollout.tokens.replay import auto_class
 from omni_rollout.weights.adapter import LoraLayer
 from omni_rollout.weights.checksums import checksum, to_host
+from omni_rollout.weights.loader import WeightLoader
 from omni_rollout.weights.lora_config import LORA_NAME, LoraSettings
 from omni_rollout.weights.manifest import HeldWeights
-from omni_rollout.weights.policy import Policy
-from omni_rollout.weights.shards import ReadBack, Site, read_back
+from omni_rollout.weights.shards import LoraTarget, ReadBack, read_back
 
 THINKER = "thinker."
 """A trainer may hold the thinker alone, whose names then lack this."""
@@ -30,7 +30,7 @@ READ_BACK = ("llama", "qwen2", "qwen2_5_vl", "qwen3", "qwen3_moe", "qwen3_omni_m
 """By `model_type`. vLLM's loaders of some other models permute or transform a tensor."""
 
 
-class TokenPolicy(Policy):
+class TokenModelLoader(WeightLoader):
     def __init__(self, model: Any, vllm_config: Any) -> None:
         self._model, self._config = model, vllm_config
         if get_tp_group().world_size > 1:
@@ -109,18 +109,18 @@ class TokenPolicy(Policy):
         # On the host, since a change of the base under it merges it again.
         on_experts = {name: tensor.cpu() for name, tensor in self._divide(tensors)[0].items()}
         if on_experts or self._experts.is_adapted:
-            terms = read_expert_adapter(self, self._experts, on_experts, settings) if settings else {}
+            pairs = read_expert_adapter(self, self._experts, on_experts, settings) if settings else {}
             # A failure on the way would leave them half merged.
             at_risk = self._experts.matrices.keys() - self.loaded.untrusted
             self.loaded.begin_writing(at_risk)
-            self._experts.set_adapter(terms)
+            self._experts.set_adapter(pairs)
             self.loaded.trust(at_risk)
 
-    def locate(self, layer: str) -> Site | None:
+    def locate(self, layer: str) -> LoraTarget | None:
         target = self._find(f"{layer}.weight")
         if target is None or target[0] not in self._targets:
             return None
-        return Site(self._model.get_submodule(target[0].removesuffix(".weight")), target[1])
+        return LoraTarget(self._model.get_submodule(target[0].removesuffix(".weight")), target[1])
 
     def read_back(self, name: str, sent: Tensor) -> ReadBack | None:
         if name in self._left_out:
@@ -130,8 +130,8 @@ class TokenPolicy(Policy):
         if (target := self._find(name)) is None or target[0] not in self._targets:
             return None
         path, _, attribute = target[0].rpartition(".")
-        site = Site(self._model.get_submodule(path), target[1])
-        return read_back(site, attribute, sent, get_tp_group().rank_in_group)
+        layer = LoraTarget(self._model.get_submodule(path), target[1])
+        return read_back(layer, attribute, sent, get_tp_group().rank_in_group)
 
     def base_checksums(self) -> Mapping[str, int | None]:
         """Of this rank's parameters, under vLLM's names. vLLM loaded the checkpoint, so no update announced them."""

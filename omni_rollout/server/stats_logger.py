@@ -9,14 +9,15 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from omni_rollout.api.engine import Job, Ticket
-from omni_rollout.server.gate import Call
+from omni_rollout.api.engine import Admission, Job
+from omni_rollout.server.gate import OpenRequest
 from omni_rollout.weights.fingerprint import digest_of
 from omni_rollout.weights.report import SyncReport
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("omni_rollout.server.figures")
+"""Under the name that the manual gives."""
 
-FIGURES_VARIABLE = "OMNI_ROLLOUT_FIGURES"
+STATS_VARIABLE = "OMNI_ROLLOUT_STATS"
 """Names a file to which each of a trainer's replicas adds its figures."""
 OUTCOMES = ("truncated", "aborted", "failed")
 OPTIONAL_COUNTERS = ("filler_rows", "fast_rows", "late_compiles", "eager_blocks")
@@ -36,7 +37,7 @@ class Phase:
     seconds: float = 0.0
 
 
-class Figures:
+class StatsLogger:
     def __init__(self, replica_rank: int) -> None:
         self.replica_rank = replica_rank
         self.counts: Counter[str] = Counter()
@@ -45,15 +46,15 @@ class Figures:
         self.update_seconds = 0.0
         self._seconds: dict[str, float] = defaultdict(float)
         self.phases: dict[str, Phase] = {}
-        """By `Call.purpose`. An asynchronous trainer has both at once."""
+        """By `OpenRequest.purpose`. An asynchronous trainer has both at once."""
         self._last_step: int | None = None
 
     @contextlib.contextmanager
-    def sampling(self, call: Call, job: Job, ticket: Ticket) -> Iterator[None]:
+    def sampling(self, call: OpenRequest, job: Job, admission: Admission) -> Iterator[None]:
         if (phase := self.phases.get(call.purpose)) is None:
-            phase = self.phases[call.purpose] = Phase(ticket.policy_version, Counter(self.engine_counters))
+            phase = self.phases[call.purpose] = Phase(admission.policy_version, Counter(self.engine_counters))
         # verl-omni's validation names no step, and follows the last one.
-        self._last_step = next((x for x in (call.step, ticket.global_steps, self._last_step) if x is not None), None)
+        self._last_step = next((x for x in (call.step, admission.global_steps, self._last_step) if x is not None), None)
         phase.steps.update([] if self._last_step is None else [self._last_step])
         phase.prompts.add(job.prompt_key)
         try:
@@ -70,12 +71,12 @@ class Figures:
     def totals(self) -> dict[str, float]:
         return {**self.engine_counters, **self.counts, **self._seconds}
 
-    def count(self, call: Call, **outcomes: int) -> None:
+    def count(self, call: OpenRequest, **outcomes: int) -> None:
         self.counts.update(outcomes)
         if call.purpose in self.phases:
             self.phases[call.purpose].counts.update(outcomes)
 
-    def count_output(self, call: Call, output: Any) -> None:
+    def count_output(self, call: OpenRequest, output: Any) -> None:
         is_truncated = bool(getattr(output, "extra_fields", {}).get("truncated"))
         self.count(call, **{output.stop_reason: 1}, truncated=int(is_truncated))
         if output.stop_reason != "aborted":
@@ -132,7 +133,7 @@ class _AsJson(logging.Formatter):
         return json.dumps(vars(record)["figures"])
 
 
-def show_figures(copy_to: str | None = None) -> None:
+def show_stats(copy_to: str | None = None) -> None:
     """Print the lines whatever the program's log level is, as a trainer's is WARNING. The copy is in JSON Lines."""
     if not logger.handlers:
         logger.addHandler(logging.StreamHandler())
