@@ -267,6 +267,12 @@ class ServerConfig:
         return "host" if is_offloaded else self.options.encoders
 
     @property
+    def sleeps(self) -> bool:
+        """Whether `sleep` takes the weights off the device."""
+        is_enabled = self.engine_overrides.get("enable_sleep_mode", self.rollout.enable_sleep_mode)
+        return bool(is_enabled) and self.rollout.free_cache_engine
+
+    @property
     def decodes_in_tiles(self) -> bool:
         return bool(self.engine_overrides.get("vae_use_tiling", self.rollout.vae_use_tiling))
 

@@ -87,8 +87,7 @@ class DiffusionEngine(Engine):
     async def start(self) -> None:
         for message in idle_options(self.config.engine_overrides):
             logger.warning("%s", message)
-        sleeps = bool(self.arguments.enable_sleep_mode) and self.config.rollout.free_cache_engine
-        plan = await asyncio.to_thread(plan_memory, self.family, self.config, self._pass_tokens, sleeps)
+        plan = await asyncio.to_thread(plan_memory, self.family, self.config, self._pass_tokens, self.config.sleeps)
         self.arguments.additional_config[OURS]["memory"] = asdict(plan)
         failures = LaunchFailures(self._patches.enter_context(tempfile.TemporaryDirectory(prefix="omni-rollout-")))
         self.arguments.additional_config[OURS]["failures"] = failures.folder
@@ -139,10 +138,7 @@ class DiffusionEngine(Engine):
     async def gather(self, job: DiffusionJob | Unread, priority: int) -> tuple[DiffusionJob | Unread, int]:
         if self._micro_batcher is None or isinstance(job, Unread) or not job.settings.takes_noise:
             return job, job.cost
-        size, is_first = await self._micro_batcher.join(job, priority)
-        # However large its samples are, a micro-batch fits. Its first waits until there is room for all.
-        job = replace(job, cost=min(job.cost, self.capacity // size))
-        return job, job.cost * (size if is_first else 1)
+        return await self._micro_batcher.gather(job, priority, self.capacity)
 
     def shape_of(self, job: DiffusionJob | Unread) -> Hashable:
         # A micro-batch is together already, and must stay in its order.

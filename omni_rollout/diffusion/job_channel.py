@@ -1,7 +1,8 @@
 """How jobs reach the workers, and results come back.
 
-vllm-omni spends host time on each of its requests at every step, so a job is not one. A request is a carrier: it
-brings all the jobs that are waiting, keeps the workers' loop turning, and leaves with all the results that are ready.
+vllm-omni spends host time on each of its requests at every step, and steps only while it has one. So a job is not a
+request. A request is a carrier: it brings all the jobs that wait, keeps the workers stepping, and returns with all the
+results that are ready. The server follows `carriers_wanted`, and the workers `carriers_leaving`.
 """
 
 import asyncio
@@ -23,6 +24,21 @@ class JobBatch:
     jobs: Sequence[DiffusionJob] = ()
     abandoned: Sequence[str] = ()
     """The keys of earlier jobs whose callers have gone."""
+
+
+def carriers_wanted(has_unsent: bool, awaits_results: bool) -> int:
+    """How many the server keeps under way. New jobs do not wait for one to come back."""
+    if has_unsent:
+        return MOST_CARRIERS
+    return KEPT_CARRIERS if awaits_results else 0
+
+
+def carriers_leaving(here: int, is_busy: bool, has_results: bool) -> int:
+    """How many of those on the workers go back after a step. The last one stays as long as there is work."""
+    if not is_busy:
+        return here
+    surplus = max(0, here - KEPT_CARRIERS)
+    return max(surplus, 1) if has_results and here > 1 else surplus
 
 
 class JobChannel:
@@ -52,9 +68,7 @@ class JobChannel:
             await asyncio.wait(self._trips, return_when=asyncio.FIRST_COMPLETED)
 
     def _dispatch(self) -> None:
-        while len(self._trips) < (
-            MOST_CARRIERS if self._unsent or self._abandoned else KEPT_CARRIERS * bool(self._awaited)
-        ):
+        while len(self._trips) < carriers_wanted(bool(self._unsent or self._abandoned), bool(self._awaited)):
             batch = JobBatch(list(self._unsent.values()), self._abandoned)
             self._unsent, self._abandoned = {}, []
             self._trips.add(asyncio.create_task(self._trip(batch)))

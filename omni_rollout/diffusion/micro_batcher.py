@@ -1,12 +1,18 @@
-"""Exact mode's samples enter the engine in micro-batches, each of which fills an exact pass."""
+"""Which of exact mode's samples wait, so that its passes are full and need no filler rows.
+
+On the server, `MicroBatcher` lets samples of one shape in together. On the workers, `held_at_the_window` lets those
+that are ahead wait for the rest. Neither waits for longer than filler rows would take.
+"""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 from omni_rollout.diffusion.job import DiffusionJob
+from omni_rollout.diffusion.loop.running_job import RunningJob
 from omni_rollout.pipelines.family import Family
 
 SHORTEST_WAIT = 0.05
@@ -24,14 +30,21 @@ class _Gathering:
 
 class MicroBatcher:
     def __init__(self, family: Family, rows: int, expects_groups: bool) -> None:
-        """`expects_groups` says that a trainer sends several samples of each prompt, so that company is on its way."""
+        """`expects_groups` says that a trainer sends several samples of each prompt, so that more are on their way."""
         self._family, self._rows, self._expects_groups = family, rows, expects_groups
         self._open: dict[Hashable, _Gathering] = {}
         self._step_seconds: float | None = None
         self._running, self._busy_since, self._steps = 0, 0.0, 0
 
-    async def join(self, job: DiffusionJob, priority: int) -> tuple[int, bool]:
-        """Wait until there are enough like it, or until none has come for as long as filling would take.
+    async def gather(self, job: DiffusionJob, priority: int, capacity: int) -> tuple[DiffusionJob, int]:
+        """The job once its micro-batch is complete, and the room that the gate must have before it starts."""
+        size, is_first = await self._join(job, priority)
+        # However large its samples are, a micro-batch fits. Its first waits until there is room for all.
+        job = replace(job, cost=min(job.cost, capacity // size))
+        return job, job.cost * size if is_first else job.cost
+
+    async def _join(self, job: DiffusionJob, priority: int) -> tuple[int, bool]:
+        """Wait until there are enough like it, or until none has come for `_max_wait`.
 
         Gives the micro-batch's size, and whether this job is its first. They all go on in one turn of the event loop.
         """
@@ -81,3 +94,36 @@ def pass_shape(family: Family, job: DiffusionJob) -> Hashable:
     padded = family.padded_length(job.settings)
     lengths = tuple(padded or sum(map(len, prompt.ids.values())) for prompt in job.prompts)
     return family.model_settings(job.prompt, job.settings), lengths
+
+
+def held_at_the_window(runs: Sequence[RunningJob], rows: int) -> set[RunningJob]:
+    """Those in their window that would leave an exact pass part empty, while others like them are on their way."""
+    inside: dict[Hashable, list[RunningJob]] = defaultdict(list)
+    coming: dict[Hashable, list[int]] = defaultdict(list)
+    for run in (run for run in runs if run.wants_exact):
+        kind: Hashable = run.model_settings, run.lengths[0]
+        if run.is_exact:
+            inside[kind].append(run)
+        elif ahead := _window_left(run):
+            coming[kind].append(ahead[0] - run.sample.position)
+    waiting = set()
+    for kind, distances in coming.items():
+        # Those that began their window together end it together.
+        alike = sorted(inside[kind], key=lambda run: len(_window_left(run)))
+        left_over = alike[len(alike) // rows * rows :]
+        if all(_delay(run, distances) <= rows * len(_window_left(run)) for run in left_over):
+            waiting.update(left_over)
+    return waiting
+
+
+def _window_left(run: RunningJob) -> list[int]:
+    return [step for step in run.job.plan.window if step >= run.sample.position]
+
+
+def _delay(run: RunningJob, distances: Sequence[int]) -> int:
+    """The rows by which waiting for the nearest of the others would put off this run's end.
+
+    Going on without it costs a whole pass for each step of the window. Either way, it steps while this run does.
+    """
+    steps_left = len(run.job.plan.steps) - run.sample.position
+    return len(distances) * max(0, min(distances) - steps_left)

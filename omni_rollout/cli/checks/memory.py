@@ -47,7 +47,7 @@ def _findings(family: Family, config: ServerConfig, gib: float | None) -> Iterat
         yield Finding(
             "ok", "memory", f"{name} holds, in GiB: {held}; at most {layout.peak(is_first) / GIB:.1f} at once"
         )
-    on_host = layout.on_host(config.rollout.enable_sleep_mode and config.rollout.free_cache_engine)
+    on_host = layout.on_host(config.sleeps)
     yield Finding("ok", "memory", f"the host holds {on_host / GIB:.1f} GiB for each replica")
     if memory is None:
         return

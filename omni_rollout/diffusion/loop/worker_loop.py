@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from omni_rollout.diffusion.job import DiffusionJob
-from omni_rollout.diffusion.job_channel import KEPT_CARRIERS, JobBatch, Results
+from omni_rollout.diffusion.job_channel import JobBatch, Results, carriers_leaving
 from omni_rollout.diffusion.loop.denoiser import Denoiser
 from omni_rollout.diffusion.loop.running_job import RunningJob
 from omni_rollout.diffusion.outcomes import Failed, Stopped
@@ -56,9 +56,8 @@ class WorkerLoop:
                 self._crossing = arrival, ended
 
     def send_off(self, carriers: int) -> list[Results]:
-        """What each carrier that leaves now takes along, of so many that are here. The last stays while work does."""
-        is_busy = bool(self.runs or self._crossing)
-        leaving = max(carriers - KEPT_CARRIERS, bool(self._ready) and carriers > 1) if is_busy else carriers
+        """What each carrier that leaves now takes along, of so many that are here."""
+        leaving = carriers_leaving(carriers, bool(self.runs or self._crossing), bool(self._ready))
         if not leaving:
             return []
         ready, self._ready = self._ready, {}
