@@ -9,6 +9,7 @@ from pydantic import Field, PositiveInt
 from omni_rollout.base.errors import InputError, TransferFailed
 from omni_rollout.base.validation import Strict, parse
 from omni_rollout.http.wire import DIGEST, JSON, SAFETENSORS, digest_of, pack, unpack
+from omni_rollout.weights.lora_config import LoraSettings
 
 IMAGES = 'A list of encoded images, each {"$bytes": BASE64}, or of tensors. Never a URL or a path.'
 CLIPS = 'A list of sound files, each {"$bytes": BASE64}, of 16 kHz waveforms, or of [waveform, rate] pairs.'
@@ -65,6 +66,7 @@ class WeightsBody(VersionBody):
     path: str | None = Field(None, description="A safetensors file or folder inside --weights-dir.")
     tensors: dict[str, Any] | None = Field(None, description="A state dict, in a safetensors body.")
     peft_config: dict[str, Any] | None = None
+    adapter: LoraSettings | None = Field(None, description="What our client sends in place of peft_config.")
     component: str | None = Field(None, description="Which transformer it is for, where the model has two.")
 
 

@@ -85,8 +85,7 @@ class RolloutClient(Sampler):
     ) -> dict[str, Any]:
         """The prompt arguments of a request, from text."""
         body = {"prompt": prompt, "negative_prompt": negative_prompt, "image_data": image_data}
-        # An older service knows no such fields.
-        body |= {name: x for name, x in (("audio_data", audio_data), ("video_data", video_data)) if x is not None}
+        body |= {"audio_data": audio_data, "video_data": video_data}
         return await retrying(self._options)(self._connection.request, "v1/tokenize", body)
 
     async def _status(self) -> dict[str, Any]:
@@ -129,7 +128,11 @@ class RolloutClient(Sampler):
         def read() -> dict[str, Any]:
             with open_source(weights, peft_config, component, describe) as source:
                 tensors = {entry.name: source.fetch(entry.name).cpu() for entry in source.entries}
-                return {"version": version, "tensors": tensors, "peft_config": source.peft_config}
+                return {
+                    "version": version,
+                    "tensors": tensors,
+                    "adapter": source.adapter and source.adapter.model_dump(),
+                }
 
         return await asyncio.to_thread(read)
 

@@ -27,7 +27,8 @@ def add_control_routes(app: FastAPI, pool: RolloutPool, weights_dir: Path | None
         if (body.path is None) == (body.tensors is None):
             raise InputError("must have either a path or tensors", "body")
         weights = body.tensors if body.path is None else await asyncio.to_thread(confine, body.path, weights_dir)
-        return dict(await pool.update_weights_async(weights, body.peft_config, body.version, body.component))
+        adapter = body.adapter or body.peft_config
+        return dict(await pool.update_weights_async(weights, adapter, body.version, body.component))
 
     @app.get("/v1/weights")
     async def describe_weights() -> HeldWeights:

@@ -29,11 +29,11 @@ class Update:
         """The base tensors and the adapters that it leaves nothing of."""
         if self.source is None:
             return {EVERY_ADAPTER}
-        config = self.source.peft_config
-        base = {entry.name for entry in self.source.entries if not belongs_to_adapter(entry.name, config)}
-        if config is None:
+        adapter = self.source.adapter
+        base = {entry.name for entry in self.source.entries if not belongs_to_adapter(entry.name, adapter)}
+        if adapter is None:
             return base
-        components = config.get("components") if len(self.source.held.components) > 1 else None
+        components = adapter.components if len(self.source.held.components) > 1 else None
         return base | ({f"the adapter of {name}" for name in components} if components else {EVERY_ADAPTER})
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from omni_rollout.base.errors import TransferFailed
 from omni_rollout.server.supervisor import Supervisor
 from omni_rollout.weights.address import SyncLink, is_listening
-from omni_rollout.weights.report import combine_reports
+from omni_rollout.weights.report import raise_failures
 from omni_rollout.weights.transports import Offer, Transfer, broadcast, shared_memory
 from omni_rollout.weights.transports.bucket_protocol import SENDER_GONE
 
@@ -41,13 +41,10 @@ class OfferedUpdate:
             raise TransferFailed(SENDER_GONE, changed_nothing=True)
         if not self.is_checked:
             self.is_checked = True
-            reports = await self.supervisor.rpc("check_offer", self.offer.model_dump(mode="json"))
-            if any("error" in report for report in reports):
-                combine_reports(reports, 0)
+            raise_failures(await self.supervisor.rpc("check_offer", self.offer.model_dump(mode="json")))
 
     async def transfer(self) -> list[Any]:
-        manifest = self.offer.manifest
-        transfer = Transfer(link=self.link, offer=self.offer, peft_config=manifest.peft_config, sender_was_seen=True)
+        transfer = Transfer(link=self.link, offer=self.offer, sender_was_seen=True)
         return await _start_transfer(self.supervisor, transfer)
 
     @contextlib.contextmanager

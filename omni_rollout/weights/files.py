@@ -15,7 +15,7 @@ from omni_rollout.pipelines.checkpoint import open_checkpoint
 from omni_rollout.pipelines.storage.model_index import UNUSED_PARTS, is_checkpoint
 from omni_rollout.pipelines.storage.weight_files import weight_files
 from omni_rollout.weights import verl_checkpoint
-from omni_rollout.weights.lora_config import LORA_NAME
+from omni_rollout.weights.lora_config import LORA_NAME, LoraSettings
 from omni_rollout.weights.manifest import HeldWeights
 from omni_rollout.weights.names import WRAPPERS
 
@@ -81,7 +81,7 @@ def first_lora_name(tensors: Mapping[str, Tensor]) -> str | None:
     return next((name for name in names if LORA_NAME.fullmatch(name) or FOREIGN_LORA.search(name)), None)
 
 
-def convert_lora(stored: Stored, held: HeldWeights) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def convert_lora(stored: Stored, held: HeldWeights) -> tuple[dict[str, Tensor], LoraSettings]:
     """An adapter that has no config of PEFT's, under PEFT's names and with the config that diffusers gives it."""
     plain = {WRAPPERS.sub("", name): tensor for name, tensor in stored.tensors.items()}
     _refuse_frozen_parts(plain)
@@ -91,14 +91,15 @@ def convert_lora(stored: Stored, held: HeldWeights) -> tuple[dict[str, Tensor], 
     adapter = {name: tensor for name, tensor in converted.items() if not name.endswith(".alpha")}
     if header:
         # To diffusers, a layer that is targeted and not in the file adds nothing.
-        return adapter, {key.removeprefix("transformer."): x for key, x in header.items()} | {"target_modules": None}
+        config = {key.removeprefix("transformer."): value for key, value in header.items()}
+        return adapter, LoraSettings.read(config | {"target_modules": None})
     if strays := [name for name in adapter if not LORA_NAME.fullmatch(name)]:
         raise InputError(f"{strays[0]} is no part of a LoRA that diffusers loads into {held.architecture}", "weights")
     downs = [match for match in map(LORA_NAME.fullmatch, adapter) if match and match["side"] == "A"]
     if held.architecture.startswith("MiniMaxH3") and (alpha := _alpha_in_header(stored)) is not None:
         alphas = {match["layer"]: alpha for match in downs}
     scales = {m[0]: alphas[m["layer"]] / len(adapter[m[0]]) if m["layer"] in alphas else 1.0 for m in downs}
-    return adapter, {"scales": scales}
+    return adapter, LoraSettings.of_scales(scales)
 
 
 def with_own_ranks(config: dict[str, Any] | None, tensors: Mapping[str, Tensor]) -> dict[str, Any] | None:

@@ -16,7 +16,9 @@ BASE_CHANGING_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 LORA_NAME = re.compile(r"(?P<layer>.+)\.lora_(?P<side>[AB])(\.(?P<adapter>[^.]+))?\.(?P<kind>weight|bias)")
 
 
-class LoraSettings(BaseModel, allow_inf_nan=False):
+class PeftSettings(BaseModel, allow_inf_nan=False):
+    """The keys that are read from a `peft_config`."""
+
     r: PositiveInt
     lora_alpha: float
     use_rslora: bool = False
@@ -30,12 +32,21 @@ class LoraSettings(BaseModel, allow_inf_nan=False):
     modules_to_save: list[str] | None = None
     bias: str = "none"
     init_lora_weights: bool | str = True
+
+
+class LoraSettings(PeftSettings):
+    """An adapter, as a sender describes it to the workers."""
+
     scales: dict[str, float] | None = None
-    """Ours: the scale under the name of each `lora_A`, as read off a module or a file. It replaces all of the above."""
+    """The scale under the name of each `lora_A`, as read off a module or a file. It replaces PEFT's keys."""
     components: list[str] | None = None
-    """Ours: the transformers whose adapter is replaced, if not all."""
+    """The transformers whose adapter is replaced, if not all."""
     float32: bool = False
-    """Ours: the trainer computes the adapter in float32 whatever its base's dtype, and so does exact mode."""
+    """The trainer computes the adapter in float32 whatever its base's dtype, and so does exact mode."""
+
+    @classmethod
+    def of_scales(cls, scales: dict[str, float], float32: bool = False) -> "LoraSettings":
+        return parse(cls, {"r": 1, "lora_alpha": 1, "scales": scales, "float32": float32}, "peft_config.")
 
     @classmethod
     def read(cls, config: dict[str, Any]) -> "LoraSettings":
@@ -44,9 +55,7 @@ class LoraSettings(BaseModel, allow_inf_nan=False):
         for key in UNSUPPORTED:
             if config.get(key):
                 raise InputError("is not supported", f"peft_config.{key}")
-        return parse(
-            cls, config if config.get("scales") is None else config | {"r": 1, "lora_alpha": 1}, "peft_config."
-        )
+        return parse(cls, {key: config[key] for key in PeftSettings.model_fields if key in config}, "peft_config.")
 
     def targets(self, layer: str, is_linear: bool) -> bool:
         """Whether PEFT puts an adapter on the module of this name. A config without targets claims none."""
@@ -77,7 +86,7 @@ def plain_lora_config(peft_config: Any) -> dict[str, Any] | None:
     if peft_config is None:
         return None
     config = as_dict(peft_config, "peft_config")
-    return {key: config[key] for key in (*LoraSettings.model_fields, *UNSUPPORTED, "peft_type") if key in config}
+    return {key: config[key] for key in (*PeftSettings.model_fields, *UNSUPPORTED, "peft_type") if key in config}
 
 
 def _for_layer(patterns: dict[str, Any], layer: str, default: Any) -> Any:

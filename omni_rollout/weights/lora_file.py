@@ -103,7 +103,7 @@ class LoraFile:
         held = HeldWeights(architecture=architecture, dtype="float32", device_type="cpu", **described)
         for stored, component in self.updates(held):
             with open_source(stored, None, component, lambda: held) as source:
-                settings = LoraSettings.read(source.peft_config or {})
+                settings = source.adapter or LoraSettings.of_scales({})
                 tensors = {entry.name: source.fetch(entry.name) for entry in source.entries}
             for part, module in modules.items():
                 if own := {name: x for name, x in tensors.items() if not part or name.startswith(f"{part}.")}:

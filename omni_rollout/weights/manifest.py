@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from pydantic import BaseModel
 from torch import Tensor
+
+from omni_rollout.weights.lora_config import LoraSettings
 
 ALIGNMENT = 16
 
@@ -46,7 +48,7 @@ class Manifest(BaseModel):
     """A whole update, without its values."""
 
     entries: list[Entry]
-    peft_config: dict[str, Any] | None
+    adapter: LoraSettings | None
     bucket_bytes: int
 
     def placeholders(self) -> dict[str, Tensor]:

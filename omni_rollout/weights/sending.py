@@ -32,7 +32,7 @@ def send_update(
 ) -> list[Future]:
     """`offer` starts `receive_update` on the replica of that index. Returns each one's last call, which has ended."""
     size = read_integer(bucket_bytes, "bucket_bytes", least=1)
-    manifest = Manifest(entries=source.entries, peft_config=source.peft_config, bucket_bytes=size)
+    manifest = Manifest(entries=source.entries, adapter=source.adapter, bucket_bytes=size)
     calls: dict[int, Future] = {}
     waiting = dict(enumerate(links))
     for attempt in range(1, ATTEMPTS + 1):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from omni_rollout.base.errors import InputError
+from omni_rollout.base.validation import as_dict
 from omni_rollout.pipelines.storage.model_index import BAGEL_ARCHITECTURE
 from omni_rollout.weights.checksums import checked_checksums
 from omni_rollout.weights.files import (
@@ -22,7 +23,7 @@ from omni_rollout.weights.files import (
     with_bagels_names,
     with_own_ranks,
 )
-from omni_rollout.weights.lora_config import LoraSettings, plain_lora_config
+from omni_rollout.weights.lora_config import LoraSettings
 from omni_rollout.weights.manifest import Entry, HeldWeights
 from omni_rollout.weights.names import WRAPPERS
 from omni_rollout.weights.sharded import gathering
@@ -34,7 +35,7 @@ class Source:
 
     entries: list[Entry]
     fetch: Callable[[str], Tensor]
-    peft_config: dict[str, Any] | None
+    adapter: LoraSettings | None
     held: HeldWeights
     device: torch.device
     """Where the trainer has its tensors. A sender may be on a thread, whose current GPU is the first."""
@@ -43,7 +44,7 @@ class Source:
 @dataclass
 class _Found:
     tensors: dict[str, Tensor]
-    peft_config: dict[str, Any] | None = None
+    adapter: LoraSettings | None = None
     origin: str | None = None
     """The name of the folder that it came from."""
     frozen: Mapping[str, bool] | None = None
@@ -59,10 +60,8 @@ def open_source(
     """A state dict, a module, or a safetensors file or folder, for the engine that `describe` describes."""
     with gathering(weights) as whole:
         held = describe()
-        found = _read(weights, plain_lora_config(peft_config), held)
+        found = _read(weights, _settings_of(peft_config), held)
         _put_in_component(found, component, held)
-        if found.peft_config is not None:
-            LoraSettings.read(found.peft_config)
 
         def fetch(name: str) -> Tensor:
             return whole(found.tensors[name]).detach()
@@ -74,7 +73,7 @@ def open_source(
             if name not in (found.frozen or ()) or _is_new(name, checksums[name], found, held)
         ]
         device = next((tensor.device for tensor in found.tensors.values()), torch.device("cpu"))
-        yield Source(entries, fetch, found.peft_config, held, device)
+        yield Source(entries, fetch, found.adapter, held, device)
 
 
 def _is_new(name: str, checksum: int, found: _Found, held: HeldWeights) -> bool:
@@ -82,7 +81,13 @@ def _is_new(name: str, checksum: int, found: _Found, held: HeldWeights) -> bool:
     return held.checksums[name] != checksum if name in held.checksums else (found.frozen or {})[name]
 
 
-def _read(weights: Any, config: dict[str, Any] | None, held: HeldWeights) -> _Found:
+def _settings_of(peft_config: Any) -> LoraSettings | None:
+    if peft_config is None or isinstance(peft_config, LoraSettings):
+        return peft_config
+    return LoraSettings.read(as_dict(peft_config, "peft_config"))
+
+
+def _read(weights: Any, adapter: LoraSettings | None, held: HeldWeights) -> _Found:
     if isinstance(weights, nn.Module):
         found = _read_module(weights)
         stored = Stored(found.tensors)
@@ -91,30 +96,32 @@ def _read(weights: Any, config: dict[str, Any] | None, held: HeldWeights) -> _Fo
         if held.architecture == BAGEL_ARCHITECTURE:
             stored = with_bagels_names(stored)
         _check_base(stored.base, held)
-        config = config or plain_lora_config(with_own_ranks(stored.config, stored.tensors))
-        found = _Found(stored.tensors, config, stored.origin)
+        adapter = adapter or _settings_of(with_own_ranks(stored.config, stored.tensors))
+        found = _Found(stored.tensors, adapter, stored.origin)
         found.claims_no_component = any("lora" in name for name in stored.tensors)
     elif isinstance(weights, Mapping):
-        found = _Found(dict(weights), config)
+        found = _Found(dict(weights), adapter)
         stored = Stored(found.tensors)
     else:
         raise InputError(f"must be a state dict, a module or a path, not {type(weights).__name__}", "weights")
-    if not found.tensors and (config or {}).get("scales") is None:
+    if not found.tensors and (adapter is None or adapter.scales is None):
         raise InputError("holds no tensors", "weights")
     for name, tensor in found.tensors.items():
         if not isinstance(name, str) or not isinstance(tensor, Tensor) or tensor.is_meta:
             raise InputError(f"{name!r} must name a tensor that has values, not {tensor!r:.80}", "weights")
-    if found.peft_config is None and (lora := first_lora_name(found.tensors)):
+    if found.adapter is None and (lora := first_lora_name(found.tensors)):
         if found.origin is None and not any(map(FOREIGN_LORA.search, found.tensors)):
             raise InputError(f"is needed for the scale of an adapter, which {lora} belongs to", "peft_config")
-        found.tensors, converted = convert_lora(stored, held)
-        found.peft_config, found.claims_no_component = plain_lora_config(converted), True
+        found.tensors, found.adapter = convert_lora(stored, held)
+        found.claims_no_component = True
     return found
 
 
 def _check_base(base: Mapping[str, Tensor], held: HeldWeights) -> None:
     for sent, tensor in base.items():
-        name = "transformer." * bool(held.components) + WRAPPERS.sub("", sent)
+        name = WRAPPERS.sub("", sent)
+        if held.components:
+            name = f"transformer.{name}"
         # The trainer may have held it in half precision.
         dtype = getattr(torch, held.dtype)
         is_comparable = held.checksums.get(name) is not None and tensor.dtype in (torch.float32, dtype)
@@ -131,7 +138,7 @@ def _read_module(module: nn.Module) -> _Found:
     frozen = {name: name in state.changed for name in state.base} if state.is_adapted else None
     origin = Path(str(getattr(config, "_name_or_path", ""))).name
     return _Found(
-        state.base | state.adapter, {"scales": state.scales, "float32": state.has_wider_adapter}, origin, frozen
+        state.base | state.adapter, LoraSettings.of_scales(state.scales, state.has_wider_adapter), origin, frozen
     )
 
 
@@ -157,6 +164,6 @@ def _put_in_component(found: _Found, component: str | None, held: HeldWeights) -
     if held.components:
         found.tensors = {placed(name): tensor for name, tensor in found.tensors.items()}
         found.frozen = found.frozen and {placed(name): changed for name, changed in found.frozen.items()}
-    if (config := found.peft_config) is not None and component is not None:
-        scales = config.get("scales") and {placed(name): scale for name, scale in config["scales"].items()}
-        found.peft_config = config | {"scales": scales, "components": [component]}
+    if found.adapter is not None and component is not None:
+        scales = found.adapter.scales and {placed(name): scale for name, scale in found.adapter.scales.items()}
+        found.adapter = found.adapter.model_copy(update={"scales": scales, "components": [component]})

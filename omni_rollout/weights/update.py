@@ -1,7 +1,6 @@
 """One update on a worker, from its first bucket to its last."""
 
-from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -11,15 +10,14 @@ from omni_rollout.weights.delta import PART, IncomingDelta
 from omni_rollout.weights.loader import WeightLoader
 from omni_rollout.weights.lora_config import LORA_NAME, LoraSettings
 from omni_rollout.weights.manifest import Manifest
+from omni_rollout.weights.report import RankReport
 
 
 class IncomingUpdate:
     """Base tensors are written as they come. An adapter's are kept until all are there."""
 
-    def __init__(
-        self, loader: WeightLoader, peft_config: dict[str, Any] | None, manifest: Manifest | None = None
-    ) -> None:
-        self._loader, self._peft_config, self._manifest = loader, peft_config, manifest
+    def __init__(self, loader: WeightLoader, adapter: LoraSettings | None, manifest: Manifest | None = None) -> None:
+        self._loader, self._settings, self._manifest = loader, adapter, manifest
         self._checksums = {entry.name: entry.checksum for entry in manifest.entries} if manifest else None
         self._awaited = set(self._checksums or ())
         self._adapter: dict[str, Tensor] = {}
@@ -31,9 +29,12 @@ class IncomingUpdate:
             # verl's trainer takes the next delta from these weights, whether or not they arrive.
             loader.loaded.last_delta = None
 
-    @cached_property
-    def _settings(self) -> LoraSettings | None:
-        return None if self._peft_config is None else LoraSettings.read(self._peft_config)
+    @classmethod
+    def from_verl(cls, loader: WeightLoader, peft_config: dict[str, Any] | None) -> "IncomingUpdate":
+        update = cls(loader, None)
+        # Only now, since even an update that is refused ends a run of deltas.
+        update._settings = None if peft_config is None else LoraSettings.read(peft_config)
+        return update
 
     def check(self) -> None:
         """All that a manifest can tell. verl's sender has none, so its buckets are checked one by one."""
@@ -63,7 +64,7 @@ class IncomingUpdate:
         self._adapter |= adapter
         self._written |= self._loader.load(base, self._checksums)
 
-    def finish(self) -> dict[str, Any]:
+    def finish(self) -> RankReport:
         is_empty = not any(self._buckets) and self._manifest is None
         # A delta of weights that have not changed has no tensors.
         if self._delta is not None or (is_empty and self._follows_a_delta):
@@ -77,26 +78,27 @@ class IncomingUpdate:
         self._loader.loaded.trust(self._written)
         return report_of(self._loader, "full" if self._written and not self._adapter else "lora", self._buckets)
 
-    def _finish_delta(self) -> dict[str, Any]:
-        for tensors in self._delta.finish() if self._delta else ():
-            self._written |= self._loader.load(tensors)
+    def _finish_delta(self) -> RankReport:
+        if self._delta is not None:
+            for tensors in self._delta.finish():
+                self._written |= self._loader.load(tensors)
         loaded = self._loader.loaded
         loaded.trust(self._written)
         loaded.last_delta = loaded.changes
         return report_of(self._loader, "full", self._buckets)
 
     def _is_adapters(self, name: str) -> bool:
-        return belongs_to_adapter(name, self._peft_config if self._settings else None)
+        return belongs_to_adapter(name, self._settings)
 
 
-def belongs_to_adapter(name: str, peft_config: dict[str, Any] | None) -> bool:
+def belongs_to_adapter(name: str, adapter: LoraSettings | None) -> bool:
     """With `scales`, an update was read off a module, and may hold base tensors too."""
-    if peft_config is None or peft_config.get("scales") is None:
-        return peft_config is not None
+    if adapter is None or adapter.scales is None:
+        return adapter is not None
     return bool(LORA_NAME.fullmatch(name)) or "modules_to_save." in name
 
 
-def report_of(loader: WeightLoader, kind: str, buckets: list[list[int]]) -> dict[str, Any]:
+def report_of(loader: WeightLoader, kind: Literal["full", "lora"], buckets: list[list[int]]) -> RankReport:
     return {
         "kind": kind,
         "tensors": sum(map(len, buckets)),

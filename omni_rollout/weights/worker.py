@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from safetensors.torch import load_file
@@ -15,12 +15,14 @@ from omni_rollout.base.errors import RolloutError, TransferFailed
 from omni_rollout.weights.address import SyncLink
 from omni_rollout.weights.loader import WeightLoader
 from omni_rollout.weights.lora_config import plain_lora_config
+from omni_rollout.weights.report import RankFailure, RankReport
 from omni_rollout.weights.transports import Offer, Transfer
 from omni_rollout.weights.transports.broadcast import receive_broadcast
 from omni_rollout.weights.transports.bucket_protocol import receive_buckets
 from omni_rollout.weights.update import IncomingUpdate, report_of
 
 logger = logging.getLogger(__name__)
+Answer = TypeVar("Answer")
 
 
 class ColocatedWorker:
@@ -53,29 +55,27 @@ class ColocatedWorker:
         base_sync_done: bool = False,
         use_shm: bool = False,
         zmq_update_id: str | None = None,
-    ) -> dict[str, Any]:
+    ) -> RankReport | RankFailure:
         """For a server of verl's own, which calls its workers with this."""
         job, replica = os.environ.get("VERL_RAY_JOB_ID", "0"), int(os.environ.get("VERL_REPLICA_RANK", "0"))
         lora = plain_lora_config(peft_config) if peft_config and base_sync_done else None
         return self.receive_transfer({"link": SyncLink(job, replica, zmq_update_id), "peft_config": lora})
 
-    def check_offer(self, offered: dict[str, Any]) -> dict[str, Any]:
+    def check_offer(self, offered: dict[str, Any]) -> RankFailure | None:
         manifest = Offer(**offered).manifest
+        return self._reporting_errors(IncomingUpdate(self.weight_loader(), manifest.adapter, manifest).check)
 
-        def check() -> dict[str, Any]:
-            IncomingUpdate(self.weight_loader(), manifest.peft_config, manifest).check()
-            return {"unchanged": True}
-
-        return self._reporting_errors(check)
-
-    def receive_transfer(self, message: dict[str, Any]) -> dict[str, Any]:
+    def receive_transfer(self, message: dict[str, Any]) -> RankReport | RankFailure:
         transfer = Transfer(**message)
         link, offer, lora = transfer.link, transfer.offer, transfer.peft_config
         if offer is None:
             lora, self._pending_lora = self._pending_lora if lora is None else lora, None
 
-        def receive() -> dict[str, Any]:
-            update = IncomingUpdate(self.weight_loader(), lora, offer.manifest if offer else None)
+        def receive() -> RankReport:
+            if offer is None:
+                update = IncomingUpdate.from_verl(self.weight_loader(), lora)
+            else:
+                update = IncomingUpdate(self.weight_loader(), offer.manifest.adapter, offer.manifest)
             update.check()
             if offer is not None and offer.rendezvous is not None:
                 receive_broadcast(offer, self.local_rank, link.timeout, self.device, update.take)
@@ -86,13 +86,13 @@ class ColocatedWorker:
 
         return self._reporting_errors(receive)
 
-    def replay_update(self, files: list[str], peft_config: dict[str, Any] | None) -> dict[str, Any]:
+    def replay_update(self, files: list[str], peft_config: dict[str, Any] | None) -> RankReport | RankFailure:
         """An update of verl's, from the files in which its buckets were kept. With none, it only reports."""
 
-        def replay() -> dict[str, Any]:
+        def replay() -> RankReport:
             if not files:
                 return report_of(self.weight_loader(), "lora", [])
-            update = IncomingUpdate(self.weight_loader(), peft_config)
+            update = IncomingUpdate.from_verl(self.weight_loader(), peft_config)
             for file in files:
                 update.take(load_file(file))
             return update.finish()
@@ -103,7 +103,7 @@ class ColocatedWorker:
         return self.weight_loader().describe().model_dump()
 
     @torch.no_grad()
-    def remove_adapter(self) -> dict[str, Any]:
+    def remove_adapter(self) -> RankReport:
         self.weight_loader().set_adapter({}, None)
         return report_of(self.weight_loader(), "lora", [])
 
@@ -123,8 +123,7 @@ class ColocatedWorker:
         return path
 
     @torch.no_grad()
-    def _reporting_errors(self, update: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """A failed update's report has its `error`, and says whether the weights are `unchanged`."""
+    def _reporting_errors(self, update: Callable[[], Answer]) -> Answer | RankFailure:
         loaded = self.weight_loader().loaded
         before = loaded.changes
         try:
@@ -132,8 +131,5 @@ class ColocatedWorker:
         except Exception as error:
             logger.warning("The weight update failed: %r", error, exc_info=not isinstance(error, RolloutError))
             message = str(error) if isinstance(error, RolloutError) else repr(error)
-            return {
-                "error": message,
-                "unchanged": loaded.changes == before,
-                "in_transfer": isinstance(error, TransferFailed),
-            }
+            is_in_transfer = isinstance(error, TransferFailed)
+            return RankFailure(error=message, unchanged=loaded.changes == before, in_transfer=is_in_transfer)

@@ -32,6 +32,7 @@ class Transfer(BaseModel):
     offer: Offer | None = None
     """verl's sender makes none."""
     peft_config: dict[str, Any] | None = None
+    """Of verl's adapter. An offer describes its own."""
     sender_was_seen: bool = False
 
 

@@ -118,13 +118,13 @@ class FakeServer:
         await asyncio.to_thread(receive_buckets, link.path(0), link.timeout, torch.device("cpu"), take, True)
         if unknown := tensors.keys() - self.weights.keys():
             raise UpdateRefused(f"the model has no tensor {unknown}")
-        if offer.manifest.peft_config is not None:
+        if offer.manifest.adapter is not None:
             self.adapter = {}
         for name, value in tensors.items():
             if value == UNWRITABLE:
                 self.is_half_written = True
                 raise WeightSyncError(f"{name} could not be written")
-            (self.weights if offer.manifest.peft_config is None else self.adapter)[name] = value
+            (self.weights if offer.manifest.adapter is None else self.adapter)[name] = value
         return self._report(version)
 
     async def set_restoring(self, restoring):

@@ -74,8 +74,7 @@ class Worker(ColocatedWorker):
         return self.loader
 
     def receive(self, offer):
-        link, config = replace(self.link, update_id=offer.update_id), offer.manifest.peft_config
-        transfer = Transfer(link=link, offer=offer, peft_config=config, sender_was_seen=True)
+        transfer = Transfer(link=replace(self.link, update_id=offer.update_id), offer=offer, sender_was_seen=True)
         return combine_reports([self.receive_transfer(transfer.model_dump(mode="json"))], 0)
 
 

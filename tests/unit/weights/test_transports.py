@@ -128,7 +128,7 @@ def test_a_harmed_adapter_changes_nothing(transport):
 def test_a_dropped_or_repeated_message_is_found(order, message):
     policy, weights = PlainLoader(Model()), {"proj.bias": torch.ones(4), LAST: torch.ones(4)}
     with open_source(weights, None, None, policy.describe) as source:
-        update = IncomingUpdate(policy, None, Manifest(entries=source.entries, peft_config=None, bucket_bytes=1))
+        update = IncomingUpdate(policy, None, Manifest(entries=source.entries, adapter=None, bucket_bytes=1))
     with pytest.raises(TransferFailed, match=message):
         for index in order:
             update.take(dict([list(weights.items())[index]]))
