@@ -1,4 +1,4 @@
-"""The class that a model family extends: its hooks, and the loading, checks and helpers that all families share."""
+"""The class that a model family extends: its hooks, and the loading and the checks that all families share."""
 
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -7,14 +7,11 @@ from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
 
-import numpy as np
 import torch
 from cachetools import LRUCache
-from diffusers import FlowMatchEulerDiscreteScheduler
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from omni_rollout.base.devices import to_device
 from omni_rollout.base.errors import InputError
 from omni_rollout.base.token_ids import check_vocabulary
 from omni_rollout.pipelines.checkpoint import Checkpoint
@@ -52,6 +49,10 @@ class Family(OptionalHooks):
         self._vocabularies: dict[str, int] = {}
         self._schedules: LRUCache[str, Schedule] = LRUCache(256)
         self._conditions: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
+
+    @cached_property
+    def scheduler_config(self) -> dict[str, Any]:
+        return self.checkpoint.config("scheduler")
 
     def load(self, dtype: torch.dtype, device: torch.device, make_transformer: Callable[[str], nn.Module]) -> None:
         """Load the frozen parts, and make each transformer with `make_transformer`."""
@@ -155,33 +156,6 @@ class Family(OptionalHooks):
                 self._schedules[key] = checked_schedule(self._schedule_by_sigmas(settings), self.has_flow_shift)
             return self._schedules[key]
 
-    def flow_schedule(
-        self, steps: int, sigmas: np.ndarray | None = None, tokens: int | None = None, shift: float | None = None
-    ) -> Schedule:
-        """The table of diffusers' Euler scheduler, shifted by `shift`, or else as the checkpoint asks for `tokens`."""
-        fixed = {} if shift is None else {"shift": shift, "use_dynamic_shifting": False}
-        scheduler = FlowMatchEulerDiscreteScheduler.from_config(self._scheduler_config, **fixed)
-        mu = None if tokens is None else self.log_shift(scheduler.config, tokens, steps)
-        # A shift that runs away gives a table that is refused, where it would overflow here.
-        with np.errstate(all="ignore"):
-            scheduler.set_timesteps(steps, sigmas=sigmas, mu=mu and min(mu, 80.0))
-        return Schedule(tuple(scheduler.timesteps.tolist()), tuple(scheduler.sigmas.tolist()))
-
-    def even_schedule(self, settings: SamplingSettings, tokens: int | None = None) -> Schedule:
-        """`sigmas`, or else even steps from 1 to 1/N, shifted for `tokens`: by default, the latent's length."""
-        steps, tokens = settings.num_inference_steps, tokens or self.tokens(settings)
-        sigmas = np.array(settings.sigmas) if settings.sigmas else np.linspace(1.0, 1 / steps, steps)
-        return self.flow_schedule(steps, sigmas, tokens, settings.flow_shift)
-
-    def id_tensor(self, ids: Sequence[int], pad_to: int = 0, pad_id: int = 0) -> Tensor:
-        """A batch of one, on the device."""
-        return self.id_rows([ids], pad_to, pad_id)
-
-    def id_rows(self, rows: Sequence[Sequence[int]], pad_to: int = 0, pad_id: int = 0) -> Tensor:
-        """Padded on the right, at least to the longest."""
-        length = max(pad_to, *map(len, rows))
-        return to_device([[*ids, *[pad_id] * (length - len(ids))] for ids in rows], self.device)
-
     def _schedule_by_sigmas(self, settings: SamplingSettings) -> Schedule:
         """A family from another package may not read them."""
         schedule = self.schedule(settings)
@@ -190,10 +164,6 @@ class Family(OptionalHooks):
             if schedule == self.schedule(settings.model_copy(update={"sigmas": halved})):
                 raise InputError(f"the schedule of {self.checkpoint.architecture} does not follow them", "sigmas")
         return schedule
-
-    @cached_property
-    def _scheduler_config(self) -> dict[str, Any]:
-        return self.checkpoint.config("scheduler")
 
     def _vocabulary_size(self, encoder: str) -> int:
         if encoder not in self._vocabularies:

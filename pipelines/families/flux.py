@@ -13,6 +13,7 @@ from omni_rollout.pipelines.family import Batch, Conditioning, Prompt
 from omni_rollout.pipelines.sequence_split import Cut, SequenceSplit
 from omni_rollout.pipelines.shared.clip_and_t5 import ClipAndT5, with_pooled
 from omni_rollout.pipelines.shared.packing import unpack
+from omni_rollout.pipelines.shared.schedules import even_schedule
 from omni_rollout.sampling.plan import Schedule
 from omni_rollout.sampling.settings import SamplingSettings, Shift
 
@@ -63,7 +64,7 @@ class Flux(ClipAndT5):
         return self.tokens(settings), self.config["in_channels"]
 
     def schedule(self, settings: Any) -> Schedule:
-        return self.even_schedule(settings.model_copy(update={"flow_shift": settings.flow_shift or settings.shift}))
+        return even_schedule(self, settings.model_copy(update={"flow_shift": settings.flow_shift or settings.shift}))
 
     def encode(self, prompt: Prompt, settings: SamplingSettings) -> Conditioning:
         return Flux.encode_batch(self, [prompt], settings)[0]

@@ -16,6 +16,8 @@ from omni_rollout.pipelines.families.qwen_image_edit import EditSettings
 from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Prompt, TextInput, with_mask
 from omni_rollout.pipelines.shared.packing import pack, unpack
 from omni_rollout.pipelines.shared.qwen3_text import Qwen3Text
+from omni_rollout.pipelines.shared.schedules import even_schedule
+from omni_rollout.pipelines.shared.token_rows import id_rows
 from omni_rollout.sampling.plan import Schedule
 from omni_rollout.sampling.settings import SamplingSettings
 
@@ -75,7 +77,7 @@ class Flux2Klein(Qwen3Text):
         return self.tokens(settings), self.config["in_channels"]
 
     def schedule(self, settings: SamplingSettings) -> Schedule:
-        return self.even_schedule(settings)
+        return even_schedule(self, settings)
 
     def log_shift(self, config: Any, tokens: int, steps: int) -> float:
         from diffusers.pipelines.flux2.pipeline_flux2_klein import compute_empirical_mu
@@ -89,8 +91,8 @@ class Flux2Klein(Qwen3Text):
         # The transformer attends to the padding's states, so they are computed as they were in training.
         ids, length = [prompt.ids[MAIN] for prompt in prompts], settings.max_sequence_length
         inputs = (
-            self.id_rows(ids, length, self.tokenizer.pad_token_id),
-            self.id_rows([[1] * len(x) for x in ids], length),
+            id_rows(self.device, ids, length, self.tokenizer.pad_token_id),
+            id_rows(self.device, [[1] * len(x) for x in ids], length),
         )
         states = self.parts["text_encoder"](*inputs, use_cache=False, output_hidden_states=True).hidden_states
         texts = (torch.cat([states[layer][row] for layer in READ_LAYERS], dim=-1) for row in range(len(ids)))

@@ -15,7 +15,9 @@ from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.pipelines.config_checks import require_scheduler, require_values
 from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Prompt, TextInput, with_mask
 from omni_rollout.pipelines.sequence_split import Cut, SequenceSplit
+from omni_rollout.pipelines.shared.schedules import even_schedule
 from omni_rollout.pipelines.shared.step_window import window_of_the_step
+from omni_rollout.pipelines.shared.token_rows import id_tensor
 from omni_rollout.pipelines.shared.windows import decode_in_windows
 from omni_rollout.sampling.plan import Schedule
 from omni_rollout.sampling.settings import SamplingSettings, Whole
@@ -126,11 +128,11 @@ class Ltx2(Family):
         return self.tokens(settings), self.config["in_channels"]
 
     def schedule(self, settings: SamplingSettings) -> Schedule:
-        return self.even_schedule(settings, self.video_tokens(settings))
+        return even_schedule(self, settings, self.video_tokens(settings))
 
     def encode(self, prompt: Prompt, settings: SamplingSettings) -> Conditioning:
         # The connectors mask the padding, and Gemma's positions are relative, so Gemma need not read any.
-        ids = self.id_tensor(prompt.ids[MAIN])
+        ids = id_tensor(self.device, prompt.ids[MAIN])
         states = self.parts["text_encoder"](ids, use_cache=False, output_hidden_states=True).hidden_states
         padding = settings.max_sequence_length - ids.shape[1]
         padded = F.pad(torch.stack(states, dim=-1).flatten(2), (0, 0, padding, 0))

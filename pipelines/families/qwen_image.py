@@ -15,6 +15,8 @@ from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Pro
 from omni_rollout.pipelines.sequence_split import Cut, SequenceSplit
 from omni_rollout.pipelines.shared.packing import unpack
 from omni_rollout.pipelines.shared.qwen_templates import GENERATE_INSTRUCTION, chat
+from omni_rollout.pipelines.shared.schedules import even_schedule
+from omni_rollout.pipelines.shared.token_rows import id_rows, id_tensor
 from omni_rollout.pipelines.speedups.single_frame import flatten_convolutions
 from omni_rollout.pipelines.speedups.upsampling import fuse_upsampling
 from omni_rollout.sampling.plan import Schedule
@@ -84,7 +86,7 @@ class QwenImage(Family):
         return self.tokens(settings), self.config["in_channels"]
 
     def schedule(self, settings: SamplingSettings) -> Schedule:
-        return self.even_schedule(settings)
+        return even_schedule(self, settings)
 
     def encode(self, prompt: Prompt, settings: SamplingSettings) -> Conditioning:
         return with_mask(self.read(prompt.ids[MAIN]))
@@ -92,11 +94,11 @@ class QwenImage(Family):
     def encode_batch(self, prompts: Sequence[Prompt], settings: SamplingSettings) -> list[Conditioning]:
         # The encoder is causal, so padding on the right needs no mask.
         ids = [prompt.ids[MAIN] for prompt in prompts]
-        states = self.reader(input_ids=self.id_rows(ids), use_cache=False).last_hidden_state
+        states = self.reader(input_ids=id_rows(self.device, ids), use_cache=False).last_hidden_state
         return [with_mask(row[self.template_length : len(own)].clone()) for row, own in zip(states, ids, strict=True)]
 
     def read(self, ids: Sequence[int], **vision: Tensor) -> Tensor:
-        states = self.reader(input_ids=self.id_tensor(ids), use_cache=False, **vision)
+        states = self.reader(input_ids=id_tensor(self.device, ids), use_cache=False, **vision)
         return states.last_hidden_state[0, self.template_length :].clone()
 
     def grids(self, prompt: Prompt, settings: SamplingSettings) -> list[tuple[int, int, int]]:

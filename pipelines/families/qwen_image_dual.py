@@ -15,6 +15,7 @@ from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.pipelines.families.qwen_image import QwenImage
 from omni_rollout.pipelines.family import MAIN, Prompt
 from omni_rollout.pipelines.shared.qwen_templates import GENERATE_INSTRUCTION
+from omni_rollout.pipelines.shared.token_rows import id_tensor
 from omni_rollout.sampling.noise import key_of
 from omni_rollout.sampling.settings import SamplingSettings
 
@@ -117,7 +118,7 @@ class QwenImageDual(QwenImage):
         if not settings.wants_response:
             return None
         count, start = int(fields["llm_response_mask"].sum()), len(prompt.ids[MAIN])
-        ids = self.id_tensor([*prompt.ids[MAIN], *fields["llm_response_ids"][:count].tolist()])
+        ids = id_tensor(self.device, [*prompt.ids[MAIN], *fields["llm_response_ids"][:count].tolist()])
         logits = self.parts[ENCODER](ids[:, :-1], use_cache=False, logits_to_keep=count).logits
         replayed = [
             _distribution(ids[:, : start + at], logits[:, at], settings)[0, ids[0, start + at]] for at in range(count)

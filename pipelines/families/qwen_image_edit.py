@@ -16,6 +16,7 @@ from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Prompt, wit
 from omni_rollout.pipelines.shared.image_slots import ImageSlots
 from omni_rollout.pipelines.shared.packing import pack
 from omni_rollout.pipelines.shared.qwen_templates import EDIT_INSTRUCTION, IMAGE_SLOT, chat
+from omni_rollout.pipelines.shared.token_rows import id_tensor
 from omni_rollout.sampling.settings import SamplingSettings
 
 
@@ -49,7 +50,7 @@ class QwenImageEdit(QwenImage):
 
     def encode(self, prompt: Prompt, settings: SamplingSettings) -> Conditioning:
         ids, sizes = self.encoder_ids(prompt, settings), self._encoder_sizes(prompt, settings)
-        vision = self.slots.vision_inputs(self.id_tensor(ids), prompt.images, sizes)
+        vision = self.slots.vision_inputs(id_tensor(self.device, ids), prompt.images, sizes)
         return with_mask(self.read(ids, **vision), condition_image_latents=self._condition(prompt, settings))
 
     def grids(self, prompt: Prompt, settings: SamplingSettings) -> list[tuple[int, int, int]]:

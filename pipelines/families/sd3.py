@@ -13,6 +13,7 @@ from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.pipelines.config_checks import require_values
 from omni_rollout.pipelines.family import Batch, Conditioning, Prompt, TextInput
 from omni_rollout.pipelines.shared.clip_and_t5 import CLIP_LENGTH, ClipAndT5, with_pooled
+from omni_rollout.pipelines.shared.schedules import flow_schedule
 from omni_rollout.pipelines.speedups.repeated_rows import RepeatedRows
 from omni_rollout.sampling.plan import Schedule
 from omni_rollout.sampling.settings import SamplingSettings
@@ -59,7 +60,7 @@ class StableDiffusion3(ClipAndT5):
 
     def schedule(self, settings: SamplingSettings) -> Schedule:
         sigmas = np.array(settings.sigmas) if settings.sigmas else None
-        return self.flow_schedule(settings.num_inference_steps, sigmas, self.tokens(settings), settings.flow_shift)
+        return flow_schedule(self, settings.num_inference_steps, sigmas, self.tokens(settings), settings.flow_shift)
 
     def encode(self, prompt: Prompt, settings: SamplingSettings) -> Conditioning:
         return StableDiffusion3.encode_batch(self, [prompt], settings)[0]

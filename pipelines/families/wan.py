@@ -18,6 +18,8 @@ from omni_rollout.pipelines.config_checks import EULER, require_scheduler, requi
 from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Prompt, TextInput, with_mask
 from omni_rollout.pipelines.guidance import Guidance
 from omni_rollout.pipelines.sequence_split import Cut, SequenceSplit
+from omni_rollout.pipelines.shared.schedules import flow_schedule
+from omni_rollout.pipelines.shared.token_rows import id_rows
 from omni_rollout.pipelines.speedups.causal_video import decode_in_order, skip_zero_padding
 from omni_rollout.pipelines.speedups.repeated_rows import RepeatedRows
 from omni_rollout.pipelines.speedups.upsampling import fuse_upsampling
@@ -66,7 +68,7 @@ class Wan(Family):
         self.pixel_stride = vae.get("scale_factor_spatial") or 8
         self.size_multiple = self.pixel_stride * self.config["patch_size"][1]
         require_scheduler(checkpoint, ("UniPCMultistepScheduler", EULER))
-        require_values(self._scheduler_config, "scheduler", PLAIN_FLOW)
+        require_values(self.scheduler_config, "scheduler", PLAIN_FLOW)
         for part in filter(checkpoint.has, self.transformer_parts):
             require_values(checkpoint.config(part), part, {"patch_size": (1, 2, 2), "qk_norm": "rms_norm_across_heads"})
         self.padding = RepeatedRows()
@@ -114,7 +116,7 @@ class Wan(Family):
         if settings.flow_shift or settings.whole_timesteps:
             return settings
         key = "shift" if self.checkpoint.index["scheduler"][1] == EULER else "flow_shift"
-        return settings.model_copy(update={"flow_shift": settings.shift or self._scheduler_config.get(key, 1.0)})
+        return settings.model_copy(update={"flow_shift": settings.shift or self.scheduler_config.get(key, 1.0)})
 
     def check_settings(self, settings: Any) -> SamplingSettings:
         has_second = self.checkpoint.has("transformer_2") and self.checkpoint.index.get("boundary_ratio") is not None
@@ -145,8 +147,8 @@ class Wan(Family):
         steps, shift = settings.num_inference_steps, settings.flow_shift or settings.shift or TRAINERS_SHIFT
         sigmas = np.array(settings.sigmas or np.linspace(1.0, 0.0, steps + 1)[:steps], dtype=np.float32)
         # verl-omni's trainer lets an Euler scheduler's own shift act as well.
-        return self.flow_schedule(
-            steps, shift * sigmas / (1 + (shift - 1) * sigmas), shift=1.0 if settings.flow_shift else None
+        return flow_schedule(
+            self, steps, shift * sigmas / (1 + (shift - 1) * sigmas), shift=1.0 if settings.flow_shift else None
         )
 
     def encode(self, prompt: Prompt, settings: SamplingSettings) -> Conditioning:
@@ -154,7 +156,9 @@ class Wan(Family):
 
     def encode_batch(self, prompts: Sequence[Prompt], settings: SamplingSettings) -> list[Conditioning]:
         ids = [prompt.ids[MAIN] for prompt in prompts]
-        states = self.parts["text_encoder"](self.id_rows(ids), self.id_rows([[1] * len(own) for own in ids]))[0]
+        states = self.parts["text_encoder"](
+            id_rows(self.device, ids), id_rows(self.device, [[1] * len(own) for own in ids])
+        )[0]
         rows = (row[: len(own)] for row, own in zip(states, ids, strict=True))
         length = TEXT_BESIDE_IMAGE if self.config.get("image_dim") else settings.max_sequence_length
         return [with_mask(F.pad(row, (0, 0, 0, length - len(row)))) for row in rows]

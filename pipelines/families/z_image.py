@@ -11,6 +11,8 @@ from omni_rollout.pipelines.config_checks import require_values
 from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Prompt, TextInput, with_mask
 from omni_rollout.pipelines.sequence_split import Cut, SequenceSplit
 from omni_rollout.pipelines.shared.qwen3_text import Qwen3Text
+from omni_rollout.pipelines.shared.schedules import even_schedule, flow_schedule
+from omni_rollout.pipelines.shared.token_rows import id_rows
 from omni_rollout.sampling.plan import Schedule
 from omni_rollout.sampling.settings import SamplingSettings
 
@@ -48,11 +50,11 @@ class ZImage(Qwen3Text):
 
     def schedule(self, settings: SamplingSettings) -> Schedule:
         if settings.sigmas:
-            return self.even_schedule(settings)
+            return even_schedule(self, settings)
         # PyTorch's linspace, as in diffusers: NumPy's differs in the last bit.
         steps = settings.num_inference_steps
         sigmas = torch.linspace(1, 1 / steps, steps, dtype=torch.float32, device="cpu").numpy()
-        return self.flow_schedule(steps, sigmas, self.tokens(settings), settings.flow_shift)
+        return flow_schedule(self, steps, sigmas, self.tokens(settings), settings.flow_shift)
 
     def guidance_scale(self, settings: SamplingSettings) -> float:
         """Z-Image counts from the conditional velocity, so its guidance is off at 0."""
@@ -64,7 +66,9 @@ class ZImage(Qwen3Text):
     def encode_batch(self, prompts: Sequence[Prompt], settings: SamplingSettings) -> list[Conditioning]:
         # The encoder is causal, so padding on the right needs no mask.
         ids = [prompt.ids[MAIN] for prompt in prompts]
-        states = self.parts["text_encoder"](self.id_rows(ids), use_cache=False, output_hidden_states=True).hidden_states
+        states = self.parts["text_encoder"](
+            id_rows(self.device, ids), use_cache=False, output_hidden_states=True
+        ).hidden_states
         return [with_mask(row[: len(own)].clone()) for row, own in zip(states[-2], ids, strict=True)]
 
     def predict(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.pipelines.config_checks import require_scheduler, require_values
 from omni_rollout.pipelines.family import MAIN, Conditioning, Family, Prompt, TextInput, with_mask
+from omni_rollout.pipelines.shared.token_rows import id_rows
 from omni_rollout.pipelines.speedups.upsampling import fuse_upsampling
 from omni_rollout.sampling.settings import SamplingSettings
 
@@ -57,21 +58,15 @@ class ClipAndT5(Family):
             fuse_upsampling(module)
         return module
 
-    def read_clip(self, prompt: Prompt, suffix: str = "") -> Any:
-        return self.clip_outputs([prompt], suffix)
-
-    def read_t5(self, prompt: Prompt, settings: SamplingSettings) -> Tensor:
-        return self.t5_states([prompt], settings)[0]
-
     def clip_outputs(self, prompts: Sequence[Prompt], suffix: str = "") -> Any:
         unpadded = [prompt.ids.get(f"clip{suffix}", prompt.ids["clip"]) for prompt in prompts]
-        ids = self.id_rows(unpadded, CLIP_LENGTH, self.tokenizers[suffix].pad_token_id)
+        ids = id_rows(self.device, unpadded, CLIP_LENGTH, self.tokenizers[suffix].pad_token_id)
         return self.parts[f"text_encoder{suffix}"](ids, output_hidden_states=True)
 
     def t5_states(self, prompts: Sequence[Prompt], settings: SamplingSettings) -> Tensor:
         # No mask: the models were trained attending to the padding.
         ids, pad_id = [prompt.ids["t5"] for prompt in prompts], self.tokenizers[self.t5_suffix].pad_token_id
-        return self.parts[self.t5](self.id_rows(ids, settings.max_sequence_length, pad_id))[0]
+        return self.parts[self.t5](id_rows(self.device, ids, settings.max_sequence_length, pad_id))[0]
 
     def decode(self, latents: Tensor, settings: SamplingSettings) -> Tensor:
         vae = self.parts["vae"]

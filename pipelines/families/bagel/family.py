@@ -13,7 +13,8 @@ from omni_rollout.base.devices import to_device
 from omni_rollout.pipelines.checkpoint import Checkpoint
 from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Prompt, TextInput, with_mask
 from omni_rollout.pipelines.guidance import Guidance
-from omni_rollout.pipelines.shared.shifting import shifted_sigmas
+from omni_rollout.pipelines.shared.schedules import shifted_sigmas
+from omni_rollout.pipelines.shared.token_rows import id_tensor
 from omni_rollout.pipelines.speedups.upsampling import fuse_upsampling
 from omni_rollout.sampling.plan import Schedule
 from omni_rollout.sampling.settings import GuidanceScale, SamplingSettings
@@ -100,7 +101,7 @@ class Bagel(Family):
 
     def encode(self, prompt: Prompt, settings: Any) -> Conditioning:
         transformer = self.parts["transformer"]
-        text = transformer.embed_tokens(self.id_tensor(prompt.ids[MAIN]).long())
+        text = transformer.embed_tokens(id_tensor(self.device, prompt.ids[MAIN]).long())
         return with_mask(text[0], **({CACHE: transformer.prompt_cache(text)[0]} if self.in_engine else {}))
 
     def conditioning_fields(self, positive: Conditioning, negative: Conditioning | None) -> dict[str, Tensor | None]:

@@ -16,6 +16,7 @@ from omni_rollout.pipelines.families.boogu.schedule import boogu_sigmas
 from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Prompt, TextInput, with_mask
 from omni_rollout.pipelines.shared.image_slots import ImageSlots, Size
 from omni_rollout.pipelines.shared.qwen_templates import BOOGU_INSTRUCTION, EDIT_INSTRUCTION
+from omni_rollout.pipelines.shared.token_rows import id_tensor
 from omni_rollout.pipelines.speedups.upsampling import fuse_upsampling
 from omni_rollout.sampling.plan import Schedule
 from omni_rollout.sampling.settings import SamplingSettings
@@ -111,14 +112,14 @@ class BooguImage(Family):
 
     def schedule(self, settings: SamplingSettings) -> Schedule:
         pixels = math.prod(self.latent_shape(settings)[1:])
-        sigmas = boogu_sigmas(self._scheduler_config, settings.num_inference_steps, pixels, settings.sigmas)
+        sigmas = boogu_sigmas(self.scheduler_config, settings.num_inference_steps, pixels, settings.sigmas)
         return Schedule(tuple((sigmas * 1000).tolist()), (*sigmas.tolist(), 0.0))
 
     def encode(self, prompt: Prompt, settings: SamplingSettings) -> Conditioning:
-        ids, vision = self.id_tensor(prompt.ids[MAIN]), {}
+        ids, vision = id_tensor(self.device, prompt.ids[MAIN]), {}
         if self.slots.placeholder in prompt.ids[MAIN]:
             sizes = self._encoder_sizes(prompt)
-            ids = self.id_tensor(self.slots.expanded(prompt.ids[MAIN], sizes))
+            ids = id_tensor(self.device, self.slots.expanded(prompt.ids[MAIN], sizes))
             vision = self.slots.vision_inputs(ids, prompt.images, sizes)
         text = self.parts[ENCODER](ids, use_cache=False, output_hidden_states=True, **vision).hidden_states[-1][0]
         if not prompt.images:

@@ -26,7 +26,8 @@ from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Pro
 from omni_rollout.pipelines.sequence_split import Cut, SequenceSplit
 from omni_rollout.pipelines.shared.keyframes import BOTH, FIRST, LAST, check_indices, usual_indices
 from omni_rollout.pipelines.shared.packing import unpack
-from omni_rollout.pipelines.shared.shifting import shifted_sigmas
+from omni_rollout.pipelines.shared.schedules import shifted_sigmas
+from omni_rollout.pipelines.shared.token_rows import id_tensor
 from omni_rollout.pipelines.shared.windows import decode_in_windows
 from omni_rollout.sampling.plan import Schedule
 from omni_rollout.sampling.settings import overlay
@@ -157,7 +158,9 @@ class MiniMaxH3(Family):
     def encode(self, prompt: Prompt, settings: Any) -> Conditioning:
         encoder = self.parts["text_encoder"]
         if not prompt.images:
-            states = encoder(self.id_tensor(prompt.ids[MAIN]), use_cache=False, output_hidden_states=True).hidden_states
+            states = encoder(
+                id_tensor(self.device, prompt.ids[MAIN]), use_cache=False, output_hidden_states=True
+            ).hidden_states
             return with_mask(states[conditions.READ_LAYER][0])
         keyframes = conditions.on_canvas(prompt.images, settings.width, settings.height)
         text, tags = conditions.read_prompt(encoder, self.processor, prompt.ids[MAIN], keyframes)

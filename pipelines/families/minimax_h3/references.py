@@ -18,6 +18,7 @@ from omni_rollout.pipelines.families.minimax_h3.family import MOST_ASPECT, MiniM
 from omni_rollout.pipelines.families.minimax_h3.for_verl_omni import SHAPES, SOUNDS
 from omni_rollout.pipelines.families.minimax_h3.sequence import Shape, reference_blocks, with_clocks
 from omni_rollout.pipelines.family import MAIN, Batch, Conditioning, Family, Prompt, with_mask
+from omni_rollout.pipelines.shared.token_rows import id_tensor
 
 MOST = {"image_data": 9, "video_data": 3, "audio_data": 3}
 MOST_IN_ALL = 12
@@ -104,7 +105,9 @@ class MiniMaxH3FromReferences(MiniMaxH3):
         ids = [*heading, *prompt.ids[MAIN]]
         vision["mm_token_type_ids"] = torch.tensor(self.processor.create_mm_token_type_ids([ids]))
         vision = {name: tensor.to(self.device) for name, tensor in vision.items()}
-        states = encoder(self.id_tensor(ids), use_cache=False, output_hidden_states=True, **vision).hidden_states
+        states = encoder(
+            id_tensor(self.device, ids), use_cache=False, output_hidden_states=True, **vision
+        ).hidden_states
         pictures = [
             _whole_chunks(x.frames) if x.kind == "video" else np.array(x.image)[None]
             for x in references
@@ -114,7 +117,7 @@ class MiniMaxH3FromReferences(MiniMaxH3):
         sounds = [self._sound_rows(x.audio) for x in references if x.has_audio]
         return with_mask(
             states[conditions.READ_LAYER][0],
-            prompt_token_tags=self.id_tensor(tags + [conditions.TEXT_TAG] * len(prompt.ids[MAIN]))[0],
+            prompt_token_tags=id_tensor(self.device, tags + [conditions.TEXT_TAG] * len(prompt.ids[MAIN]))[0],
             condition_image_latents=rows,
             **{SHAPES: torch.tensor(_shapes(references, picture_shapes, sounds), device=self.device)},
             **({SOUNDS: torch.cat(sounds)} if sounds else {}),

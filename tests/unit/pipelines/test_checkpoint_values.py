@@ -16,6 +16,7 @@ from omni_rollout import InputError
 from omni_rollout.pipelines.checkpoint_digest import checkpoint_digest
 from omni_rollout.pipelines.families.sd3 import StableDiffusion3
 from omni_rollout.pipelines.registry import open_family
+from omni_rollout.pipelines.shared.schedules import flow_schedule
 
 SCHEDULER, TRANSFORMER, INDEX = "scheduler/scheduler_config.json", "transformer/config.json", "model_index.json"
 MODULAR_INDEX = "modular_model_index.json"
@@ -158,7 +159,7 @@ def test_sigmas_that_do_not_fall_from_noise_are_refused(families, sigmas):
 def test_a_family_that_does_not_read_sigmas_refuses_them(families):
     class Outside(StableDiffusion3):
         def schedule(self, settings):
-            return self.flow_schedule(settings.num_inference_steps)
+            return flow_schedule(self, settings.num_inference_steps)
 
     with pytest.raises(InputError, match=r"sigmas: .* does not follow them"):
         sigmas_of(Outside(families["sd3"].checkpoint), sigmas=DISTILLED)
