@@ -79,10 +79,11 @@ class FamilyConformance:
     def test_in_exact_mode_a_trainer_gets_the_same_log_probs(self, checkpoint: Path, server: BlockingServer) -> None:
         check = ReplayCheck(checkpoint, dtype="bfloat16", architecture=self.architecture)
         for has_adapter in (False, True):
-            for transformer in check.transformers.values() if has_adapter else ():
-                transformer.add_adapter(LoraConfig(r=2, lora_alpha=5, target_modules="all-linear"))
-                _disturb(tensor for name, tensor in transformer.named_parameters() if "lora_B" in name)
-                server.update_weights(transformer)
+            if has_adapter:
+                for transformer in check.transformers.values():
+                    transformer.add_adapter(LoraConfig(r=2, lora_alpha=5, target_modules="all-linear"))
+                    _disturb(tensor for name, tensor in transformer.named_parameters() if "lora_B" in name)
+                    server.update_weights(transformer)
             request = self.request(server, output_type="latent", sde_window_size=3, sde_window_range=(1, 4))
             company = server.submit("generate_group", **self.request(server, OTHER_PROMPT, output_type="latent"), n=2)
             samples = server.generate_group(**request, n=4).samples()[:0:-1]

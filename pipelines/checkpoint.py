@@ -138,9 +138,10 @@ class Checkpoint:
                 return kind._from_config(kind.config_class.from_dict(self.config(part)), dtype=dtype)
             model = kind.from_config(self.config(part))
         kept = set(getattr(model, "_keep_in_fp32_modules", None) or ())
-        for name, tensor in model.state_dict(keep_vars=True).items() if dtype else ():
-            if tensor.is_floating_point() and kept.isdisjoint(name.split(".")):
-                tensor.data = tensor.data.to(dtype)
+        if dtype:
+            for name, tensor in model.state_dict(keep_vars=True).items():
+                if tensor.is_floating_point() and kept.isdisjoint(name.split(".")):
+                    tensor.data = tensor.data.to(dtype)
         return model
 
     def tensors(self, part: str) -> Iterator[tuple[str, "Tensor"]]:

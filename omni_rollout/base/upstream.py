@@ -18,7 +18,8 @@ TESTED = ("0.27", "0.28", "0.30", "0.32")
 OLDEST_TESTED_RAY = "2.61"
 NEEDED = {
     **dict.fromkeys(("An autoregressive policy", "MiniMaxH3Pipeline", "MiniMaxH3ModularPipeline"), "0.30"),
-    **{"MiniMaxH3Ref2VA": "0.30", "LTX-2 from an image": "0.28"},
+    "MiniMaxH3Ref2VA": "0.30",
+    "LTX-2 from an image": "0.28",
 }
 """The oldest release that serves each."""
 PLACES: dict[str, dict[str, str | None]] = {

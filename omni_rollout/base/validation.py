@@ -46,7 +46,9 @@ def as_dict(value: Any, field: str) -> dict[str, Any]:
 def read_integer(value: Any, field: str, least: float = -math.inf, most: float = math.inf) -> int:
     number = plain(value)
     if type(number) is not int or not least <= number <= most:
-        bounds = f" from {least}" * math.isfinite(least) + f" to {most}" * math.isfinite(most)
+        bounds = f" from {least}" if math.isfinite(least) else ""
+        if math.isfinite(most):
+            bounds += f" to {most}"
         raise InputError(f"must be an integer{bounds} (got {value!r:.80})", field)
     return number
 

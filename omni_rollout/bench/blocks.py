@@ -53,7 +53,9 @@ class BlockCounter(DiffusionExtension):
             whole = in_window * seconds["ours"] + (1 - in_window) * seconds["fp8"] if side == "fp8" else seconds[side]
             rows.append(
                 {
-                    **{"recipe": recipe_name, "blocks": side, "kernels": len(kernels)},
+                    "recipe": recipe_name,
+                    "blocks": side,
+                    "kernels": len(kernels),
                     "GB": sum(kernel.moved for kernel in kernels) / 1e9,
                     "ms": 1e3 * seconds[side],
                     "of them masked": 1e3 * sum(x.seconds for x in kernels if x.kind == "masked attention"),
@@ -91,8 +93,9 @@ def kernels_of_a_pass(worker: Any, recipe: dict[str, Any], side: str) -> tuple[l
 def _compile_diffusers(transformer: Any, kernels: KernelList) -> None:
     """Not all of its models have `compile_repeated_blocks`."""
     for name, blocks in transformer.named_children():
-        for block in blocks if name.endswith("blocks") else ():
-            block.compile(dynamic=True, backend=kernels.backend)
+        if name.endswith("blocks"):
+            for block in blocks:
+                block.compile(dynamic=True, backend=kernels.backend)
 
 
 def _a_full_pass(family: Family, config: ServerConfig, tokens: int) -> list[DiffusionJob]:

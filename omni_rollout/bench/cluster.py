@@ -58,7 +58,9 @@ def measure(model: str, repeats: int, replica_counts: Sequence[int] = REPLICAS) 
             total = sum(each, Counter[str]())
             rows.append(
                 {
-                    **{"mode": mode, "replicas": replicas, "balancer": "ours" if keeps_groups else "verl's"},
+                    "mode": mode,
+                    "replicas": replicas,
+                    "balancer": "ours" if keeps_groups else "verl's",
                     "rows a sample": _rows(total) / len(requests),
                     "over one replica's": _rows(total) / alone,
                     "rows a pass": total["forward_rows"] / total["forward_passes"],

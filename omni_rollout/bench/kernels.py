@@ -38,9 +38,17 @@ PRODUCTS = (aten.mm, aten.bmm, aten._scaled_mm, *SUMS)
 OPENED: dict[Any, Callable[..., Any]] = {ours.linear: compute_linear, ours.lora_change: compute_change}
 GPU = torch.device("cuda", 0)
 H100 = SimpleNamespace(
-    **{"name": "NVIDIA H100", "gcnArchName": "", "major": 9, "minor": 0, "multi_processor_count": 132},
-    **{"regs_per_multiprocessor": 65536, "max_threads_per_multi_processor": 2048, "warp_size": 32},
-    **{"max_threads_per_block": 1024, "total_memory": 80 * 2**30, "L2_cache_size": 50 * 2**20},
+    name="NVIDIA H100",
+    gcnArchName="",
+    major=9,
+    minor=0,
+    multi_processor_count=132,
+    regs_per_multiprocessor=65536,
+    max_threads_per_multi_processor=2048,
+    warp_size=32,
+    max_threads_per_block=1024,
+    total_memory=80 * 2**30,
+    L2_cache_size=50 * 2**20,
 )
 
 torch.library.define("omni_rollout::counted_attention", "(Tensor q, Tensor k, Tensor v, Tensor? mask) -> Tensor")

@@ -33,8 +33,9 @@ def published(worker: Any, model: Mapping[str, Any], in_engine: bool, is_shallow
     """The engine's transformers can be built and run only on a worker. A shallow one has a block of each kind."""
     with tempfile.TemporaryDirectory() as scratch, torch.inference_mode(False):
         folder = without_weights(model["path"], Path(scratch), frozen_parts_too=True)
-        for file in folder.glob("transformer*/config.json") if is_shallow else ():
-            file.write_text(json.dumps(_shallow(json.loads(file.read_bytes()))))
+        if is_shallow:
+            for file in folder.glob("transformer*/config.json"):
+                file.write_text(json.dumps(_shallow(json.loads(file.read_bytes()))))
         family = _without_encoders(folder, in_engine)
         od_config = copy.copy(worker.od_config)
         od_config.tf_model_config = TransformerConfig.from_dict(family.config)

@@ -30,9 +30,10 @@ TRANSPORTS: dict[str, TransportChoice] = {"shared memory": "auto", "broadcast": 
 
 def measure(work: Work, repeats: int, model: str | None) -> dict[str, Any]:
     rows = _rows(work, repeats) if model else []
-    for size in () if model else SIZES:
-        with tempfile.TemporaryDirectory(prefix="omni-rollout-bench-") as scratch:
-            rows += _rows(replace(work, model=str(build_tiny_model("qwen-image", Path(scratch), size))), repeats)
+    if not model:
+        for size in SIZES:
+            with tempfile.TemporaryDirectory(prefix="omni-rollout-bench-") as scratch:
+                rows += _rows(replace(work, model=str(build_tiny_model("qwen-image", Path(scratch), size))), repeats)
     note = f"Buckets of {BUCKET_BYTES >> 20} MiB. Shared memory counts in the sender's peak and in the worker's."
     return {"dtype": work.dtype, "rows": rows, "notes": [note]}
 

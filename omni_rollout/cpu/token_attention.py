@@ -116,15 +116,16 @@ class PagedSdpa(CPUAttentionBackendImpl):
         **quantization: Any,
     ) -> Tensor:
         # A warm-up pass has no metadata.
-        for batch in attn_metadata.batches if attn_metadata else ():
-            if batch.slots is None:
-                keys, values = key[batch.rows], value[batch.rows]
-            else:
-                keys, values = kv_cache[batch.slots[0], :, batch.slots[1]].chunk(2, -1)
-            queries, keys, values = (tensor.transpose(1, 2) for tensor in (query[batch.rows], keys, values))
-            output[batch.rows] = F.scaled_dot_product_attention(
-                queries, keys, values, attn_mask=batch.mask(self.sliding_window), scale=self.scale, enable_gqa=True
-            ).transpose(1, 2)
+        if attn_metadata:
+            for batch in attn_metadata.batches:
+                if batch.slots is None:
+                    keys, values = key[batch.rows], value[batch.rows]
+                else:
+                    keys, values = kv_cache[batch.slots[0], :, batch.slots[1]].chunk(2, -1)
+                queries, keys, values = (tensor.transpose(1, 2) for tensor in (query[batch.rows], keys, values))
+                output[batch.rows] = F.scaled_dot_product_attention(
+                    queries, keys, values, attn_mask=batch.mask(self.sliding_window), scale=self.scale, enable_gqa=True
+                ).transpose(1, 2)
         return output
 
 

@@ -56,9 +56,9 @@ def locate_attachment(source: Any, kind: str, folder: Path) -> Path | bytes:
         if (modality := source.get("modality", kind)) != kind:
             only = "only images are read" if kind == "image" else f"this column is read as {kind}"
             raise InputError(f"has {modality!r:.40} media, and {only}; --{kind}-column '' leaves them")
-        for key in (key for key, usual in FRAME_CHOICES.items() if source.get(key) not in (None, usual)):
+        if chosen := [key for key, usual in FRAME_CHOICES.items() if source.get(key) not in (None, usual)]:
             remedy = "remove it, and set engine_kwargs.vllm_omni.media_io_kwargs.video.fps for all videos"
-            raise InputError(f"the {kind} has its own {key!r}, which is not read; {remedy}")
+            raise InputError(f"the {kind} has its own {chosen[0]!r}, which is not read; {remedy}")
         if kind == "audio" and source.get("array") is not None and not source.get("bytes"):
             return _as_wav(source)
         if held := _held(source, kind):

@@ -79,8 +79,9 @@ def _targets(config: DictConfig, root: str, key: str) -> list[str]:
 
 
 def _dotted_keys(node: Any, prefix: str = "") -> Iterator[str]:
-    for key, value in node.items() if isinstance(node, dict) else ():
-        yield from (f"{prefix}{key}", *_dotted_keys(value, f"{prefix}{key}."))
+    if isinstance(node, dict):
+        for key, value in node.items():
+            yield from (f"{prefix}{key}", *_dotted_keys(value, f"{prefix}{key}."))
 
 
 def first_line(error: Exception) -> str:

@@ -26,8 +26,9 @@ def checked_schedule(schedule: Schedule, has_flow_shift: bool) -> Schedule:
 
 
 def check_noise(settings: SamplingSettings, schedule: Schedule, window: Window) -> None:
-    for sigmas in schedule.tables if settings.takes_noise else ():
-        _check_stream(settings, sigmas, window)
+    if settings.takes_noise:
+        for sigmas in schedule.tables:
+            _check_stream(settings, sigmas, window)
 
 
 def _check_stream(settings: SamplingSettings, sigmas: tuple[float, ...], window: Window) -> None:

@@ -40,7 +40,8 @@ class Transition:
         squared_error = (next_latent - mean).square().flatten(batch_axes).mean(-1)
         if not self.gaussian:
             return -squared_error
-        return squared_error / (-2 * self.std**2) - self.has_constant * math.log(self.std * math.sqrt(2 * math.pi))
+        constant = math.log(self.std * math.sqrt(2 * math.pi)) if self.has_constant else 0.0
+        return squared_error / (-2 * self.std**2) - constant
 
 
 @dataclass(frozen=True)

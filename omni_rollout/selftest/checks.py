@@ -226,9 +226,10 @@ def _sync(trial: Trial, change: Callable[[ReplayCheck], tuple[dict[str, Any], An
 def _as_trained(trial: Trial, as_configured: bool = False) -> ReplayCheck:
     """With an adapter on both sides, if the config trains one."""
     check = trial.fresh_weights(as_configured)
-    for part, module in check.transformers.items() if trial.model.get("lora_rank") else ():
-        adapter.add_adapter(module, _lora(trial), ADAPTER_SHARE)
-        trial.push(module, component=part)
+    if trial.model.get("lora_rank"):
+        for part, module in check.transformers.items():
+            adapter.add_adapter(module, _lora(trial), ADAPTER_SHARE)
+            trial.push(module, component=part)
     return check
 
 

@@ -21,7 +21,9 @@ class BagelParts:
         sizes = width, 2 * width, size.layers, heads, size.heads, len(self.tokenizer)
         self.transformer = BagelTransformer(*sizes, 1e-6, 1e6, 64, 32, marks)
         for name, weight in self.transformer.named_parameters():
-            weight.data += 0.2 * weight.data.clone().normal_() * ("norm" in name or "pos_embed" in name)
+            noise = weight.data.clone().normal_()
+            if "norm" in name or "pos_embed" in name:
+                weight.data += 0.2 * noise
         # Its group norms need 32 channels.
         self.vae = AutoEncoder(AutoEncoderParams(256, 3, 8, 32, 3, [1, 2, 4, 4], 2, 16, 0.3611, 0.1159))
 
@@ -32,8 +34,11 @@ class BagelParts:
         save_file(named, folder / FILES["transformer"])
         save_file(self.vae.state_dict(), folder / FILES["vae"])
         config = {
-            **{"architectures": ["BagelForConditionalGeneration"], "model_type": "bagel", "latent_patch_size": 2},
-            **{"llm_config": {key: own[key] for key in LANGUAGE_KEYS}, "max_latent_size": own.max_latent_size},
+            "architectures": ["BagelForConditionalGeneration"],
+            "model_type": "bagel",
+            "latent_patch_size": 2,
+            "llm_config": {key: own[key] for key in LANGUAGE_KEYS},
+            "max_latent_size": own.max_latent_size,
             **dict(zip(("start_of_image_id", "end_of_image_id"), own.image_marks, strict=True)),
             "vae_config": {"z_channels": 16, "downsample": 8},
         }

@@ -26,14 +26,21 @@ def ltx2(size: Size) -> Any:
     connector = for_each | {"num_layers": 1, "num_learnable_registers": 16}
     connectors = LTX2TextConnectors(
         **{f"{side}_connector_{key}": value for side in ("video", "audio") for key, value in connector.items()},
-        **{"video_hidden_dim": width, "audio_hidden_dim": width, "per_modality_projections": True},
-        **{"caption_channels": size.text_width, "text_proj_in_factor": TEXT_LAYERS + 1, "rope_type": "split"},
+        video_hidden_dim=width,
+        audio_hidden_dim=width,
+        per_modality_projections=True,
+        caption_channels=size.text_width,
+        text_proj_in_factor=TEXT_LAYERS + 1,
+        rope_type="split",
     )
     stream = for_each | {"in_channels": CHANNELS, "out_channels": CHANNELS, "cross_attention_dim": width}
     stream |= {"gated_attn": True, "cross_attn_mod": True}
     transformer = diffusers.LTX2VideoTransformer3DModel(
         **{prefix + key: value for prefix in ("", "audio_") for key, value in stream.items()},
-        **{"num_layers": size.layers, "rope_type": "split", "use_prompt_embeddings": False, "perturbed_attn": True},
+        num_layers=size.layers,
+        rope_type="split",
+        use_prompt_embeddings=False,
+        perturbed_attn=True,
     )
     vae = diffusers.AutoencoderKLLTX2Video(
         latent_channels=CHANNELS,
@@ -54,7 +61,12 @@ def ltx2(size: Size) -> Any:
         diffusers.FlowMatchEulerDiscreteScheduler(
             use_dynamic_shifting=True, base_image_seq_len=1024, base_shift=0.95, max_shift=2.05, shift_terminal=0.1
         ),
-        *(vae, audio_vae, transformers.Gemma3ForConditionalGeneration(gemma), tokenizer, connectors, transformer),
+        vae,
+        audio_vae,
+        transformers.Gemma3ForConditionalGeneration(gemma),
+        tokenizer,
+        connectors,
+        transformer,
         _vocoder(),
     )
 
@@ -63,8 +75,11 @@ def _vocoder() -> Any:
     each = {"in_channels": 2 * MEL_BINS, "resnet_kernel_sizes": [3], "resnet_dilations": [[1]], "hidden_channels": 8}
     vocoder = LTX2VocoderWithBWE(
         **{prefix + key: value for prefix in ("", "bwe_") for key, value in each.items()},
-        **{"upsample_factors": [10, 16], "upsample_kernel_sizes": [10, 16], "num_mel_channels": MEL_BINS},
-        **{"bwe_upsample_factors": [15, 16], "bwe_upsample_kernel_sizes": [15, 16]},
+        upsample_factors=[10, 16],
+        upsample_kernel_sizes=[10, 16],
+        num_mel_channels=MEL_BINS,
+        bwe_upsample_factors=[15, 16],
+        bwe_upsample_kernel_sizes=[15, 16],
     )
     # diffusers leaves these to a checkpoint.
     vocoder.mel_stft.mel_basis.uniform_(0, 0.1)

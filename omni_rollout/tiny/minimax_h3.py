@@ -23,14 +23,24 @@ class MiniMaxH3Parts:
             "text_encoder": qwen3_vl_encoder(tokenizer, size.text_width, 52),
             "transformer": _transformer(size),
             "vae": diffusers.AutoencoderKLMiniMaxH3(
-                **{"block_out_channels": (size.vae_width,) * 6, "layers_per_block": 1, "norm_num_groups": 2},
-                **{"decoder_num_layers": 1, "decoder_num_attention_heads": size.vae_width // 2},
-                **{"decoder_attention_head_dim": 16, **_statistics(24)},
+                block_out_channels=(size.vae_width,) * 6,
+                layers_per_block=1,
+                norm_num_groups=2,
+                decoder_num_layers=1,
+                decoder_num_attention_heads=size.vae_width // 2,
+                decoder_attention_head_dim=16,
+                **_statistics(24),
             ),
             "audio_vae": diffusers.AutoencoderKLMiniMaxH3Audio(
-                **{"encoder_dim": 2, "latent_dim": 64, "num_attention_heads": 2, "decoder_dim": 32},
-                **{"decoder_rates": (10, 10, 8), "decoder_kernel_sizes": (20, 20, 16), **_statistics(32)},
-                **{"resblock_kernel_sizes": (3,), "resblock_dilation_sizes": ((1,),)},
+                encoder_dim=2,
+                latent_dim=64,
+                num_attention_heads=2,
+                decoder_dim=32,
+                decoder_rates=(10, 10, 8),
+                decoder_kernel_sizes=(20, 20, 16),
+                **_statistics(32),
+                resblock_kernel_sizes=(3,),
+                resblock_dilation_sizes=((1,),),
             ),
             "scheduler": diffusers.MiniMaxH3Scheduler(12.0),
             "audio_scheduler": diffusers.MiniMaxH3Scheduler(3.0),
@@ -50,9 +60,16 @@ class MiniMaxH3Parts:
 def _transformer(size: Size) -> Any:
     width = size.width or size.heads * size.head_width
     return diffusers.MiniMaxH3Transformer3DModel(
-        *(size.heads, size.head_width, width, size.layers),
-        **{"num_refiner_layers": 1, "ffn_dim": size.ffn_width or 3 * width, "text_dim": size.text_width},
-        **{"time_embed_hidden_dim": width, "time_embed_dim": width // 2, "rope_freq_dim": size.head_width // 8},
+        size.heads,
+        size.head_width,
+        width,
+        size.layers,
+        num_refiner_layers=1,
+        ffn_dim=size.ffn_width or 3 * width,
+        text_dim=size.text_width,
+        time_embed_hidden_dim=width,
+        time_embed_dim=width // 2,
+        rope_freq_dim=size.head_width // 8,
     )
 
 

@@ -9,27 +9,59 @@ from omni_rollout.tiny.build import build_tiny_model
 from omni_rollout.tiny.published_frozen import FROZEN, enlarged
 
 QWEN = {
-    **{"num_layers": 60, "num_attention_heads": 24, "attention_head_dim": 128, "joint_attention_dim": 3584},
-    **{"in_channels": 64, "out_channels": 16, "patch_size": 2, "axes_dims_rope": [16, 56, 56]},
+    "num_layers": 60,
+    "num_attention_heads": 24,
+    "attention_head_dim": 128,
+    "joint_attention_dim": 3584,
+    "in_channels": 64,
+    "out_channels": 16,
+    "patch_size": 2,
+    "axes_dims_rope": [16, 56, 56],
     "guidance_embeds": False,
 }
 SD3 = {
-    **{"num_layers": 24, "num_attention_heads": 24, "attention_head_dim": 64, "joint_attention_dim": 4096},
-    **{"caption_projection_dim": 1536, "pooled_projection_dim": 2048, "pos_embed_max_size": 192},
-    **{"in_channels": 16, "out_channels": 16, "patch_size": 2, "sample_size": 128},
+    "num_layers": 24,
+    "num_attention_heads": 24,
+    "attention_head_dim": 64,
+    "joint_attention_dim": 4096,
+    "caption_projection_dim": 1536,
+    "pooled_projection_dim": 2048,
+    "pos_embed_max_size": 192,
+    "in_channels": 16,
+    "out_channels": 16,
+    "patch_size": 2,
+    "sample_size": 128,
 }
 SD35_MEDIUM = SD3 | {"pos_embed_max_size": 384, "qk_norm": "rms_norm", "dual_attention_layers": list(range(13))}
 SD35_LARGE = SD3 | {"num_layers": 38, "num_attention_heads": 38, "caption_projection_dim": 2432, "qk_norm": "rms_norm"}
 FLUX = {
-    **{"num_layers": 19, "num_single_layers": 38, "num_attention_heads": 24, "attention_head_dim": 128},
-    **{"joint_attention_dim": 4096, "pooled_projection_dim": 768, "in_channels": 64, "patch_size": 1},
+    "num_layers": 19,
+    "num_single_layers": 38,
+    "num_attention_heads": 24,
+    "attention_head_dim": 128,
+    "joint_attention_dim": 4096,
+    "pooled_projection_dim": 768,
+    "in_channels": 64,
+    "patch_size": 1,
     "guidance_embeds": True,
 }
 WAN_14B = {
-    **{"num_layers": 40, "num_attention_heads": 40, "attention_head_dim": 128, "ffn_dim": 13824, "text_dim": 4096},
-    **{"in_channels": 16, "out_channels": 16, "patch_size": [1, 2, 2], "freq_dim": 256, "eps": 1e-6},
-    **{"cross_attn_norm": True, "qk_norm": "rms_norm_across_heads", "rope_max_seq_len": 1024},
-    **{"image_dim": None, "added_kv_proj_dim": None, "pos_embed_seq_len": None},
+    "num_layers": 40,
+    "num_attention_heads": 40,
+    "attention_head_dim": 128,
+    "ffn_dim": 13824,
+    "text_dim": 4096,
+    "in_channels": 16,
+    "out_channels": 16,
+    "patch_size": [1, 2, 2],
+    "freq_dim": 256,
+    "eps": 1e-6,
+    "cross_attn_norm": True,
+    "qk_norm": "rms_norm_across_heads",
+    "rope_max_seq_len": 1024,
+    "image_dim": None,
+    "added_kv_proj_dim": None,
+    "pos_embed_seq_len": None,
 }
 WAN_5B = WAN_14B | {
     "num_layers": 30,
@@ -39,35 +71,55 @@ WAN_5B = WAN_14B | {
     "out_channels": 48,
 }
 Z_IMAGE = {
-    **{"dim": 3840, "n_layers": 30, "n_refiner_layers": 2, "n_heads": 30, "n_kv_heads": 30, "cap_feat_dim": 2560},
-    **{"in_channels": 16, "axes_dims": [32, 48, 48], "axes_lens": [1536, 512, 512]},
+    "dim": 3840,
+    "n_layers": 30,
+    "n_refiner_layers": 2,
+    "n_heads": 30,
+    "n_kv_heads": 30,
+    "cap_feat_dim": 2560,
+    "in_channels": 16,
+    "axes_dims": [32, 48, 48],
+    "axes_lens": [1536, 512, 512],
 }
 KLEIN_4B = {
-    **{"num_layers": 5, "num_single_layers": 20, "num_attention_heads": 24, "attention_head_dim": 128},
-    **{"joint_attention_dim": 7680, "in_channels": 128, "guidance_embeds": False},
+    "num_layers": 5,
+    "num_single_layers": 20,
+    "num_attention_heads": 24,
+    "attention_head_dim": 128,
+    "joint_attention_dim": 7680,
+    "in_channels": 128,
+    "guidance_embeds": False,
 }
 LTX_2 = {
-    **{
-        "num_layers": 48,
-        "num_attention_heads": 32,
-        "attention_head_dim": 128,
-        "in_channels": 128,
-        "rope_type": "split",
-    },
-    **{
-        "vae_scale_factors": [8, 32, 32],
-        "audio_sampling_rate": 16000,
-        "audio_hop_length": 160,
-        "audio_scale_factor": 4,
-    },
+    "num_layers": 48,
+    "num_attention_heads": 32,
+    "attention_head_dim": 128,
+    "in_channels": 128,
+    "rope_type": "split",
+    "vae_scale_factors": [8, 32, 32],
+    "audio_sampling_rate": 16000,
+    "audio_hop_length": 160,
+    "audio_scale_factor": 4,
 }
 LTX_2_3 = LTX_2 | {
-    **{"gated_attn": True, "cross_attn_mod": True, "audio_gated_attn": True, "audio_cross_attn_mod": True},
-    **{"use_prompt_embeddings": False, "perturbed_attn": True},
+    "gated_attn": True,
+    "cross_attn_mod": True,
+    "audio_gated_attn": True,
+    "audio_cross_attn_mod": True,
+    "use_prompt_embeddings": False,
+    "perturbed_attn": True,
 }
 MINIMAX_H3 = {
-    **{"num_layers": 50, "num_attention_heads": 56, "attention_head_dim": 128, "hidden_size": 5376, "ffn_dim": 14336},
-    **{"in_channels": 24, "audio_in_channels": 32, "text_dim": 5120, "rope_freq_dim": 16, "rope_theta": 10000.0},
+    "num_layers": 50,
+    "num_attention_heads": 56,
+    "attention_head_dim": 128,
+    "hidden_size": 5376,
+    "ffn_dim": 14336,
+    "in_channels": 24,
+    "audio_in_channels": 32,
+    "text_dim": 5120,
+    "rope_freq_dim": 16,
+    "rope_theta": 10000.0,
 }
 
 # The tiny family that has the same parts, the transformer's config, and its billions of parameters.
@@ -98,7 +150,10 @@ def without_weights(name: str, folder: Path, frozen_parts_too: bool = False) -> 
         for file in part.iterdir():
             file.unlink()
         (part / "config.json").write_text(json.dumps({"_class_name": kind, **config}))
-    for name, sizes in FROZEN[family].items() if frozen_parts_too else ():
-        tiny = Checkpoint(folder)
-        (folder / name / "config.json").write_text(json.dumps(enlarged(tiny.config(name), sizes, tiny.class_of(name))))
+    if frozen_parts_too:
+        for name, sizes in FROZEN[family].items():
+            tiny = Checkpoint(folder)
+            (folder / name / "config.json").write_text(
+                json.dumps(enlarged(tiny.config(name), sizes, tiny.class_of(name)))
+            )
     return folder

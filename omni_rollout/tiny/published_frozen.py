@@ -37,10 +37,16 @@ QWEN3_VL_32B = {
     "vision_config": {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "out_hidden_size": 5120},
 }
 LTX_CONNECTORS = {
-    **{"caption_channels": 3840, "text_proj_in_factor": 49, "video_hidden_dim": 4096, "audio_hidden_dim": 2048},
-    **{"video_connector_num_attention_heads": 32, "video_connector_attention_head_dim": 128},
-    **{"audio_connector_num_attention_heads": 32, "audio_connector_attention_head_dim": 64},
-    **{"video_connector_num_layers": 8, "audio_connector_num_layers": 8},
+    "caption_channels": 3840,
+    "text_proj_in_factor": 49,
+    "video_hidden_dim": 4096,
+    "audio_hidden_dim": 2048,
+    "video_connector_num_attention_heads": 32,
+    "video_connector_attention_head_dim": 128,
+    "audio_connector_num_attention_heads": 32,
+    "audio_connector_attention_head_dim": 64,
+    "video_connector_num_layers": 8,
+    "audio_connector_num_layers": 8,
 }
 IMAGE_VAE = {"block_out_channels": [128, 256, 512, 512], "layers_per_block": 2, "norm_num_groups": 32}
 CAUSAL_VAE = {"base_dim": 96, "dim_mult": [1, 2, 4, 4], "num_res_blocks": 2}

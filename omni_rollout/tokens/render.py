@@ -175,8 +175,8 @@ class Renderer:
         if body.get("use_beam_search"):
             raise InputError("a beam search cannot be rendered: call the server's beam_search", "use_beam_search")
         known = kind.model_fields.keys() | TokenSettings.model_fields.keys()
-        for key in body.keys() - known:
-            raise InputError(f"unknown key{did_you_mean(str(key), known)}", str(key))
+        if unknown := [str(key) for key in body if key not in known]:
+            raise InputError(f"unknown key{did_you_mean(unknown[0], known)}", unknown[0])
         with refusing("request"):
             try:
                 # As in generate, max_tokens is cut to the room left, where vLLM would refuse it or make it 16.

@@ -65,7 +65,8 @@ def pair_up(model: ModelNames, sent: Collection[str], several: bool) -> dict[tup
     pairs: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for match in filter(None, map(LORA_NAME.fullmatch, sent)):
         layer = model.canonical(f"{match['layer']}.weight").removesuffix(".weight")
-        names, role = pairs[layer, (match["adapter"] or "") * several], f"{match['side']}.{match['kind']}"
+        adapter = match["adapter"] if several else None
+        names, role = pairs[layer, adapter or ""], f"{match['side']}.{match['kind']}"
         if role in names:
             raise WeightSyncError(f"{match[0]} and {names[role]} are for the same layer")
         names[role] = match[0]

@@ -183,5 +183,6 @@ def _inject(module: nn.Module, tensors: Mapping[str, torch.Tensor], settings: Lo
             raise ValueError(f"the model has no place for {strays[0]}")
     except (ValueError, RuntimeError) as error:
         raise InputError(f"does not fit the model: {error!s:.300}", "lora") from None
-    for layer, scale in () if settings.target_parameters else scales.items():
-        module.get_submodule(layer).scaling["default"] = scale  # type: ignore[operator, index]
+    if not settings.target_parameters:
+        for layer, scale in scales.items():
+            module.get_submodule(layer).scaling["default"] = scale  # type: ignore[operator, index]

@@ -45,9 +45,10 @@ def send_update(
             calls |= _send(BroadcastSender(list(far.values()), manifest, allows_nccl), source, far, offer)
         _end_within(max((link.whole_timeout for link in waiting.values()), default=0), calls)
         waiting = {index: links[index] for index in waiting if isinstance(calls[index].exception(), TransferFailed)}
-        for index in waiting if attempt < ATTEMPTS else ():
-            cause = str(calls[index].exception()).splitlines()[-1]
-            logger.warning("Sending the update to replica %d again: %s", links[index].replica_rank, cause)
+        if attempt < ATTEMPTS:
+            for index in waiting:
+                cause = str(calls[index].exception()).splitlines()[-1]
+                logger.warning("Sending the update to replica %d again: %s", links[index].replica_rank, cause)
     return [calls[index] for index in range(len(links))]
 
 

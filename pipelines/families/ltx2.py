@@ -47,8 +47,14 @@ class Ltx2(Family):
     engine_transformer = "vllm_omni.diffusion.models.ltx2.ltx2_transformer.LTX2VideoTransformer3DModel"
     settings_class = Ltx2Settings
     defaults: ClassVar = {
-        **{"height": 512, "width": 768, "num_frames": 121, "num_inference_steps": 40, "guidance_scale": 4.0},
-        **{"max_sequence_length": 1024, "sde_type": "cps", "noise_level": 0.8},
+        "height": 512,
+        "width": 768,
+        "num_frames": 121,
+        "num_inference_steps": 40,
+        "guidance_scale": 4.0,
+        "max_sequence_length": 1024,
+        "sde_type": "cps",
+        "noise_level": 0.8,
     }
     frozen_parts = ("text_encoder", "connectors", "vae", "audio_vae", "vocoder")
     media = ("video", "audio")
@@ -154,8 +160,12 @@ class Ltx2(Family):
         video, audio = latents.tensor_split([self.video_tokens(settings)], dim=1)
         mask = batch["prompt_embeds_mask"] if batch.padded else None
         named = {
-            **{"timestep": timesteps, "sigma": timesteps, "fps": settings.frame_rate, "return_dict": False},
-            **{"encoder_attention_mask": mask, "audio_encoder_attention_mask": mask},
+            "timestep": timesteps,
+            "sigma": timesteps,
+            "fps": settings.frame_rate,
+            "return_dict": False,
+            "encoder_attention_mask": mask,
+            "audio_encoder_attention_mask": mask,
             **dict(zip(("num_frames", "height", "width"), self.grid_in_time(settings), strict=True)),
             "audio_num_frames": audio.shape[1],
         }

@@ -133,9 +133,13 @@ class Ltx2Sampler(Ltx2):
         return max(settings.scales("guidance_scale"))
 
     def guidance(self, settings: Any, timestep: float, has_negative: bool) -> Guidance:
-        branches = [CONDITIONAL, *[NEGATIVE] * has_negative]
-        branches += [WITHOUT_ATTENTION] * (max(settings.scales("stg_scale")) > 0)
-        branches += [ISOLATED] * (max(settings.scales("modality_scale")) > 1)
+        branches = [CONDITIONAL]
+        if has_negative:
+            branches.append(NEGATIVE)
+        if max(settings.scales("stg_scale")) > 0:
+            branches.append(WITHOUT_ATTENTION)
+        if max(settings.scales("modality_scale")) > 1:
+            branches.append(ISOLATED)
         rescales = max(settings.scales("guidance_rescale")) > 0
         return Guidance(tuple(branches), settings.guidance_scale, timestep if rescales else None)
 

@@ -30,7 +30,8 @@ TRAINERS_SHIFT = 5.0
 """verl-omni's trainer replays with this unless its config has `shift`, whatever the checkpoint says."""
 PLAIN_FLOW = {
     **dict.fromkeys(("use_dynamic_shifting", "use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas"), False),
-    **{"prediction_type": "flow_prediction", "use_flow_sigmas": True},
+    "prediction_type": "flow_prediction",
+    "use_flow_sigmas": True,
 }
 IMAGE_EMBEDS = "image_embeds"
 TEXT_BESIDE_IMAGE = 512

@@ -57,7 +57,9 @@ class Layout:
     def peak(self, first_rank: bool = True, least: bool = False) -> int:
         """Offloaded encoders, a pass and a decode take turns."""
         held = self.holdings(first_rank, least)
-        in_turn = ["a pass", "a decode", *["encoders"] * (self.encoders != "device")]
+        in_turn = ["a pass", "a decode"]
+        if self.encoders != "device":
+            in_turn.append("encoders")
         return max(map(held.pop, in_turn)) + sum(held.values())
 
     def peaks(self) -> dict[Placement, int]:
@@ -69,8 +71,9 @@ class Layout:
     def on_host(self, sleeps: bool) -> int:
         """Bytes for all of a replica's ranks."""
         held, ranks = self.holdings(), self.tensor_ranks * self.ulysses_degree
-        of_each_rank = sleeps * (held["transformer"] + held["adapter"] + held["VAE"])
-        return ranks * of_each_rank + (sleeps or self.encoders != "device") * self.footprint.encoders
+        if sleeps:
+            return ranks * (held["transformer"] + held["adapter"] + held["VAE"]) + self.footprint.encoders
+        return 0 if self.encoders == "device" else self.footprint.encoders
 
 
 def best_placement(peaks: Mapping[Placement, int], memory: float) -> Placement:

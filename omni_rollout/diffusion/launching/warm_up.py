@@ -18,8 +18,13 @@ logger = logging.getLogger(__name__)
 ANY_SIZE = {"height": 256, "width": 256}
 """For a config that names none. A graph takes any size, and is tuned for the first that it sees."""
 ONE_PLAIN_PASS = {
-    **{"output_type": "latent", "noise_level": 0.0, "logprobs": False, "trajectory": False},
-    **{"share_start": False, "truncate_prompt": True, "seed": 0},
+    "output_type": "latent",
+    "noise_level": 0.0,
+    "logprobs": False,
+    "trajectory": False,
+    "share_start": False,
+    "truncate_prompt": True,
+    "seed": 0,
 }
 MOST_ROWS = 48
 WARM_UP = "warm-up"

@@ -147,7 +147,8 @@ class Denoiser:
         """Once for the runs of each kind. If that fails, for each alone, unless some rank has already done it."""
         for alike in grouped((run for run in runs if run.error is None), kind):
             errors = self.ranks.attempt(partial(work, alike))
-            for run in alike if errors else ():
-                own = self.ranks.attempt(partial(work, [run])) if len(errors) == self.ranks.count else errors
-                if own:
-                    run.fail(own[0])
+            if errors:
+                for run in alike:
+                    own = self.ranks.attempt(partial(work, [run])) if len(errors) == self.ranks.count else errors
+                    if own:
+                        run.fail(own[0])

@@ -53,9 +53,10 @@ class ExactModel:
         """Before the weights change or sleep: a view would keep their memory."""
         while self._hooks:
             self._hooks.pop().remove()
-        for module in self.modules.values() if self._is_bound else ():
-            for name, parameter in module.named_parameters():
-                _assign(module, name, parameter.to("meta"))
+        if self._is_bound:
+            for module in self.modules.values():
+                for name, parameter in module.named_parameters():
+                    _assign(module, name, parameter.to("meta"))
         self._is_bound = False
 
     def _bind(self) -> None:

@@ -99,7 +99,8 @@ def _guided(
     settings: SamplingSettings,
 ) -> Tensor:
     def velocities(branch: GuidanceBranch) -> Tensor:
-        rows = [_conditioning(own, "negative_" * branch.is_negative, family.device) for own in fields]
+        prefix = "negative_" if branch.is_negative else ""
+        rows = [_conditioning(own, prefix, family.device) for own in fields]
         batch = replace(Batch.stack(rows, Prompt({}), fields[0]), change=branch.change)
         return predict_as_trainer(family, transformer, latents, timesteps, batch, settings)
 

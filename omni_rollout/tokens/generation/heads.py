@@ -11,10 +11,11 @@ from omni_rollout.tokens.generation.progress import Completion
 def with_heads(earlier: Completion, flat: Any, count: int, size: int) -> dict[str, Any]:
     """The changes to a completion that gains `count` tokens. vLLM lists the sampled token, and then `size` by rank."""
     ids, log_probs = list(earlier.head_ids), list(earlier.head_log_probs)
-    for start in flat.start_indices[:count] if count else ():
-        head = slice(start + 1, start + 1 + size)
-        ids += flat.token_ids[head]
-        log_probs += [None if value == -math.inf else value for value in flat.logprobs[head]]
+    if count:
+        for start in flat.start_indices[:count]:
+            head = slice(start + 1, start + 1 + size)
+            ids += flat.token_ids[head]
+            log_probs += [None if value == -math.inf else value for value in flat.logprobs[head]]
     return {"head_ids": ids, "head_log_probs": log_probs}
 
 

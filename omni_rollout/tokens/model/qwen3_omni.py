@@ -40,8 +40,9 @@ class ThinkerProcessor(upstream.Qwen3OmniMoeThinkerMultiModalProcessor):
         options = self.info.ctx.get_merged_mm_kwargs(given)
         if options.get("use_audio_in_video"):
             raise InputError("is not supported: give the sound a placeholder of its own", "use_audio_in_video")
-        for key in FIXED_BY_THE_ENCODERS & {*options, *(key for group in GROUPS for key in options.get(group) or ())}:
-            raise InputError("is fixed by the model's encoders", f"mm_processor_kwargs.{key}")
+        given_keys = {*options, *(key for group in GROUPS for key in options.get(group) or ())}
+        if fixed := FIXED_BY_THE_ENCODERS & given_keys:
+            raise InputError("is fixed by the model's encoders", f"mm_processor_kwargs.{min(fixed)}")
         counts = mm_items.get_all_counts()
         data = {key: x for items in mm_items.values() if len(items) for key, x in items.get_processor_data().items()}
 

@@ -40,6 +40,8 @@ def _fewest_tokens(processor: Any, kind: str, frames: int, height: int, width: i
     patches = max(1, frames // part.temporal_patch_size)
     if any(options.get(key) for key in SIZE_OPTIONS) or options.get("do_resize") is False:
         return patches
-    pixels = min(height * width, part.size["longest_edge"], *[QWEN_OMNI_FRAME_PIXELS] * (kind == "video"))
+    pixels = min(height * width, part.size["longest_edge"])
+    if kind == "video":
+        pixels = min(pixels, QWEN_OMNI_FRAME_PIXELS)
     # Rounding to whole patches may take up to half off.
     return patches * max(1, pixels // (part.patch_size * part.merge_size) ** 2 // 2)

@@ -99,7 +99,8 @@ class BroadcastSender:
                 del patience[member]
             # Those that are ready wait as long as this does.
             self._store.add("alive/sender", 1)
-            time.sleep(POLL_SECONDS / 10 * bool(patience))
+            if patience:
+                time.sleep(POLL_SECONDS / 10)
         return sorted(worker for worker in ready if not calls[worker[0]].done())
 
 

@@ -23,9 +23,15 @@ LANGUAGE_KEYS = (
 )
 VISION_START, VISION_END = 151652, 151653
 VAE = {
-    **{"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4},
-    **{"layers_per_block": 2, "latent_channels": 16, "use_quant_conv": False, "use_post_quant_conv": False},
-    **{"scaling_factor": 0.3611, "shift_factor": 0.1159, "sample_size": 1024},
+    "down_block_types": ("DownEncoderBlock2D",) * 4,
+    "up_block_types": ("UpDecoderBlock2D",) * 4,
+    "layers_per_block": 2,
+    "latent_channels": 16,
+    "use_quant_conv": False,
+    "use_post_quant_conv": False,
+    "scaling_factor": 0.3611,
+    "shift_factor": 0.1159,
+    "sample_size": 1024,
 }
 """FLUX's, whose config BAGEL does not ship."""
 

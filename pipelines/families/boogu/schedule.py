@@ -9,8 +9,13 @@ import numpy as np
 from omni_rollout.base.errors import InputError
 
 DEFAULTS: dict[str, Any] = {
-    **{"do_shift": True, "dynamic_time_shift": True, "time_shift_version": "v2", "seq_len": None},
-    **{"base_shift": 0.5, "max_shift": 1.15, "time_shift_v2_half_scaling_factor": 60.0},
+    "do_shift": True,
+    "dynamic_time_shift": True,
+    "time_shift_version": "v2",
+    "seq_len": None,
+    "base_shift": 0.5,
+    "max_shift": 1.15,
+    "time_shift_v2_half_scaling_factor": 60.0,
 }
 BASE_TOKENS, MAX_TOKENS = 256, 4096
 

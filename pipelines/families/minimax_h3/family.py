@@ -34,8 +34,10 @@ from omni_rollout.sampling.settings import overlay
 
 MOST_ASPECT = 4
 SERVED_VAE = {
-    **{"spatial_downsample_factors": (2, 2, 2, 2, 1, 1), "temporal_downsample_factors": (1, 2, 2, 1, 1, 1)},
-    **{"clip_length": sizes.CHUNK_FRAMES, "token_drop": sizes.CHUNK_LATENTS - sizes.LAST_LATENTS},
+    "spatial_downsample_factors": (2, 2, 2, 2, 1, 1),
+    "temporal_downsample_factors": (1, 2, 2, 1, 1, 1),
+    "clip_length": sizes.CHUNK_FRAMES,
+    "token_drop": sizes.CHUNK_LATENTS - sizes.LAST_LATENTS,
 }
 SERVED_AUDIO_VAE = {"encoder_rates": (2, 4, 4, 5, 5), "sampling_rate": 32_000}
 """Which make 40 latents in a second."""

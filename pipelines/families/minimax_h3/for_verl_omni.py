@@ -27,9 +27,10 @@ def trainers_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
 def check_replayable(settings: Any) -> None:
     if settings.task == "ref2va":
         _trainers_serializer()
-    for key, shift in SHIFTS.items() if settings.takes_noise else ():
-        if getattr(settings, key) != shift:
-            raise InputError(f"must be {shift}, with which verl-omni's trainer replays", key)
+    if settings.takes_noise:
+        for key, shift in SHIFTS.items():
+            if getattr(settings, key) != shift:
+                raise InputError(f"must be {shift}, with which verl-omni's trainer replays", key)
 
 
 def condition_fields(fields: Mapping[str, Any], settings: Any) -> dict[str, Any]:

@@ -66,8 +66,9 @@ class MiniMaxH3FromReferences(MiniMaxH3):
 
     def check_prompt(self, prompt: Prompt, settings: Any, prefix: str = "") -> Prompt:
         counts = dict(zip(MOST, map(len, (prompt.images, prompt.videos, prompt.sounds)), strict=True))
-        for field in (field for field in MOST if counts[field] > MOST[field] or sum(counts.values()) > MOST_IN_ALL):
-            raise InputError(f"takes up to {MOST[field]} references, and {MOST_IN_ALL} of all kinds", field)
+        for field, most in MOST.items():
+            if counts[field] > most or sum(counts.values()) > MOST_IN_ALL:
+                raise InputError(f"takes up to {most} references, and {MOST_IN_ALL} of all kinds", field)
         if not (prompt.images or prompt.videos):
             raise InputError("task=ref2va needs a reference image or video", "image_data")
         for field, sides in (
@@ -186,13 +187,11 @@ def _layout(text: int, video: tuple[int, int, int], audio: int, shapes: tuple[Sh
             [SimpleNamespace(kind=block["kind"], has_audio=bool(block.get("ref_audio_t"))) for block in blocks],
             [torch.empty(0, 0, *shape) for shape in shapes if shape[1]],
             [torch.empty(shape[0], 0) for shape in shapes if not shape[1]],
-            *(
-                *video,
-                audio,
-                (1, sizes.PATCH, sizes.PATCH),
-                sizes.AUDIO_CHANNELS,
-                conditions.AUDIO_TAG,
-                conditions.VIDEO_TAG,
-            ),
+            *video,
+            audio,
+            (1, sizes.PATCH, sizes.PATCH),
+            sizes.AUDIO_CHANNELS,
+            conditions.AUDIO_TAG,
+            conditions.VIDEO_TAG,
         )
         return with_clocks(tensors, pictures, sounds)
