@@ -8,7 +8,6 @@ from typing import Any
 
 import av
 import numpy as np
-import soundfile
 import soxr
 
 from omni_rollout.base.containers import FileBytes, first_stream, seconds_of
@@ -65,6 +64,7 @@ class UnreadClip:
             raise InputError("is empty", self.field)
         if not MIN_SECONDS <= seconds <= MAX_SECONDS:
             raise _bad_length(seconds, self.field)
+        # Trainers resample with soxr, through librosa. FFmpeg's resampler would give the encoder other values.
         return _joined([x if rate == wanted_rate else soxr.resample(x, float(rate), wanted_rate) for x, rate in parts])
 
     def _checked(self, samples: np.ndarray) -> np.ndarray:
@@ -100,10 +100,19 @@ def read_audios(audio_data: Any) -> list[Clip]:
     return [clip.read() for clip in open_audios(audio_data)]
 
 
+def sound_file(samples: np.ndarray, rate: int, container: str, codec: str) -> bytes:
+    """Of float32 samples by one or two channels."""
+    layout = "mono" if samples.shape[1] == 1 else "stereo"
+    frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples).reshape(1, -1), format="flt", layout=layout)
+    frame.sample_rate, file = rate, io.BytesIO()
+    with av.open(file, "w", container) as output:
+        stream: Any = output.add_stream(codec, rate, layout=layout)
+        output.mux([*stream.encode(frame), *stream.encode(None)])
+    return file.getvalue()
+
+
 def flac_bytes(waveform: np.ndarray, rate: int) -> bytes:
-    encoded = io.BytesIO()
-    soundfile.write(encoded, waveform.clip(-1, 1), rate, format="FLAC")
-    return encoded.getvalue()
+    return sound_file(waveform.clip(-1, 1)[:, None], rate, "flac", "flac")
 
 
 def _frames(stream: Any) -> Iterator[Any]:

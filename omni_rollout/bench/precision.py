@@ -27,7 +27,7 @@ def measure(work: Work) -> dict[str, Any]:
     rows = [_row(replace(work, dtype=dtype)) for dtype in ("float32", "float16", "bfloat16")]
     note = (
         f"The check should pass each sample, and fail each of its replays under {len(FAULTS)} wrong sets of weights: "
-        f"{', '.join(FAULTS)}. The last column has the misses of each for outputs of the first release."
+        f"{', '.join(FAULTS)}. The last column has the misses of each for outputs without a fingerprint."
     )
     return {**work.description, "rows": rows, "notes": [note]}
 

@@ -3,8 +3,7 @@
 import base64
 import binascii
 import copy
-import io
-import unicodedata
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,39 +11,10 @@ from typing import Any
 from omni_rollout.base.errors import NOUNS, InputError
 from omni_rollout.files.rows import Messages, PromptRow
 
-MOVIE_SUFFIXES = (
-    ".mp4",
-    ".m4v",
-    ".mov",
-    ".webm",
-    ".mkv",
-    ".avi",
-    ".mpg",
-    ".mpeg",
-    ".wmv",
-    ".flv",
-    ".3gp",
-    ".ts",
-    ".ogv",
-)
-SUFFIXES = {
-    "audio": (
-        ".wav",
-        ".flac",
-        ".mp3",
-        ".ogg",
-        ".oga",
-        ".opus",
-        ".aiff",
-        ".aif",
-        ".m4a",
-        ".aac",
-        ".wma",
-        ".amr",
-        ".caf",
-        *MOVIE_SUFFIXES,
-    ),
-    "video": (*MOVIE_SUFFIXES, ".gif"),
+MOVIES = "mp4|m4v|mov|webm|mkv|avi|mpg|mpeg|wmv|flv|3gp|ts|ogv"
+FILE_NAMES = {
+    "audio": re.compile(rf"\.(wav|flac|mp3|ogg|oga|opus|aiff|aif|m4a|aac|wma|amr|caf|{MOVIES})\s*$", re.IGNORECASE),
+    "video": re.compile(rf"\.(gif|{MOVIES})\s*$", re.IGNORECASE),
 }
 FRAME_CHOICES = {"fps": 2, "nframes": None, "video_start": 0, "video_end": None}
 """Keys of verl's video entries, each with the value that asks for nothing else than is done."""
@@ -77,13 +47,12 @@ def locate_attachment(source: Any, kind: str, folder: Path) -> Path | bytes:
     if "://" in name:
         raise InputError(f"the {kind} {name!r:.120} is a URL; download it and give its path, or {remedy}")
     try:
-        # Windows has its own separator, and macOS its own form of an accent.
-        slashed = name.replace("\\", "/")
-        for spelling in (name, slashed, *(unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))):
-            if (path := folder / Path(spelling).expanduser()).is_file():
-                return path.resolve()
+        if (path := folder / Path(name).expanduser()).is_file():
+            return path.resolve()
     except (OSError, RuntimeError) as error:
         raise InputError(f"the {kind} {name!r:.120} cannot be read ({error!s:.80}); {remedy}") from None
+    if "\\" in name:
+        raise InputError(f"the {kind} {name!r:.120} is not a file; write its path with / in place of \\")
     start = f"(paths start from {folder}, unless --image-folder names another folder)"
     raise InputError(f"the {kind} {name!r:.120} is not a file {start}; {remedy}")
 
@@ -93,7 +62,7 @@ def is_file_of(kind: str, source: Any) -> bool:
     if isinstance(source, list):
         return any(is_file_of(kind, each) for each in source)
     if isinstance(source, str):
-        return source.startswith("data:") or source.strip().lower().endswith(SUFFIXES[kind])
+        return source.startswith("data:") or bool(FILE_NAMES[kind].search(source))
     if isinstance(source, Mapping):
         return (kind == "audio" and "array" in source) or is_file_of(kind, _held(source, kind))
     return isinstance(source, bytes)
@@ -122,11 +91,9 @@ def _held(source: Mapping[str, Any], kind: str) -> Any:
 
 def _as_wav(clip: Mapping[str, Any]) -> bytes:
     """A decoded clip of a Hugging Face data set. Its `path` is on the machine that made the data set."""
-    from scipy.io import wavfile
-
-    from omni_rollout.base.audio import UnreadClip
+    from omni_rollout.base.audio import UnreadClip, sound_file
 
     if not isinstance(rate := clip.get("sampling_rate"), int | float):
         raise InputError("the audio has an array, and no sampling_rate")
-    wavfile.write(file := io.BytesIO(), int(rate), UnreadClip((clip["array"], rate), "audio").read_channels(int(rate)))
-    return file.getvalue()
+    samples = UnreadClip((clip["array"], rate), "audio").read_channels(int(rate))
+    return sound_file(samples, int(rate), "wav", "pcm_f32le")

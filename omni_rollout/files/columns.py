@@ -86,9 +86,11 @@ class RowMaker:
         self._column = self._column or key
         negative = self._take(rest, self._options.negative_column, NEGATIVE_NAMES, "--negative-column")
         sources = self._take(rest, self._options.image_column, IMAGE_NAMES, "--image-column")
-        if sources is None and self._options.image_column is None and _lists_media(rest.get("media")):
-            sources = rest.pop("media")
         cells = {kind: self._take_recordings(rest, kind) for kind, name in self._recordings.items() if name != ""}
+        cells = {"image": sources} | cells
+        for kind in cells:
+            if cells[kind] is None and getattr(self._options, f"{kind}_column") is None:
+                cells[kind] = _take_listed(rest, kind)
 
         prompt, messages = _text_of(value, "the prompt")
         if prompt is None or is_blank(prompt):
@@ -96,7 +98,7 @@ class RowMaker:
                 return None
             raise InputError("the prompt is empty; pass --skip-empty to leave such rows out")
         negative_prompt, negative_messages = _text_of(negative, "the negative prompt")
-        media = {kind: self._attachments(cell, value, kind) for kind, cell in ({"image": sources} | cells).items()}
+        media = {kind: self._attachments(cell, value, kind) for kind, cell in cells.items()}
         for kind, files in media.items():
             if not files and self._misses(kind, record, prompt, messages):
                 remedy = f"name the column with --{kind}-column, or pass --{kind}-column '' if the marker is text"
@@ -193,7 +195,12 @@ def _text_of(value: Any, what: str) -> tuple[str | None, Messages | None]:
     return text, messages
 
 
-def _lists_media(value: Any) -> bool:
-    """UniRL's layout, with an image in it. Any other `media` column is the user's own."""
-    items = value if isinstance(value, list) else []
-    return any(isinstance(item, Mapping) and item.get("modality") == "image" for item in items)
+def _take_listed(record: dict[str, Any], kind: str) -> list[Any]:
+    """From UniRL's list of media. Any other `media` column is the user's own."""
+    items = record["media"] if isinstance(record.get("media"), list) else []
+    taken = [item for item in items if isinstance(item, Mapping) and item.get("modality") == kind]
+    if taken:
+        record["media"] = [item for item in items if item not in taken]
+        if not record["media"]:
+            del record["media"]
+    return taken

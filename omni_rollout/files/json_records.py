@@ -17,8 +17,7 @@ _NEXT_VALUE = re.compile(r"[^\s,]")
 
 
 def json_records(lines: Iterator[str], options: PromptOptions) -> Iterator[Record]:
-    # No JSON string spans lines, so a whole-line comment is never part of one.
-    records = _values("\n" if line.lstrip().startswith(("//", "#")) else line for line in lines)
+    records = _values(lines)
     head = list(itertools.islice(records, 2))
     if len(head) == 1 and isinstance(head[0][1], dict) and "item" not in head[0][0]:
         return _unwrap(*head[0], options)

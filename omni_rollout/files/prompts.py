@@ -26,6 +26,7 @@ _SUFFIXES = {
 }
 _OFFICE_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"{\\rtf", b"%PDF-")
 _JSON_START = re.compile(r'\s*(\{\s*("|$)|\[\s*([{"]|$))')
+_FENCE = re.compile(r"```\w*\s*")
 _DEFAULTS = PromptOptions()
 
 
@@ -63,7 +64,7 @@ def _records(stream: io.BufferedReader, suffix: str, options: PromptOptions) -> 
     if stream.peek(5).startswith(_OFFICE_SIGNATURES):
         raise InputError("is a spreadsheet, a document or an archive; save it as plain text or CSV")
     remedy = "name its encoding, such as --encoding cp1252 (Western Windows), gb18030 or shift_jis, or save it as UTF-8"
-    lines = read_lines(stream, options.encoding or "utf-8", remedy)
+    lines = _without_fence(read_lines(stream, options.encoding or "utf-8", remedy))
     if kind is None:
         head = list(itertools.islice(lines, 20))
         kind, lines = _guess_format(head, suffix, options), itertools.chain(head, lines)
@@ -72,6 +73,17 @@ def _records(stream: io.BufferedReader, suffix: str, options: PromptOptions) -> 
     if kind in (PromptFormat.JSON, PromptFormat.JSONL):
         return json_records(lines, options)
     return table_records(lines, options, "\t" if kind == PromptFormat.TSV else ",")
+
+
+def _without_fence(lines: Iterator[str]) -> Iterator[str]:
+    """Prompts that were copied from a chat come inside a Markdown fence."""
+    is_inside = False
+    for number, line in enumerate(lines, 1):
+        if (number == 1 or is_inside) and _FENCE.fullmatch(line):
+            is_inside = not is_inside
+            yield "\n"
+        else:
+            yield line
 
 
 def _guess_format(head: list[str], suffix: str, options: PromptOptions) -> PromptFormat:

@@ -104,30 +104,18 @@ def _read(path: Path) -> DictConfig:
     return config
 
 
-class _Parser(yaml.SafeLoader):
-    """Takes a tab or a no-break space between tokens for a space. A value keeps its own characters."""
-
-    def peek(self, index: int = 0) -> str:
-        character, at = super().peek(index), self.pointer + index
-        if character not in "\t\xa0":
-            return character
-        is_indentation = not self.buffer[self.buffer.rfind("\n", 0, at) + 1 : at].strip()
-        # Beside lines that are indented with spaces, a tab's depth is unknown.
-        return character if is_indentation and "\n " in self.buffer else " "
-
-
 def _parse(text: str) -> DictConfig:
     try:
-        events = list(yaml.parse(text, _Parser))
+        events = list(yaml.parse(text, yaml.SafeLoader))
         if len(events) <= 2:
             raise InputError("is empty, where a recipe has `model:` and `rollout:`")
         if not isinstance(events[2], yaml.MappingStartEvent):
             raise InputError("must be a YAML mapping with `model:` and `rollout:`")
         # OmegaConf gives the values their types, as it does for the trainer.
-        return DictConfig(OmegaConf.create(yaml.emit(events)))
+        return DictConfig(OmegaConf.create(text))
     except (yaml.scanner.ScannerError, yaml.parser.ParserError) as error:
         line = f"line {error.problem_mark.line + 1}" if error.problem_mark else "it"
-        hint = "; indent with spaces, not tabs" if "\\t" in str(error.problem) else ""
+        hint = "; use spaces, not tabs" if "\\t" in str(error.problem) else ""
         raise InputError(f"{line} is not valid YAML: {error.problem}{hint}") from None
     except (yaml.YAMLError, OmegaConfBaseException, ValueError, RecursionError) as error:
         raise InputError(f"is not a valid config: {first_line(error)}") from None

@@ -24,7 +24,7 @@ class PartialState:
     progress: Progress
     preemptions: int
     position: int | None = None
-    """`steps_done` as it was made, against which a damaged copy shows. The first release's states have none."""
+    """`steps_done` as it was made, against which a damaged copy shows. Stored states of version 1 may have none."""
     model: str | None = None
     """A digest of the checkpoint that the engine was launched on. Updates since then do not change it."""
     checksum: str | None = None

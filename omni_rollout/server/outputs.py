@@ -1,4 +1,4 @@
-"""Stored pickles import these from here."""
+"""Stored data needs this path: the first release's pickles of an aborted output, with its partial state, name it."""
 
 from omni_rollout.api.outputs import DiffusionOutput, GroupOutput
 

@@ -1,5 +1,5 @@
-"""Stored pickles import these from here."""
+"""Stored data needs this path: the first release's pickles of an aborted output, with its partial state, name it."""
 
-from omni_rollout.api.token_output import TokenChunk, TokenOutput
+from omni_rollout.api.token_output import TokenOutput
 
-__all__ = ["TokenChunk", "TokenOutput"]
+__all__ = ["TokenOutput"]

@@ -129,7 +129,7 @@ class ReplayCheck:
             predict = partial(self._velocity, timestep, prompt, encoded, settings, fields.get("exact_batch"))
             steps.append(self._replay_step(predict, transition, before[index], after[index], noise.to(family.device)))
         gaps = (torch.tensor([step.log_prob for step in steps]) - output.log_probs).abs().nan_to_num(math.inf).tolist()
-        # The first release did not record a leaf's branch, without which its noise is not known.
+        # Stored outputs without a fingerprint also lack a leaf's branch, without which its noise is not known.
         is_noise_known = "weights_fingerprint" in fields or all(step.has_that_noise for step in steps)
         errors = [step.velocity_error for step in steps if is_noise_known]
         bounds = [step.velocity_tolerance if tolerance is None else math.inf for step in steps if is_noise_known]

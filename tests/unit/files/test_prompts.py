@@ -80,14 +80,13 @@ def test_a_prompt_that_reads_like_a_heading_is_kept(read, header):
         ("p.csv", "My export, 2026\n\n" + CSV),
         ("p.csv", "Prompts,\n,\n" + CSV),
         ("p.csv", "sep=,\n" + CSV.replace("\n", ",\n")),
-        ("p.csv", CSV.replace("3,007", "\ufeffid,prompt\n3,007")),
+        ("p.csv", CSV.replace("3,007", "id,prompt\n3,007")),
         ("p.csv", "prompts\n" + CLEAN["p.txt"]),
         ("p.csv", CLEAN["p.tsv"]),
         ("p.txt", CLEAN["p.tsv"]),
         ("P.CSV", CSV),
         *((name, f"```{name[2:]}\n{content}\n```") for name, content in CLEAN.items()),
         ("p.md", "| id | prompt |\n|---|:--|\n" + "".join(f"| 1 | {prompt} |\n" for prompt in PROMPTS)),
-        ("p.jsonl", "// by hand\n" + CLEAN["p.jsonl"] + "# the end"),
         ("p", CSV),
         ("p", CLEAN["p.jsonl"]),
         ("p.json", CLEAN["p.jsonl"]),
@@ -138,7 +137,7 @@ def test_images_are_found_from_the_file(tmp_path, monkeypatch):
     image.touch()
     parts = [{"type": "image", "image": "in/a.png"}, {"type": "text", "text": "c"}]
     records = [
-        {"prompt": "a", "image": "in\\a.png"},
+        {"prompt": "a", "image": "in/a.png"},
         {"prompt": "b", "images": [str(image), "data:image/png;base64," + base64.b64encode(b"PNG").decode()]},
         {"prompt": [{"role": "user", "content": parts}]},
     ]
@@ -186,6 +185,10 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(read, name, content,
         ("p.csv", CSV, {"encoding": "klingon"}, "unknown encoding: klingon"),
         ("p.csv", CSV, {"delimiter": ";;"}, "--delimiter"),
         ("p.csv", CSV, {"format": "xml"}, "--format must be"),
+        ("p.txt", "a\n\ufeffb", {}, "line 2 begins with a byte-order mark"),
+        ("p.txt", "a\n\x1a", {}, "line 2 holds a Ctrl-Z"),
+        ("p.jsonl", '// by hand\n{"prompt": "a"}', {}, "line 1 is not valid JSON: .*// by hand"),
+        ("p.csv", "prompt,image\na,in\\a.png", {}, "write its path with /"),
         ("p.xlsx", b"PK\x03\x04", {}, "spreadsheet"),
         ("p.txt", b"\x01\x00\x00\x00\x00\x00\x00\x00abcdefgh", {}, "NUL"),
         ("p.txt", "a".encode("utf-16") + b"b", {}, "not valid utf-16"),
@@ -286,11 +289,13 @@ def test_input_images_may_lie_in_another_folder(read, tmp_path, images):
 
 
 def test_other_media_are_never_dropped_in_silence(read):
-    clip, picture = {"modality": "video", "uri": "0.mp4"}, {"modality": "image", "uri": "data:,"}
+    media = [
+        {"modality": kind, "uri": f"data:,{base64.b64encode(kind.encode()).decode()}"} for kind in ("video", "image")
+    ]
     assert read("m.jsonl", json.dumps({"prompt": "a", "media": "oil paint"}))[0].extra == {"media": "oil paint"}
-    assert read("m.jsonl", json.dumps({"prompt": "a", "media": [clip]}))[0].extra == {"media": [clip]}
-    with pytest.raises(InputError, match="has 'video' media"):
-        read("m.jsonl", json.dumps({"prompt": "a", "media": [clip, picture]}))
+    [row] = read("m.jsonl", line := json.dumps({"prompt": "a", "media": media}))
+    assert (row.images, row.videos, row.extra) == ((b"image",), (b"video",), {})
+    assert read("m.jsonl", line, video_column="")[0].extra == {"media": media[:1]}
 
 
 @pytest.mark.parametrize("column", ["audio", "Audio Path", "audios"])
@@ -324,14 +329,6 @@ def test_words_about_sound_are_no_clip_and_a_missing_clip_is_named(read):
 def test_a_row_without_clips_has_the_repr_that_older_folders_know_it_by():
     old = "PromptRow(prompt='a', negative_prompt=None, messages=None, negative_messages=None, images=(), extra={})"
     assert repr(PromptRow("a")) == old
-
-
-@pytest.mark.parametrize(("on_disk", "in_the_row"), [("\xe9.wav", "e\u0301.wav"), ("e\u0301.wav", "\xe9.wav")])
-def test_an_accent_in_a_files_name_may_be_in_either_form(tmp_path, on_disk, in_the_row):
-    (tmp_path / on_disk).write_bytes(b"RIFF")
-    (tmp_path / "p.csv").write_text(f"prompt,audio\nWho?,{in_the_row}\n", encoding="utf-8")
-    [row] = read_prompts(tmp_path / "p.csv")
-    assert [path.read_bytes() for path in row.audios] == [b"RIFF"]
 
 
 def test_videos_in_verls_layout_and_in_a_table(read, tmp_path):
