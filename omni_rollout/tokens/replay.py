@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from omni_rollout.api.gaps import TOKEN_GAPS, tolerance_in
 from omni_rollout.api.outputs import Replay
 from omni_rollout.api.request import Request
 from omni_rollout.api.token_output import TokenOutput
@@ -23,8 +24,6 @@ from omni_rollout.tokens.prompts.placeholders import find_runs
 from omni_rollout.tokens.settings import read_settings
 from omni_rollout.weights.lora_file import LoraFile
 
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-2, torch.bfloat16: 5e-1}
-"""The default bound on one token's gap. A half-precision logit near 20 is itself rounded by up to 0.008 or 0.06."""
 TOKEN_TYPES = {"image": 1, "video": 2}
 BEAM_KEYS = ("beam_width", "length_penalty")
 
@@ -65,7 +64,7 @@ class TokenReplayCheck:
         settings = read_settings({key: value for key, value in output.settings.items() if key not in BEAM_KEYS})
         if settings.structured_outputs or settings.bad_words:
             raise InputError("was sampled with structured_outputs or bad_words, whose masks are not replayed", "output")
-        tolerance = TOLERANCES[self.policy.dtype] if tolerance is None else tolerance
+        tolerance = tolerance_in(TOKEN_GAPS, self.policy.dtype) if tolerance is None else tolerance
         prompt, media = self._read(Request.of(request))
         with recording_routes(self._model) as routes:
             logits = self._logits(prompt, media, output.token_ids)

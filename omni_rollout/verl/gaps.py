@@ -2,16 +2,17 @@
 
 from omegaconf import DictConfig
 
+from omni_rollout.api.gaps import DIFFUSION_GAPS, EXACT_GAP, TOKEN_GAPS
 from omni_rollout.verl.whole_config import actor_setting, setting
 
 NORMAL_GAPS = {
-    "exact mode": 1e-6,
-    "float32": 1e-5,
-    "half precision": 1e-3,
-    "tokens in float32": 1e-5,
-    "tokens in half precision": 3e-2,
+    "exact mode": EXACT_GAP,
+    "float32": DIFFUSION_GAPS["float32"].normal,
+    "half precision": DIFFUSION_GAPS["bfloat16"].normal,
+    "tokens in float32": TOKEN_GAPS["float32"].normal,
+    "tokens in half precision": TOKEN_GAPS["bfloat16"].normal,
 }
-"""A sound run stays under these."""
+"""By the names that a verdict gives the modes."""
 SHARE_OF_THE_CLIP_RANGE = 0.25
 """Rounding may take this much of it. The rest is for the policy's own change."""
 ACCEPT_IT = "accept the gap with +actor_rollout_ref.rollout.engine_kwargs.omni_rollout.accept_gap=true"

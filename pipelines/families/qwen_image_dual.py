@@ -9,6 +9,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from omni_rollout.api.gaps import TOKEN_GAPS, tolerance_in
 from omni_rollout.base.devices import to_device
 from omni_rollout.base.errors import InputError
 from omni_rollout.pipelines.checkpoint import Checkpoint
@@ -23,7 +24,6 @@ ENCODER = "text_encoder"
 REVISED = "Revised Prompt:"
 LEAST_TEMPERATURE = 1e-5
 """Below it the response is greedy, and is scored at a temperature of 1."""
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-2, torch.bfloat16: 5e-1}
 
 
 class DualSettings(SamplingSettings):
@@ -124,7 +124,11 @@ class QwenImageDual(QwenImage):
             _distribution(ids[:, : start + at], logits[:, at], settings)[0, ids[0, start + at]] for at in range(count)
         ]
         gap = (torch.stack(replayed).cpu() - fields["llm_log_probs"][:count]).abs().max().item()
-        return None if gap <= TOLERANCES[self.dtype] else f"prediction: a token of the response is off by {gap:.1e}"
+        return (
+            None
+            if gap <= tolerance_in(TOKEN_GAPS, self.dtype)
+            else f"prediction: a token of the response is off by {gap:.1e}"
+        )
 
     def _end_tokens(self) -> list[int]:
         ends = self.parts[ENCODER].generation_config.eos_token_id or self.tokenizer.eos_token_id

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from omni_rollout.api.config import variant_for
+from omni_rollout.api.gaps import DIFFUSION_GAPS, tolerance_in
 from omni_rollout.api.outputs import DiffusionOutput, Replay, transitions_of
 from omni_rollout.api.request import Request
 from omni_rollout.base.devices import default_device
@@ -31,8 +32,6 @@ from omni_rollout.weights.lora_file import LoraFile
 
 logger = logging.getLogger(__name__)
 
-TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
-"""The default bound on a log-prob's gap at sigma 1. Half-precision kernels round differently in each batch shape."""
 EMBEDDING_TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 """The bound on the norm of a prompt embedding's error, over its own norm."""
 VELOCITY_TOLERANCES = {torch.float32: 1e-3, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -230,7 +229,8 @@ def _as_stored(encoded: Conditioning, fields: dict[str, Any], prefix: str) -> Co
 
 def _default_tolerance(dtype: torch.dtype, sigma: float) -> float:
     """Half precision's rounding of a velocity moves a log-prob further as sigma falls."""
-    return TOLERANCES[dtype] if dtype == torch.float32 else TOLERANCES[dtype] / max(sigma, 1e-3)
+    tolerance = tolerance_in(DIFFUSION_GAPS, dtype)
+    return tolerance if dtype == torch.float32 else tolerance / max(sigma, 1e-3)
 
 
 def check_replay(
