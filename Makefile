@@ -6,6 +6,8 @@ ARGS ?= -n 2 --dist loadgroup
 
 # For test-upstream. vLLM has no release candidates of vllm-omni's.
 VERSION ?= 0.30.0
+# Optionally a date, after which no package may have been published.
+AS_OF ?=
 UPSTREAM := .upstream/$(VERSION)
 UPSTREAM_TESTS ?= tests/unit/diffusion/test_patches.py tests/e2e/pipelines/test_families.py \
 	tests/e2e/server/test_weight_sync.py tests/e2e/server/test_lifecycle.py
@@ -29,7 +31,7 @@ test: install .venv/browser
 test-upstream: | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(UPSTREAM)
 	$(UV) pip install --quiet --no-config --python $(UPSTREAM) --editable . hypothesis pytest pytest-timeout pytest-xdist \
-		vllm==$(firstword $(subst rc, ,$(VERSION))) vllm-omni==$(VERSION)
+		soundfile imageio-ffmpeg $(if $(AS_OF),--exclude-newer $(AS_OF)) vllm==$(firstword $(subst rc, ,$(VERSION))) vllm-omni==$(VERSION)
 	OMP_WAIT_POLICY=PASSIVE $(UPSTREAM)/bin/pytest $(UPSTREAM_TESTS) $(ARGS)
 
 test-trainer: install $(TRAINER)/installed

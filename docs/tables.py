@@ -12,6 +12,7 @@ from pathlib import Path
 import typer
 
 from omni_rollout.cli.main import app
+from omni_rollout.cli.prompt_options import FLAGS as PROMPT_FLAGS
 
 REGION = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.S)
 
@@ -46,8 +47,12 @@ def spelling(parameter) -> str:
     return ", ".join([*parameter.opts, *parameter.secondary_opts]) if is_flag else parameter.name.upper()
 
 
+def is_explained_elsewhere(parameter, seen: set[tuple[str, str]]) -> bool:
+    return parameter.name in PROMPT_FLAGS or (parameter.name, parameter.help) in seen
+
+
 def commands() -> str:
-    sections = []
+    sections, seen = [], set()
     for name, command in typer.main.get_command(app).commands.items():
         rows = [
             [
@@ -56,8 +61,17 @@ def commands() -> str:
                 each.help or "",
             ]
             for each in command.params
+            if not is_explained_elsewhere(each, seen)
         ]
-        sections.append(f"### {name}\n\n{command.help}\n\n{table(['Argument', 'Default', 'Meaning'], rows)}")
+        arguments = table(["Argument", "Default", "Meaning"], rows) if rows else ""
+        shared = ", ".join(f"`{spelling(each)}`" for each in command.params if (each.name, each.help) in seen)
+        notes = [command.help]
+        if shared:
+            notes.append(f"It also takes {shared}.")
+        if any(each.name in PROMPT_FLAGS for each in command.params):
+            notes.append("It takes [a prompt file's options](prompt-files.md#options).")
+        seen |= {(each.name, each.help) for each in command.params if each.name not in PROMPT_FLAGS}
+        sections.append(f"### {name}\n\n{' '.join(notes)}\n\n{arguments}")
     return "\n".join(sections)
 
 

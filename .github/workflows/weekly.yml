@@ -16,11 +16,12 @@ jobs:
       fail-fast: false
       matrix:
         target:
-          - test-upstream VERSION=0.27.0rc1
+          - test-upstream VERSION=0.27.0rc1 AS_OF=2026-08-22
           - test-upstream VERSION=0.28.0
           - test-upstream VERSION=0.30.0
           - test-upstream VERSION=0.32.0rc1
           - test ARGS="-m slow"
+          - test-trainer
     steps:
       - name: Make room for the CUDA wheels
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet

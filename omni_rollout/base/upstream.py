@@ -15,7 +15,7 @@ from omni_rollout.base.errors import EngineError, InputError
 
 TESTED = ("0.27", "0.28", "0.30", "0.32")
 """Oldest first. `make test-upstream` runs each."""
-OLDEST_TESTED_RAY = "2.61"
+OLDEST_TESTED_RAY = "2.57"
 NEEDED = {
     **dict.fromkeys(("An autoregressive policy", "MiniMaxH3Pipeline", "MiniMaxH3ModularPipeline"), "0.30"),
     "MiniMaxH3Ref2VA": "0.30",

@@ -1,6 +1,8 @@
 """The `omni-rollout` command. Command modules import heavy libraries only when they run, so `--help` is quick."""
 
+import importlib.metadata
 import sys
+from typing import Annotated
 
 import typer
 
@@ -27,6 +29,19 @@ for command in (
     tune.tune,
 ):
     app.command()(command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"omni-rollout {importlib.metadata.version('omni-rollout')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

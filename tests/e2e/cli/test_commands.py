@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+import tomllib
 from pathlib import Path
 
 import psutil
@@ -162,6 +163,13 @@ def test_a_mistake_is_reported_before_anything_starts(tmp_path, arguments, messa
     assert isinstance(result.exception, InputError)
     assert message in str(result.exception)
     assert not (tmp_path / "out").exists()
+
+
+def test_the_version_is_the_projects_and_the_changelogs():
+    root = Path(__file__).parents[3]
+    version = tomllib.loads((root / "pyproject.toml").read_text())["project"]["version"]
+    assert in_process("--version").stdout == f"omni-rollout {version}\n"
+    assert f"\n## {version}\n" in (root / "CHANGELOG.md").read_text()
 
 
 def test_doctor_passes_a_sound_setup_and_says_how_to_mend_another(tmp_path):

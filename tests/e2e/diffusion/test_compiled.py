@@ -29,13 +29,13 @@ TEXTS = ["a", "a red fox!!", "two boats on a calm lake", "a lighthouse at dusk, 
 VALIDATION = {"height": 96, "width": 128}
 
 
-def config_for(family):
+def config_for(family, dtype="float32"):
     scale = 1 if family == "minimax-h3" else 3
     pipeline = {"height": 64, "width": 64, "num_inference_steps": 5, "num_frames": FRAMES.get(family, 1)}
     pipeline |= {"max_sequence_length": 96, "guidance_scale": scale, "true_cfg_scale": scale}
     sampling = {"condition_pixels": 4096, "truncate_prompt": True, "sde_window_range": (0, 3), "output_type": "latent"}
     return {
-        "dtype": "float32",
+        "dtype": dtype,
         "max_prompt_embed_length": 512,
         "pipeline": pipeline,
         "val_kwargs": {"pipeline": VALIDATION},
@@ -50,13 +50,19 @@ def sent(server, family, text, negative=" ", **settings):
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("family", ["qwen-image", *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)])
-def test_after_the_launch_nothing_compiles_and_everything_replays(tmp_path, family, caplog):
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [
+        ("qwen-image", "bfloat16"),
+        *(pytest.param(x, "float32", marks=pytest.mark.slow) for x in ("qwen-image", *OTHERS)),
+    ],
+)
+def test_after_the_launch_nothing_compiles_and_everything_replays(tmp_path, family, dtype, caplog):
     caplog.set_level("WARNING", "omni_rollout")
     # An earlier family's graphs could serve this one.
     torch.compiler.reset()
     folder = build_tiny_model(family, tmp_path)
-    check = ReplayCheck(folder)
+    check = ReplayCheck(folder, dtype=dtype)
 
     def roll_out(requests):
         outputs = generate_together(server, requests)
@@ -65,7 +71,7 @@ def test_after_the_launch_nothing_compiles_and_everything_replays(tmp_path, fami
         )
         return outputs[0], requests[0]
 
-    with BlockingServer(config_for(family), {"path": folder}) as server:
+    with BlockingServer(config_for(family, dtype), {"path": folder}) as server:
         launched = server.get_stats()
         roll_out([sent(server, family, text) for text in TEXTS])
         for seed, lora in enumerate([LoraConfig(r=4, lora_alpha=16, target_modules="all-linear"), None]):
@@ -77,7 +83,9 @@ def test_after_the_launch_nothing_compiles_and_everything_replays(tmp_path, fami
                 server.update_weights(transformer)
             server.wake_up()
             output, request = roll_out([sent(server, family, TEXTS[1]) for _ in range(3)])
-            assert ReplayCheck(folder)(output, **request).gap > 1e-5
+            unadapted = ReplayCheck(folder, dtype=dtype)(output, **request)
+            assert unadapted.gap > 1e-5
+            assert min(unadapted.velocity_errors) > 3 * max(check(output, **request).velocity_errors)
         for text in TEXTS:
             roll_out([sent(server, family, text, None)])
         roll_out([sent(server, family, text, **VALIDATION) for text in TEXTS[:2]])
