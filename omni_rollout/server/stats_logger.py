@@ -92,7 +92,7 @@ class StatsLogger:
             f"{report['bytes'] / 2**20:.1f} MiB in {seconds:.2f} s, {report['missing']} missing, "
             f"fingerprint {digest}"
         )
-        self._log("sync", line, kind=report["kind"], fingerprint=digest)
+        self._log("sync", line, kind=report["kind"], version=report["policy_version"], fingerprint=digest)
 
     def log_progress(self, running: int, waiting: int) -> None:
         for phase in self.phases.values():

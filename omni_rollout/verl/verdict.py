@@ -98,9 +98,12 @@ def _times(steps: Mapping[int, Record]) -> Iterator[Finding]:
 
 
 def _syncs(figures: Sequence[Record], updates: int, is_asynchronous: bool) -> Finding:
-    held = defaultdict(list)
-    for record in (record for record in figures if record["event"] == "sync"):
-        held[record["replica"]].append(record["fingerprint"])
+    by_version: dict[int, dict[int, str]] = defaultdict(dict)
+    for record in figures:
+        # A replica that was restarted loads its last version again.
+        if record["event"] == "sync":
+            by_version[record["replica"]][record["version"]] = record["fingerprint"]
+    held = {replica: list(own.values()) for replica, own in by_version.items()}
     longest = max(held.values(), key=len, default=[])
     message = f"{len(longest)} to {len(held)} replica(s), of {len(set(longest))} distinct sets of weights"
     # An asynchronous trainer syncs at an interval of its own, and some of its replicas only to validate.

@@ -60,7 +60,11 @@ def test_dpos_pairs_fill_its_micro_batches():
 
 def failures(changes, steps, fingerprints=("abcd", "abcd"), failed=0, level="FAIL"):
     logged = [{"step": step, "data": {"actor/grad_norm": 0.1, **own}} for step, own in enumerate(steps, 1)]
-    figures = [{"event": "sync", "replica": i, "fingerprint": x} for i, own in enumerate(fingerprints) for x in own]
+    figures = [
+        {"event": "sync", "replica": replica, "version": version, "fingerprint": digest}
+        for replica, own in enumerate(fingerprints)
+        for version, digest in (enumerate(own) if isinstance(own, str) else own)
+    ]
     figures.append({"event": "rollout", "replica": 0, "completed": 8, "failed": failed})
     return [line.topic for line in judge(Mode.read(whole(changes)), logged, figures) if line.level == level]
 
@@ -132,3 +136,9 @@ def test_only_a_long_video_is_cut_for_training_and_for_validation_apart():
     training, validation = f"{ROLLOUT}.pipeline.num_frames", f"{ROLLOUT}.val_kwargs.pipeline.num_frames"
     assert fewer_frames(whole({})) == {}
     assert fewer_frames(whole({training: 5, validation: 81})) == {validation: 9}
+
+
+def test_a_restarted_replica_loads_a_version_twice_and_must_get_the_same_weights():
+    steps = [{GAP: 2e-4}] * 2
+    assert failures({}, steps, ("abc", [(0, "a"), (1, "b"), (1, "b"), (2, "c")])) == []
+    assert failures({}, steps, ("abc", [(0, "a"), (1, "b"), (1, "a"), (2, "c")])) == ["syncs"]

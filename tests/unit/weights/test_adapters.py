@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from omni_rollout.base.errors import WeightSyncError
-from omni_rollout.weights import policy as policy_module
+from omni_rollout.weights import loader as loader_module
 from omni_rollout.weights.lora_config import LoraSettings, plain_lora_config
 from tests.unit.weights.support import Model, PlainLoader
 
@@ -123,14 +123,14 @@ def test_a_bucket_is_checked_with_one_wait_and_its_bad_tensor_is_named(value, mo
     ],
 )
 def test_an_adapter_that_is_stored_wrongly_fails_and_the_old_one_stays(monkeypatch, spoil):
-    policy, x, set_pairs = PlainLoader(Model()), torch.ones(4), policy_module.set_pairs
+    policy, x, set_pairs = PlainLoader(Model()), torch.ones(4), loader_module.set_pairs
     policy.set_adapter(*adapted(Model(), target_modules=["proj"])[1:])
     before, spoilt = (policy.model(x), policy.fingerprint()), policy.model.blocks[1].to_q
 
     def set_wrongly(layer, pairs):
         set_pairs(layer, spoil(*pairs) if layer is spoilt and pairs else pairs)
 
-    monkeypatch.setattr(policy_module, "set_pairs", set_wrongly)
+    monkeypatch.setattr(loader_module, "set_pairs", set_wrongly)
     with pytest.raises(WeightSyncError, match=r"stored other values for its layer blocks\.1\.to_q"):
         policy.set_adapter(*adapted(Model(), target_modules=["to_q"])[1:])
     assert policy.model(x).equal(before[0])
