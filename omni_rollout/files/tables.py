@@ -14,9 +14,11 @@ MAX_CELL_CHARS = 64_000_000
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 
+# The limit is the process's, and a cell may embed an image.
+csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARS))
+
 
 def table_records(lines: Iterator[str], options: PromptOptions, usual_delimiter: str) -> Iterator[Record]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARS))
     if not options.header:
         yield from _numbered_columns(_rows(lines, 0, _given_delimiter(options) or usual_delimiter, options), options)
         return

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from omni_rollout.base.errors import InputError
 
+_MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _STRAYS = {"\0": "a NUL character", "\x1a": "a Ctrl-Z character"}
 
@@ -22,7 +23,7 @@ def open_bytes(path: Path) -> io.BufferedReader:
 def read_lines(stream: io.BufferedReader, encoding: str, remedy: str) -> Iterator[str]:
     """Each ends in a newline, whatever ended it in the file. A byte-order mark says the encoding, if there is one."""
     marked = json.detect_encoding(stream.peek(4))
-    encoding = encoding if marked == "utf-8" else marked
+    encoding = marked if marked in _MARKED_ENCODINGS else encoding
     try:
         # Bad bytes are let through, so that the error can name their line.
         for number, line in enumerate(io.TextIOWrapper(stream, encoding, "surrogateescape"), 1):

@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 
 from omni_rollout.base.errors import InputError
 from omni_rollout.http.control_routes import add_control_routes, add_report_routes
-from omni_rollout.http.sampling_routes import Admission, add_sampling_routes
+from omni_rollout.http.sampling_routes import QueueLimit, add_sampling_routes
 from omni_rollout.pool.pool import RolloutPool
 from omni_rollout.routes.faults import answer_rollout_errors, error_response
 
@@ -20,7 +20,7 @@ def build_pool_app(pool: RolloutPool, weights_dir: Path | None, max_samples: int
         title="omni-rollout", version=importlib.metadata.version("omni-rollout"), docs_url=None, redoc_url=None
     )
     answer_rollout_errors(app)
-    add_sampling_routes(app, pool, Admission(max_samples, max_queued))
+    add_sampling_routes(app, pool, QueueLimit(max_samples, max_queued))
     add_control_routes(app, pool, weights_dir)
     add_report_routes(app, pool)
 

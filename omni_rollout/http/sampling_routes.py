@@ -33,7 +33,7 @@ SAMPLES: dict[int | str, dict[str, Any]] = {
 }
 
 
-class Admission:
+class QueueLimit:
     def __init__(self, max_samples: int, max_queued: int) -> None:
         self._max_samples, self._max_queued = min(max_samples, max_queued), max_queued
         self._queued = 0
@@ -53,9 +53,9 @@ class Admission:
             self._queued -= count
 
 
-def add_sampling_routes(app: FastAPI, pool: RolloutPool, admission: Admission) -> None:
+def add_sampling_routes(app: FastAPI, pool: RolloutPool, queue_limit: QueueLimit) -> None:
     async def roll_out(request: dict[str, Any]) -> list[Any] | SamplingError:
-        with admission.room_for(request["n"], request["sampling_params"]):
+        with queue_limit.room_for(request["n"], request["sampling_params"]):
             return (await pool.generate_groups_async([request], return_exceptions=True))[0]
 
     async def answer(request: dict[str, Any]) -> Response:

@@ -257,12 +257,13 @@ def test_a_step_that_never_ends_is_a_dead_engine(tiny_qwen, monkeypatch):
         assert server.errored()
 
 
-def test_an_aborted_output_that_the_first_release_pickled_still_resumes():
-    stored = pickle.loads((Path(__file__).parents[2] / "fixtures" / "partial_v1_toy.pickle").read_bytes())
+@pytest.mark.parametrize(("version", "steps_left"), [(1, 38), (2, 37)])
+def test_an_aborted_output_of_each_format_version_still_resumes(version, steps_left):
+    stored = pickle.loads((Path(__file__).parents[2] / "fixtures" / f"partial_v{version}_toy.pickle").read_bytes())
     sent, partial = stored["request"], stored["aborted"].partial
     with BlockingServer(FLOAT32, {"path": TOY_MODEL}) as server:
         resumed = server.generate(**sent, resume_from=partial)
-        assert server.get_stats()["steps"] == 40 - partial.steps_done == 38
+        assert server.get_stats()["steps"] == 40 - partial.steps_done == steps_left
         assert_same_sample(resumed, server.generate(**sent))
         with pytest.raises(InputError, match="was made for another prompt"):
             server.generate(**sent | server.tokenize("a blue circle", " "), resume_from=partial)

@@ -160,6 +160,7 @@ def test_images_are_found_from_the_file(tmp_path, monkeypatch):
         ("p.txt", "a\ncafé".encode("cp1252"), "line 2.*--encoding", {"encoding": "cp1252"}, ["a", "café"]),
         ("p.txt", "a\nb".encode("utf-32-le"), "line 1.*--encoding", {"encoding": "utf-32-le"}, ["a", "b"]),
         ("p.txt", "a\nb".encode("utf-16-le"), "line 1.*--encoding", {"encoding": "utf-16-le"}, ["a", "b"]),
+        ("p.txt", "一 a".encode("utf-16-le"), "line 1.*--encoding", {"encoding": "utf-16-le"}, ["一 a"]),
         ("p.csv", "a fox\ntext\na boat", "--no-header", {"header": False}, ["a fox", "text", "a boat"]),
         ("p.txt", "id,prompt\n1,a", "--format csv or --format text", {"format": "csv"}, ["a"]),
         ("p.txt", '{"scene": "a"}', "--format json or --format text", {"format": "text"}, ['{"scene": "a"}']),

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -72,6 +73,14 @@ def test_spans_give_each_token_its_version(pieces):
     versions = [version for count, version in pieces for _ in range(count)]
     runs = [(version, len(list(run))) for version, run in itertools.groupby(versions)]
     assert [(span.policy_version, span.end - span.start) for span in progress.spans] == runs
+
+
+def test_a_stored_state_of_the_second_format_still_matches_its_checksum():
+    stored = json.loads((Path(__file__).parents[2] / "fixtures" / "token_partial_v2.json").read_text())
+    state = TokenPartialState.read(stored)
+    assert (state.model, state.samples[0].log_probs) == ("267f2ce81b501342f1884024b02c88ac", [-0.5, -1.25])
+    with pytest.raises(InputError, match="checksum"):
+        TokenPartialState.read(stored | {"prompt_key": "00"})
 
 
 def test_the_first_format_is_read_and_a_damaged_or_later_one_is_refused():
