@@ -37,6 +37,7 @@ class FamilyConformance:
     """Laid over a small request's."""
     guidance_key: str | None = "guidance_scale"
     """None for a model that takes no guidance."""
+    unguided_scale = 1
     image_count = 0
     most_clips = 0
     """How many videos, and how many sounds, a prompt may have."""
@@ -69,7 +70,7 @@ class FamilyConformance:
     def request(self, server: BlockingServer, prompt: str = PROMPT, guided: bool = True, **settings: Any) -> Any:
         small = {"height": 64, "width": 96, "num_inference_steps": 5, "max_sequence_length": 64, "seed": 1}
         small |= {"condition_pixels": 64 * 64, "logprobs": True}
-        small |= {self.guidance_key: 3 if guided else 1} if self.guidance_key else {}
+        small |= {self.guidance_key: 3 if guided else self.unguided_scale} if self.guidance_key else {}
         return server.tokenize(prompt, NEGATIVE if guided else None, self.images()) | {
             "sampling_params": small | self.settings | settings,
             "request_id": uuid.uuid4().hex,

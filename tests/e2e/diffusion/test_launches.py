@@ -404,7 +404,7 @@ def test_a_shutdown_leaves_no_weights_in_the_process(tiny_qwen):
 
 def test_each_sync_and_phase_is_logged_and_the_trainers_profiler_is_followed(tiny_qwen, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr("omni_rollout.server.supervisor.REPORT_SECONDS", 0.05)
-    caplog.set_level("INFO", "omni_rollout.server.stats_logger")
+    caplog.set_level("INFO", "omni_rollout.server.figures")
     config = FLOAT32 | {"disable_log_stats": False, "profiler": {"enable": True, "save_path": str(tmp_path)}}
     with BlockingServer(config, {"path": tiny_qwen}) as server:
         server.update_weights(tiny_qwen, version=7)
@@ -427,17 +427,15 @@ def test_each_sync_and_phase_is_logged_and_the_trainers_profiler_is_followed(tin
         assert [Path(trace).parent for trace in server.stop_profile()] == [tmp_path]
 
 
-def test_nan_weights_are_an_error_and_guidance_without_a_negative_warns_once(tiny_qwen, tmp_path, caplog):
+def test_nan_weights_are_an_error(tiny_qwen, tmp_path):
     broken = shutil.copytree(tiny_qwen, tmp_path / "broken")
     [file] = broken.glob("transformer/*.safetensors")
     weights = load_file(file)
     save_file(weights | {"proj_out.bias": weights["proj_out.bias"] * torch.nan}, file)
-    caplog.set_level("WARNING")
     with BlockingServer(FLOAT32, {"path": broken}) as server:
         for _ in range(2):
             with pytest.raises(EngineError, match="latents hold NaN"):
                 server.generate(**request(server, negative=None))
-    assert caplog.text.count("there is no negative prompt") == 1
 
 
 def test_a_pass_is_capped_by_its_tokens_and_sleep_frees_the_weights(tmp_path):

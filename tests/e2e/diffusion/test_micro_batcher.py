@@ -26,7 +26,7 @@ def server(tiny_qwen):
 
 
 def test_mixed_groups_that_trickle_in_need_no_filler_and_the_log_says_so(server, caplog):
-    caplog.set_level("INFO", "omni_rollout.server.stats_logger")
+    caplog.set_level("INFO", "omni_rollout.server.figures")
     requests = [request(server, text, **SAMPLING, seed=seed, global_steps=5) for text in TEXTS for seed in range(ROWS)]
     random.Random(0).shuffle(requests)
     counts, futures = Counts(server), []

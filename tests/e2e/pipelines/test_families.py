@@ -43,6 +43,8 @@ class BuiltIn(FamilyConformance):
     one_clock = {}
     """Those under which the transformer gets one time."""
     timestep_of_noise = 1000
+    nudge = 2e-4
+    """A change of sigma that the model notices, and that bfloat16 mostly rounds away."""
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -99,15 +101,17 @@ class BuiltIn(FamilyConformance):
     @pytest.mark.parametrize("server", [EXACT], ids=["bfloat16"], indirect=True)
     def test_in_default_bfloat16_timesteps_that_a_trainer_rounds_alike_give_one_velocity(self, server, monkeypatch):
         def difference(sigma):
-            one, other = (self.first_step(server, x, **self.one_clock)[1] for x in (sigma, sigma + 2e-4))
+            one, other = (self.first_step(server, x, **self.one_clock)[1] for x in (sigma, sigma + self.nudge))
             return (one - other).norm() / one.norm()
 
-        # One pair may lie on either side of a rounding.
-        alike = next(sigma for sigma in (0.7, 0.6, 0.5) if difference(sigma) < 1e-4)
+        # Some pairs lie on either side of a rounding.
+        alike = [sigma for sigma in (0.9, 0.85, 0.8, 0.75, 0.65, 0.55) if difference(sigma) < 1e-4]
+        assert len(alike) >= 3
         uncast = "omni_rollout.diffusion.loop.forward.predict_with_cast_inputs"
         monkeypatch.setattr(uncast, lambda family, *inputs: family.predict(*inputs))
         # The transformers of these round a timestep by themselves.
-        assert (difference(alike) < 1e-4) == (self.trained_as in ("qwen_image", "flux", "flux2_klein"))
+        rounds_itself = self.trained_as in ("qwen_image", "flux", "flux2_klein")
+        assert all(difference(sigma) < 1e-4 for sigma in alike) == rounds_itself
 
     def test_sigmas_replay_and_the_settings_say_whether_it_was_guided(self, server, check):
         request = self.request(server, sigmas=[1, 0.99375, 0.9875, 0.725, 0.421875], output_type="latent")
@@ -442,7 +446,7 @@ class TestWanI2v(WanTests):
 
 
 class TestZImage(BuiltIn):
-    family = "z-image"
+    family, unguided_scale = "z-image", 0
     shapes = {"all_latents": (5, 16, 8, 12)}
 
 
@@ -516,7 +520,7 @@ class TestLtx2FromAnImage(BuiltIn):
 class TestMiniMaxH3(BuiltIn):
     family, guidance_key, settings, pixels = "minimax-h3", None, {"num_frames": 20}, (22, 3, 64, 96)
     feature = "MiniMaxH3Pipeline"
-    one_clock = {"flow_shift": 1, "audio_flow_shift": 1}
+    one_clock, nudge = {"flow_shift": 1, "audio_flow_shift": 1}, 1e-3
     shapes = {"all_latents": (4, 7 * 6 * 96 + 2 * 37 * 32), "latent_meta": (6,), "audio": (2, 37 * 800)}
 
     def test_diffusion_nft_gets_what_verl_omnis_adapter_gives(self, server):
