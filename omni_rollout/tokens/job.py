@@ -64,7 +64,7 @@ class TokenJob:
 
 class TokenJobMaker:
     def __init__(self, renderer: Any, vllm_config: Any, config: ServerConfig) -> None:
-        self.prompts = PromptMaker(renderer)
+        self.prompts = PromptMaker(renderer, config.has_trainer)
         self._rendered = RenderedReader(self.prompts)
         self._renderer, self._config, self._defaults = renderer, vllm_config, config.options.sampling
         # Under that switch, verl's request ids are the same in every run.

@@ -35,7 +35,6 @@ from omni_rollout.tokens.prompts.media import Media
 from omni_rollout.tokens.prompts.placeholders import expand_mask
 from omni_rollout.tokens.prompts.prompt import PromptMaker
 from omni_rollout.tokens.prompts.rendered import rendered_settings
-from omni_rollout.tokens.prompts.video_timing import timed_as_by_a_trainer
 from omni_rollout.tokens.settings import TokenSettings, read_settings
 
 Rendered = dict[str, Any]
@@ -49,7 +48,7 @@ class Renderer:
 
     def __init__(self, config: ServerConfig, renderer: Any) -> None:
         self._renderer, self._model, self._defaults = renderer, renderer.model_config, config.options.sampling
-        self._prompts = PromptMaker(renderer)
+        self._prompts = PromptMaker(renderer, config.has_trainer)
         self.model_name: str = self._model.served_model_name
         self._names = {self.model_name, config.model.path}
         self._template = _read_template(config.engine_overrides.get("chat_template"))
@@ -165,7 +164,7 @@ class Renderer:
             return await self._renderer.process_for_engine_async(prompt, *args, **kwargs)
         prompt["mm_processor_kwargs"] = media.options
         engine_input = await self._renderer.process_for_engine_async(prompt, *args, **kwargs)
-        return timed_as_by_a_trainer(engine_input, self._model, media.items.get("video", ()))
+        return self._prompts.timed(engine_input, media.items.get("video", ()))
 
     @property
     def _may_fetch(self) -> bool:

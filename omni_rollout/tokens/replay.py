@@ -97,12 +97,23 @@ class TokenReplayCheck:
         logits = [first.logits[0, -1:]]
         if len(written) > 1:
             rest = inputs(written[:-1], len(prompt))
-            if rest["attention_mask"] is not None:
-                # transformers 5.19 would count the positions of the whole mask.
-                positions = len(prompt) + torch.arange(len(written) - 1, device=rest["input_ids"].device)
-                rest["position_ids"] = (positions + self._model.rope_deltas).expand(3, 1, -1)
+            if (start := self._position_after(prompt, media)) is not None:
+                positions = start + torch.arange(len(written) - 1, device=rest["input_ids"].device)
+                rest["position_ids"] = positions.expand(3, 1, -1)
             logits.append(self._model(**rest, past_key_values=first.past_key_values).logits[0])
         return torch.cat(logits).float().cpu()
+
+    def _position_after(self, prompt: list[int], media: dict[str, Tensor]) -> Tensor | None:
+        """As in a trainer's one pass. None where transformers finds it by itself when it goes on from a cache."""
+        if hasattr(self._model, "audio_tower"):
+            # transformers 5.19 would count the positions of the whole mask.
+            return len(prompt) + self._model.rope_deltas
+        numbering = next((each for each in self._model.modules() if hasattr(type(each), "get_rope_index")), None)
+        if numbering is None or not media.keys() >= {"mm_token_type_ids", "video_grid_thw"}:
+            return None
+        # From a cache it would go on after a long video's last time position, and not after the last token's.
+        positions, _ = numbering.get_rope_index(torch.tensor([prompt], device=self._model.device), **media)
+        return positions[0, 0, -1] + 1
 
     @property
     def _model(self) -> Any:

@@ -28,13 +28,13 @@ class GroupBalancer(VerlsBalancer):
 
     def acquire_server(self, request_id: str) -> tuple[str, Any]:
         self._readmit()
-        kind, *group = str(request_id).split("/")
-        if self._placement and kind == GROUP and len(group) == 2 and self._inflight_requests:
-            step, prompt = group
-            self._request_id_to_server[request_id] = self._placement.place(step, prompt, self._inflight_requests)
+        if self._placement and (group := _step_and_prompt(request_id)) and self._inflight_requests:
+            self._request_id_to_server[request_id] = self._placement.place(*group, self._inflight_requests)
         return super().acquire_server(request_id)
 
-    def set_aside(self, server_id: str) -> None:
+    def set_aside(self, server_id: str, lost_request: str) -> None:
+        if self._placement and (group := _step_and_prompt(lost_request)):
+            self._placement.take_back(*group, server_id)
         if (server := self._servers.get(server_id)) is not None:
             super().remove_servers([server_id])
             self._away[server_id] = server, server.until_back.remote(waits_for_an_update=True)
@@ -77,3 +77,8 @@ def group_id(arguments: Mapping[str, Any], val_kwargs: Mapping[str, Any]) -> str
     pixels = [zlib.crc32(x.tobytes()) for x in images if hasattr(x, "tobytes")] if isinstance(images, list) else None
     prompt = key_of(arguments.get("prompt_ids"), arguments.get("extra_prompt_ids"), pixels)
     return f"{GROUP}/{settings.get('global_steps')}/{prompt}"
+
+
+def _step_and_prompt(request_id: str) -> tuple[str, str] | None:
+    kind, *group = str(request_id).split("/")
+    return (group[0], group[1]) if kind == GROUP and len(group) == 2 else None

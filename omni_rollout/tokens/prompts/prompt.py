@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -51,8 +51,8 @@ class TokenPrompt:
 
 
 class PromptMaker:
-    def __init__(self, renderer: Any) -> None:
-        self.renderer, self.model = renderer, renderer.model_config
+    def __init__(self, renderer: Any, under_verl: bool) -> None:
+        self.renderer, self.model, self._under_verl = renderer, renderer.model_config, under_verl
         self.vocabulary_size = self.model.get_vocab_size()
 
     @functools.cached_property
@@ -64,6 +64,9 @@ class PromptMaker:
         kinds = [kind for kind in ("image", "video", "audio") if limits.get(kind)]
         texts = {kind: get_model_cls(self.model).get_placeholder_str(kind, 1) for kind in kinds}
         return {kind: encode(text or "", add_special_tokens=False) for kind, text in texts.items()}
+
+    def timed(self, engine_input: dict[str, Any], videos: Sequence[Any] = ()) -> dict[str, Any]:
+        return timed_as_by_a_trainer(engine_input, self.model, videos, self._under_verl)
 
     async def read(self, request: Request) -> TokenPrompt:
         request.refuse(*UNUSED, model="an autoregressive policy")
@@ -79,7 +82,7 @@ class PromptMaker:
         engine_input = _as_given(token_ids, expanded) or expanded
         _refuse_leftovers(engine_input)
         self._refuse_unfilled(engine_input)
-        engine_input = timed_as_by_a_trainer(engine_input, self.model, media.get("video", ()))
+        engine_input = self.timed(engine_input, media.get("video", ()))
         # verl names the rate with every clip. The processor only checks it.
         is_foreign = options.keys() - {"sampling_rate"} or self.model.multimodal_config.mm_processor_kwargs
         return TokenPrompt(engine_input, bool(is_foreign))

@@ -21,7 +21,6 @@ from omni_rollout.base.token_ids import check_vocabulary, normalize_token_ids
 from omni_rollout.base.validation import as_dict
 from omni_rollout.tokens.faults import refusing
 from omni_rollout.tokens.prompts.prompt import UNUSED, PromptMaker, TokenPrompt
-from omni_rollout.tokens.prompts.video_timing import timed_as_by_a_trainer
 
 # What vLLM's renderer says about delivery, which is the server's business.
 DELIVERY_KEYS = {
@@ -85,7 +84,7 @@ class RenderedReader:
             if not items:
                 return TokenPrompt(tokens_input(token_ids, cache_salt=salt))
             engine_input = mm_input(token_ids, MultiModalKwargsItems(items), hashes, places, cache_salt=salt)
-            return TokenPrompt(timed_as_by_a_trainer(engine_input, model), has_foreign_media=True)
+            return TokenPrompt(self._prompts.timed(engine_input), has_foreign_media=True)
 
     async def _example(self, kind: str) -> tuple[Any, int]:
         """An item from this engine's own processor, and the token that its embeddings replace."""

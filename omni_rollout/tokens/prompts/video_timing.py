@@ -16,7 +16,9 @@ from omni_rollout.tokens.prompts.media import describe
 SECONDS = "second_per_grid_ts"
 
 
-def timed_as_by_a_trainer(engine_input: dict[str, Any], model: Any, videos: Sequence[Any] = ()) -> dict[str, Any]:
+def timed_as_by_a_trainer(
+    engine_input: dict[str, Any], model: Any, videos: Sequence[Any], under_verl: bool
+) -> dict[str, Any]:
     """Checked, and with each video's seconds as transformers counts them."""
     items = engine_input.get("mm_kwargs", {}).get("video", ())
     if not items or SECONDS not in items[0]:
@@ -24,7 +26,8 @@ def timed_as_by_a_trainer(engine_input: dict[str, Any], model: Any, videos: Sequ
     timed, hashes, span = [], [], 0.0
     for index, item in enumerate(items):
         with refusing("video_data"):
-            seconds, positions = _step(model.hf_config, item[SECONDS].data.item(), videos[index] if videos else None)
+            video = videos[index] if videos else None
+            seconds, positions = _step(model.hf_config, item[SECONDS].data.item(), video, under_verl)
         patches = int(item["video_grid_thw"].data[0])
         span += positions * (patches - 1)
         # A position beyond the rotary table would end the engine.
@@ -42,7 +45,7 @@ def timed_as_by_a_trainer(engine_input: dict[str, Any], model: Any, videos: Sequ
     }
 
 
-def _step(config: Any, seconds: float, video: Any) -> tuple[float, float]:
+def _step(config: Any, seconds: float, video: Any, under_verl: bool) -> tuple[float, float]:
     """From one patch to the next, in seconds and in positions."""
     if hasattr(config, "thinker_config"):
         positions = seconds * config.thinker_config.position_id_per_seconds
@@ -50,8 +53,11 @@ def _step(config: Any, seconds: float, video: Any) -> tuple[float, float]:
             message = f"puts patches {positions:g} positions apart, and the engine's positions are whole numbers"
             raise InputError(f"{message}: use 2, 1 or 0.5", "mm_processor_kwargs.fps")
         return seconds, round(positions)
-    # vLLM 0.30 drops a video's frame rate.
-    if isinstance(video, tuple):
+    if under_verl:
+        # Its agent loop does not pass the seconds on, so transformers takes one, whatever the frame rate.
+        seconds = 1
+    elif isinstance(video, tuple):
+        # vLLM 0.30 drops a video's frame rate.
         seconds = config.vision_config.temporal_patch_size / describe(*video).sampled_fps
     seconds = seconds if keeps_fractions_of_a_second() else math.floor(seconds)
     return seconds, seconds * config.vision_config.tokens_per_second

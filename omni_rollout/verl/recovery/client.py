@@ -38,7 +38,7 @@ class SurvivesReplicas:
                     cause = f"a request was on {count} replica(s) when they died, and may be what kills them"
                     raise EngineError(await server.give_up.remote(f"{cause} (max_restarts)")) from error
             if self.sets_replicas_aside:
-                await self._load_balancer.set_aside.remote(server_id)
+                await self._load_balancer.set_aside.remote(server_id, request_id)
             else:
                 await _wait_for_any([server])
 

@@ -236,6 +236,11 @@ class TestBagel(BuiltIn):
         guidance = {"cfg_img_scale": 1.5, "cfg_interval": (0.6, 0.95), "cfg_renorm_min": 0.3}
         self.assert_is_diffusers(server, reference, check, cfg_renorm_type=kind, **guidance)
 
+    def test_a_prompt_that_is_cached_can_get_an_empty_negative_one(self, server):
+        server.reset_prefix_cache()
+        server.generate(**self.request(server, guided=False))
+        assert server.generate(**self.request(server, guided=False, cfg_text_scale=4)).stop_reason == "completed"
+
     def test_a_group_has_one_kv_cache_for_each_branch(self, server):
         server.reset_prefix_cache()
         before = server.get_stats().get("encoder_calls", 0)

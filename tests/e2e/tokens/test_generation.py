@@ -1,15 +1,22 @@
 """What a token policy writes, against transformers."""
 
+import asyncio
 import copy
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 import ray
 import torch
+import transformers
 
 from omni_rollout import EngineError, InputError
+from omni_rollout.api.config import HAS_TRAINER
+from omni_rollout.api.request import Request
+from omni_rollout.tokens.render import Renderer
 from tests.e2e.tokens.support import (
+    CONFIG,
     IMAGE,
     LONG,
     OTHER_IMAGE,
@@ -25,6 +32,46 @@ def test_log_probs_match_transformers(token_server, token_replay, token_prompts,
     assert (len(output.token_ids), output.stop_reason, output.partial) == (12, "completed", None)
     assert output.extra_fields["finish_reason"] == "length"
     assert token_replay(output, **token_prompts[kind]).gap < 1e-4
+
+
+def in_one_pass(processor, prompt, written):
+    """A trainer's inputs for a prompt with a video, and the response."""
+    frames, metadata = prompt["video_data"]
+    timing = [metadata | {"total_num_frames": len(frames), "frames_indices": list(range(len(frames)))}]
+    text = processor.decode(prompt["prompt_ids"])
+    inputs = dict(processor(text=[text], videos=[frames], video_metadata=timing, return_tensors="pt"))
+    for name, rest in {"input_ids": written, "attention_mask": [1], "mm_token_type_ids": [0]}.items():
+        inputs[name] = torch.cat([inputs[name], torch.tensor([rest]).expand(1, len(written))], dim=1)
+    return inputs
+
+
+@torch.no_grad()
+def test_a_long_videos_log_probs_are_those_of_one_pass(token_server, token_model, token_processor, token_prompts):
+    prompt, placeholders = token_prompts["long video"], [token_processor.image_token_id, token_processor.video_token_id]
+    output = token_server.write(prompt, temperature=1.0, blocked_token_ids=placeholders)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(token_model, dtype=torch.float32)
+    logits = model(**in_one_pass(token_processor, prompt, output.token_ids)).logits[0, -13:-1]
+    logits[:, placeholders] = -torch.inf
+    assert output.log_probs == pytest.approx(logits.log_softmax(1)[range(12), output.token_ids].tolist(), abs=1e-4)
+
+
+def test_under_verl_a_video_is_timed_as_its_agent_loop_times_it(token_model, token_prompts):
+    from verl.experimental.agent_loop.agent_loop import AgentLoopWorker
+    from verl.utils import hf_processor
+
+    prompt, processor = token_prompts["long video"], hf_processor(str(token_model))
+    inputs = in_one_pass(processor, prompt, [5])
+    assert inputs["second_per_grid_ts"].tolist() == [2]
+    ids, mask = inputs["input_ids"], inputs["attention_mask"]
+    verls = AgentLoopWorker._compute_position_ids(SimpleNamespace(processor=processor), ids, mask, dict(inputs))
+
+    async def read():
+        renderer = Renderer.open(CONFIG | {HAS_TRAINER: True}, {"path": str(token_model)})
+        return await renderer._prompts.read(Request.of(prompt))
+
+    [video] = asyncio.run(read()).engine_input["mm_kwargs"]["video"]
+    ours, _ = processor.get_rope_index(**inputs | {"second_per_grid_ts": video["second_per_grid_ts"].data[None]})
+    assert ours[:, 0].equal(verls[0, 1:])
 
 
 def test_the_replay_notices_another_image_or_temperature(token_server, token_replay, token_prompts):

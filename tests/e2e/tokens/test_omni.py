@@ -186,7 +186,7 @@ def test_log_probs_and_experts_are_transformers(server, model, processor, checkp
 
 
 def test_a_request_does_not_depend_on_its_neighbours_or_on_preemption(server, model, processor):
-    prompts = [Prompt(processor, sound(length, seed=length)) for length in range(2_001, 40_000, 2_777)]
+    prompts = [Prompt(processor, sound(length, seed=length)) for length in range(16_001, 54_000, 2_777)]
     before = server.get_stats()["preemptions"]
     server.abort_all_requests()
     calls = [server.start(prompt.expanded, **SAMPLED | {"max_tokens": 100}) for prompt in prompts]
@@ -306,7 +306,9 @@ def test_cancel_and_resume_keep_the_tokens_and_their_experts(server, model, mixe
         assert sample.token_ids == expected.token_ids
         mixed.assert_routed_alike(model, sample)
     with pytest.raises(InputError, match="other media"):
-        server.generate(**mixed.expanded | {"audio_data": [-CLIP]}, request_id="other", resume_from=partial)
+        server.generate(
+            **mixed.expanded | {"audio_data": [sound(len(CLIP), 9)]}, request_id="other", resume_from=partial
+        )
 
     media = mixed.expanded["image_data"], None, [CLIP]
     rest = server.generate_for_partial(mixed.expanded["prompt_ids"] + whole.token_ids[:5], SAMPLED, "on", *media)

@@ -15,7 +15,7 @@ from PIL import Image
 
 from omni_rollout.verl.balancer import GroupBalancer, NamesGroups, group_id
 from omni_rollout.verl.group_order import train_group_by_group
-from omni_rollout.verl.placement import StepShape
+from omni_rollout.verl.placement import GroupPlacement, StepShape
 from omni_rollout.verl.routing import step_shape
 
 VALIDATION = {"pipeline": {}, "seed": 42}
@@ -87,6 +87,32 @@ def test_replicas_may_come_and_go_in_the_middle_of_a_group():
     to.remove_servers(to.get_all_servers())
     with pytest.raises(RuntimeError, match="No available servers"):
         send(to, [3])
+
+
+@given(st.integers(2, 5), st.integers(1, 3), st.randoms())
+def test_groups_stay_whole_wherever_their_samples_are_when_a_replica_is_lost(replicas, groups_each, random):
+    shape = StepShape(replicas * groups_each, 4, 4)
+    placement, in_flight, placed = GroupPlacement(shape), dict.fromkeys(map(str, range(replicas)), 0), []
+    unsent = [str(prompt) for prompt in range(shape.groups)] * shape.samples
+
+    def send_some(count):
+        for _ in range(min(count, len(unsent))):
+            prompt = unsent.pop(random.randrange(len(unsent)))
+            placed.append((prompt, replica := placement.place("1", prompt, in_flight)))
+            in_flight[replica] += 1
+
+    send_some(random.randint(1, len(unsent)))
+    del in_flight["0"]
+    for prompt, replica in [each for each in placed if each[1] == "0"]:
+        placed.remove((prompt, replica))
+        placement.take_back("1", prompt, replica)
+        unsent.append(prompt)
+        send_some(random.randrange(3))
+    send_some(len(unsent))
+    assert list(Counter(placed).values()) == [4] * shape.groups
+
+    # Nothing is left over for a later group of the same prompt to join.
+    assert placement.place("1", "0", dict.fromkeys(in_flight, 1) | {"idle": 0}) == "idle"
 
 
 def test_an_agent_loop_whose_samples_all_differ_is_spread_evenly():
