@@ -101,9 +101,11 @@ def read_audios(audio_data: Any) -> list[Clip]:
 
 
 def sound_file(samples: np.ndarray, rate: int, container: str, codec: str) -> bytes:
-    """Of float32 samples by one or two channels."""
+    """Of float samples by one or two channels."""
     layout = "mono" if samples.shape[1] == 1 else "stereo"
-    frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples).reshape(1, -1), format="flt", layout=layout)
+    frame = av.AudioFrame.from_ndarray(
+        np.ascontiguousarray(samples, np.float32).reshape(1, -1), format="flt", layout=layout
+    )
     frame.sample_rate, file = rate, io.BytesIO()
     with av.open(file, "w", container) as output:
         stream: Any = output.add_stream(codec, rate, layout=layout)

@@ -1,12 +1,17 @@
 """How a rehearsal scales a config down, and how it judges what it saw."""
 
+import math
+
+import pyarrow.parquet
 import pytest
+import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from omni_rollout.verl import batches
 from omni_rollout.verl.batches import Batches
+from omni_rollout.verl.rehearsal_data import write_questions
 from omni_rollout.verl.scaled_down import fewer_frames
 from omni_rollout.verl.verdict import Mode, judge
 
@@ -142,3 +147,9 @@ def test_a_restarted_replica_loads_a_version_twice_and_must_get_the_same_weights
     steps = [{GAP: 2e-4}] * 2
     assert failures({}, steps, ("abc", [(0, "a"), (1, "b"), (1, "b"), (2, "c")])) == []
     assert failures({}, steps, ("abc", [(0, "a"), (1, "b"), (1, "a"), (2, "c")])) == ["syncs"]
+
+
+def test_a_question_with_media_has_a_clip_that_reads_back(tmp_path):
+    rows = pyarrow.parquet.read_table(write_questions(tmp_path / "questions.parquet", 1, with_media=True)).to_pylist()
+    samples, rate = soundfile.read(rows[0]["audios"][0])
+    assert (rate, samples[3]) == (16_000, pytest.approx(math.sin(3 / 2) / 2, abs=1e-4))
