@@ -521,6 +521,10 @@ class TestLtx2FromAnImage(BuiltIn):
     )
     by_hand_settings = dict.fromkeys(MAKERS_GUIDANCE)
 
+    def request(self, server, prompt=PROMPT, guided=True, **settings):
+        # The sound's guidance takes a negative prompt too.
+        return super().request(server, prompt, guided, **({} if guided else {"audio_guidance_scale": 1}) | settings)
+
 
 class TestMiniMaxH3(BuiltIn):
     family, guidance_key, settings, pixels = "minimax-h3", None, {"num_frames": 20}, (22, 3, 64, 96)
@@ -591,7 +595,7 @@ class TestMiniMaxH3FromReferences(BuiltIn):
     family, guidance_key, image_count, pixels = "minimax-h3", None, 2, (22, 3, 64, 96)
     architecture = feature = "MiniMaxH3Ref2VA"
     most_clips = 3
-    one_clock = {"flow_shift": 1, "audio_flow_shift": 1}
+    one_clock, nudge = TestMiniMaxH3.one_clock, TestMiniMaxH3.nudge
     settings = {"num_frames": 20, "reference_image_short_edge": 64, "reference_video_short_edge": 64}
     shapes = {"all_latents": (4, 7 * 6 * 96 + 2 * 37 * 32), "reference_shapes": (2, 3), "audio": (2, 37 * 800)}
 

@@ -59,15 +59,17 @@ RUNS = {
     "sd3": (["--family=sd3"], ["+configs=sd35_flow_grpo", *FLOAT32, *FSDP2], "lora"),
     "exact-v0": ([], [*EXACT, *SUMMON, *V0], "lora"),
     "wan": (["--family=wan-ti2v"], ["+configs=wan22_dance_grpo", *FLOAT32], "full"),
+    # As in verl-omni's own script. Its v1 trainer drops `img_shapes`, like any field that is not a tensor.
     "edit": (
         ["--family=qwen-image-edit-plus"],
-        [*QWEN, *FLOAT32, *SUMMON, f"{ROLLOUT}.pipeline.max_sequence_length=8192"],
+        [*QWEN, *FLOAT32, *SUMMON, *V0, f"{ROLLOUT}.pipeline.max_sequence_length=8192"],
         "lora",
     ),
-    "diffusion-nft": ([], [*QWEN, *SUMMON, *BFLOAT16, *NFT], "lora"),
+    # That trainer has no DiffusionNFT either.
+    "diffusion-nft": ([], [*QWEN, *SUMMON, *BFLOAT16, *NFT, *V0], "lora"),
     "ltx2": (["--family=ltx2"], ["+configs=ltx2_flow_grpo", *FLOAT32], "lora"),
     "exact-ltx2": (["--family=ltx2"], ["+configs=ltx2_flow_grpo", *EXACT_IN_TWOS], "lora"),
-    "minimax-h3-nft": (["--family=minimax-h3"], ["+configs=minimax_h3_diffusion_nft", *BFLOAT16, NFT[-1]], "lora"),
+    "minimax-h3-nft": (["--family=minimax-h3"], ["+configs=minimax_h3_diffusion_nft", *BFLOAT16, NFT[-1], *V0], "lora"),
     "two-ranks": (["--gpus=2"], [*QWEN, *FLOAT32, *SUMMON], "lora"),
     "exact-ulysses": (["--gpus=2"], [*EXACT, *SUMMON, *ULYSSES], "lora"),
 }
