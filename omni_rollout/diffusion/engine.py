@@ -40,7 +40,7 @@ from omni_rollout.diffusion.launching.refusals import check_family
 from omni_rollout.diffusion.launching.warm_up import WARM_UP, WarmUp
 from omni_rollout.diffusion.micro_batcher import MicroBatcher, pass_shape
 from omni_rollout.diffusion.outcomes import Failed, Stopped
-from omni_rollout.diffusion.patches import closing_queues_on_failure, plain_streams, polling_less_often
+from omni_rollout.diffusion.patches import plain_streams, polling_less_often, queues_in_one_context
 from omni_rollout.diffusion.plugin import OURS, PIPELINE, register
 from omni_rollout.diffusion.results import to_output
 from omni_rollout.pipelines.registry import open_family
@@ -52,7 +52,7 @@ logger = logging.getLogger(__name__)
 PASSES_UNDER_WAY = 4
 """How many full passes' worth of samples may be under way. The rest wait at the gate, holding only their prompts."""
 _POLLING = SharedPatch(polling_less_often)
-_CLOSING_QUEUES = SharedPatch(closing_queues_on_failure)
+_ONE_CONTEXT = SharedPatch(queues_in_one_context)
 
 
 class DiffusionEngine(Engine):
@@ -103,7 +103,7 @@ class DiffusionEngine(Engine):
         if alone and options.get("distributed_executor_backend") != "mp":
             refuse_a_second_engine()
         backend = current_omni_platform.dist_backend if alone else None
-        with failures.explaining(), _CLOSING_QUEUES.held(), plain_streams(), self._groups.in_use(backend):
+        with failures.explaining(), _ONE_CONTEXT.held(), plain_streams(), self._groups.in_use(backend):
             self.omni = await asyncio.to_thread(AsyncOmni, **options)
         # The first request starts the engine's loop, on whose thread all later calls then run.
         await self._send(JobBatch())

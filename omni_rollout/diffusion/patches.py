@@ -8,9 +8,10 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+import zmq
 from torch import Tensor, nn
 from vllm.distributed import tensor_model_parallel_all_reduce
-from vllm_omni.diffusion.executor.multiproc_executor import MultiprocDiffusionExecutor
+from vllm.distributed.device_communicators import shm_broadcast
 from vllm_omni.engine import orchestrator
 
 from omni_rollout.base.upstream import module_of, patch, patched
@@ -67,18 +68,10 @@ def plain_streams() -> Iterator[None]:
             getattr(stream, "__dict__", {}).pop("write", None)
 
 
-@contextlib.contextmanager
-def closing_queues_on_failure() -> Iterator[None]:
-    """A launch that fails leaves its queue's sockets open. Collecting their context then waits for ever."""
-    start = MultiprocDiffusionExecutor._init_executor
+def queues_in_one_context() -> contextlib.AbstractContextManager[None]:
+    """Each queue to the workers makes a ZeroMQ context, and nothing closes it after a shutdown or a failed launch.
 
-    def start_or_close(executor: Any) -> None:
-        try:
-            start(executor)
-        except BaseException:
-            if (queue := getattr(executor, "_broadcast_mq", None)) is not None:
-                queue.local_socket.context.destroy(linger=0)
-            raise
-
-    with patched(MultiprocDiffusionExecutor, "_init_executor", start_or_close):
-        yield
+    If the garbage collector comes to that context before its sockets, it waits for them for ever, in whichever thread
+    it has interrupted. The process's own context is never collected.
+    """
+    return patched(shm_broadcast, "Context", zmq.Context.instance)

@@ -1,16 +1,20 @@
 """Each test shows upstream's fault first. Where that part fails on the oldest supported release, drop the patch."""
 
 import asyncio
+import contextlib
 import gc
 import inspect
 import io
 import sys
 import weakref
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+import zmq
 from packaging.version import Version
+from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 from vllm.utils.system_utils import decorate_logs
 from vllm_omni.diffusion.attention.backends.abstract import AttentionImpl
 from vllm_omni.diffusion.models.ltx2.ltx2_transformer import TensorParallelRMSNorm
@@ -79,3 +83,17 @@ def test_minimax_h3_has_its_dtype_as_a_constant_which_is_put_back():
     with _in_dtype(torch.float32):
         assert torch.float32 == upstream._BF16_DTYPE
     assert torch.bfloat16 == upstream._BF16_DTYPE
+
+
+@pytest.mark.parametrize("is_patched", [False, True])
+def test_a_queue_that_is_left_to_the_collector_has_no_context_of_its_own(is_patched):
+    with patches.queues_in_one_context() if is_patched else contextlib.nullcontext():
+        queue = MessageQueue(1, 1, max_chunk_bytes=1024)
+    context, socket = queue.local_socket.context, weakref.ref(queue.local_socket)
+    Path(queue.handle.local_subscribe_addr.removeprefix("ipc://")).unlink()
+    Path(queue.handle.local_notify_addr.removeprefix("ipc://")).unlink()
+    assert (context is zmq.Context.instance()) == is_patched
+    queue.cycle = queue
+    del queue
+    gc.collect()
+    assert socket() is None
