@@ -1,4 +1,5 @@
 import contextlib
+import importlib.util
 import pickle
 import random
 from pathlib import Path
@@ -26,6 +27,11 @@ INTEGERS = [-1, 0, 1, 2, 3, 33, 10**9, 2**63, 2**64, 10**400]
 NUMBERS = [-1.0, 0.0, 5e-324, 1e-9, 0.01, 0.3, 1.0, 1.99, 7.0, 100.0, 1e9, 1e308, float("inf"), float("nan")]
 BLOCKS = "spatio_temporal_guidance_blocks"
 MAKERS_GUIDANCE = {"audio_guidance_scale": 7, "stg_scale": 1, "modality_scale": 3, "guidance_rescale": 0.7, BLOCKS: [1]}
+
+patches_the_worker = pytest.mark.skipif(
+    importlib.util.find_spec("vllm_omni.diffusion.executor.uniproc_executor") is None,
+    reason="this vllm-omni runs every worker in a process of its own",
+)
 
 
 def stacked_fields(samples, device):
@@ -99,6 +105,7 @@ class BuiltIn(FamilyConformance):
         assert (velocity - expected).norm() < 0.03 * expected.norm()
 
     @pytest.mark.parametrize("server", [EXACT], ids=["bfloat16"], indirect=True)
+    @patches_the_worker
     def test_in_default_bfloat16_timesteps_that_a_trainer_rounds_alike_give_one_velocity(self, server, monkeypatch):
         def difference(sigma):
             one, other = (self.first_step(server, x, **self.one_clock)[1] for x in (sigma, sigma + self.nudge))
@@ -123,6 +130,7 @@ class BuiltIn(FamilyConformance):
         assert is_guided == (self.guidance_key not in (None, "true_cfg_scale"))
         assert output.settings.get(self.guidance_key, 1) == (3 if is_guided else 1)
 
+    @patches_the_worker
     def test_prompts_of_unlike_lengths_put_no_mask_on_attention(self, server, monkeypatch):
         from vllm_omni.diffusion.attention.layer import Attention
 
@@ -137,6 +145,7 @@ class BuiltIn(FamilyConformance):
 
     @pytest.mark.parametrize("server", [EXACT], ids=["bfloat16"], indirect=True)
     @pytest.mark.parametrize("training", ["full", "lora"])
+    @patches_the_worker
     def test_exact_mode_calls_the_trainers_operators(self, checkpoint, server, training, monkeypatch):
         from omni_rollout.diffusion.extension import DiffusionExtension
 
