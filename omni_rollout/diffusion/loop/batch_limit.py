@@ -25,6 +25,8 @@ class BatchLimit:
         self, work: Callable[[Sequence[Item]], None], items: Sequence[Item], item_tokens: int, device: torch.device
     ) -> Iterator[tuple[Item, str]]:
         """Do `work` on all items, in batches that fit. Yields each item that fails even alone, with its error."""
+        # An item may have no tokens, as BAGEL's empty negative prompt has.
+        item_tokens = max(item_tokens, 1)
         while items:
             count = max(1, self.tokens // item_tokens)
             batch, items = items[:count], items[count:]

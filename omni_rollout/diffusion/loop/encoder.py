@@ -68,7 +68,6 @@ class PromptEncoder:
             self._counts.update(encoder_calls=len(keys), encoder_batches=1)
 
         longest = max(len(ids) for prompt in prompts.values() for ids in prompt.ids.values())
-        # BAGEL's empty negative prompt has no tokens.
-        tokens = max(longest, run.padded_length, 1)
+        tokens = max(longest, run.padded_length)
         found |= dict(self.limit.run(encode, list(prompts), tokens, self._family.device))
         return [found[key] for key in prompts]

@@ -24,16 +24,6 @@ from omni_rollout.sampling.partial import PartialState, check_fits
 from omni_rollout.sampling.plan import choose_window, make_plan
 from omni_rollout.sampling.sample import Sample, advance
 from omni_rollout.sampling.settings import SamplingSettings
-from omni_rollout.tiny.build import build_tiny_model
-
-
-@pytest.fixture(scope="module")
-def families(tmp_path_factory):
-    class Lazy(dict):
-        def __missing__(self, name):
-            return self.setdefault(name, open_family(build_tiny_model(name, tmp_path_factory.mktemp(name))))
-
-    return Lazy()
 
 
 def read(family, images=0, side=64, **settings):
