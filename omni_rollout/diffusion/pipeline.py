@@ -16,7 +16,7 @@ from vllm_omni.diffusion.distributed.parallel_state import get_world_group
 from vllm_omni.platforms import current_omni_platform
 
 from omni_rollout.api.command_line import refuse_changes
-from omni_rollout.api.config import Options
+from omni_rollout.api.options import Options
 from omni_rollout.diffusion.launching.engine_options import MISLEADING, SET_BY_THE_LAUNCH
 from omni_rollout.diffusion.launching.failures import LaunchFailures
 from omni_rollout.diffusion.launching.memory_plan import MemoryPlan

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from omni_rollout.api.artifacts import PREVIEW
-from omni_rollout.api.config import Options
 from omni_rollout.api.engine import Admission
+from omni_rollout.api.options import Options
 from omni_rollout.api.outputs import DiffusionOutput
 from omni_rollout.base.errors import EngineError
 from omni_rollout.diffusion.job import DiffusionJob

@@ -133,7 +133,7 @@ def exactness(trial: Trial) -> Judgement:
 
 
 def speed(trial: Trial) -> Judgement:
-    """Judgement by the transformer alone, which is nearly all of the time at a model's real depth."""
+    """Judged by the transformer alone, which is nearly all of the time at a model's real depth."""
     _as_trained(trial, as_configured=True)
     settings = trial.family.read_settings(trial.config.sampling_defaults, trial.images)
     compiles, (threads,) = _compiles(trial), trial.call("collective_rpc", "engine_settings")[0].values()

@@ -2,7 +2,7 @@
 
 import os
 
-from omni_rollout.api.config import Options
+from omni_rollout.api.options import Options
 from omni_rollout.base.errors import InputError
 from omni_rollout.routes.guard import KEY_VARIABLE
 

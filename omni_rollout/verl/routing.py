@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from omni_rollout.api.config import Options
+from omni_rollout.api.options import Options
 from omni_rollout.base.upstream import patch
 from omni_rollout.verl.placement import StepShape
 from omni_rollout.verl.recovery.client import SurvivesReplicas

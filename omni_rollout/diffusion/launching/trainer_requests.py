@@ -1,6 +1,7 @@
 """Checking at the launch what verl-omni will ask for, since its first validation may be hours away."""
 
-from omni_rollout.api.config import Options, ServerConfig
+from omni_rollout.api.config import ServerConfig
+from omni_rollout.api.options import Options
 from omni_rollout.base.errors import InputError
 from omni_rollout.pipelines.family import Family
 from omni_rollout.pipelines.registry import read_settings

@@ -8,7 +8,7 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor
 
-from omni_rollout.api.config import Options
+from omni_rollout.api.options import Options
 from omni_rollout.diffusion.job import DiffusionJob
 from omni_rollout.diffusion.loop.decoder import DECODE_COST, LatentDecoder
 from omni_rollout.diffusion.loop.encoder import PromptEncoder

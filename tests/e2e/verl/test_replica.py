@@ -15,7 +15,7 @@ from verl.workers.rollout.base import get_rollout_class
 from verl.workers.rollout.replica import RolloutMode, get_rollout_replica_class
 
 from omni_rollout import InputError, ReplayCheck, UnavailableError, WeightSyncError
-from omni_rollout.api.config import Options
+from omni_rollout.api.options import Options
 from omni_rollout.verl.reachable import reward_routes
 from tests.deltas import flushes, nudged
 from tests.e2e.support import Remote, add_lora, disturb, request
