@@ -1,6 +1,7 @@
 """The sender's end of verl's bucket protocol, for replicas on this machine."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import uuid
@@ -19,6 +20,8 @@ from omni_rollout.weights.manifest import Bucket, Manifest
 from omni_rollout.weights.sources import Source
 from omni_rollout.weights.transports import POLL_SECONDS, Offer, Patience, fill
 
+MFD_CLOEXEC = 1
+
 
 class SharedMemorySender:
     """It fills one half of its buffer while the workers read the other."""
@@ -29,8 +32,7 @@ class SharedMemorySender:
         self._half = max(bucket.size for bucket in self._buckets)
         size = self._half * min(2, len(self._buckets))
         with contextlib.ExitStack() as stack:
-            # Memory without a name goes with the last process that has it open, however that ends.
-            descriptor = os.memfd_create("omni_rollout_weights")
+            descriptor = _open_nameless_memory()
             stack.callback(os.close, descriptor)
             try:
                 # Reserved now: writing to a page that cannot be supplied kills the process.
@@ -90,6 +92,14 @@ def give_sign_of_life(offer: Offer, link: SyncLink) -> None:
     # The update's own steps report a sender that has gone.
     with contextlib.suppress(FileNotFoundError):
         os.utime(link.path(0))
+
+
+def _open_nameless_memory() -> int:
+    """It goes with the last process that has it open, however that ends. conda's Python has no `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"omni_rollout_weights", MFD_CLOEXEC)
+    if descriptor < 0:
+        raise UpdateRefused(f"there is no shared memory for the buckets: {os.strerror(ctypes.get_errno())}")
+    return descriptor
 
 
 def _describe(bucket: Bucket, start: int) -> dict[str, Any]:

@@ -59,6 +59,15 @@ def test_a_fault_in_the_last_bucket_is_refused_before_the_first_is_written(trans
     assert (policy.loaded.changes, policy.fingerprint()) == before
 
 
+def test_shared_memory_works_in_a_python_that_was_built_for_an_old_libc(monkeypatch):
+    """conda's is."""
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    policy, weights = PlainLoader(Model()), Model().state_dict()
+    weights[LAST] += 1
+    push(policy, weights)
+    assert policy.model.state_dict()[LAST].equal(weights[LAST])
+
+
 @TRANSPORTS
 def test_replicas_get_the_same_weights_whatever_one_of_them_does(transport):
     everyone, weights = workers(4), Model().state_dict()
