@@ -26,8 +26,12 @@ logger = logging.getLogger(__name__)
 
 MOST_GRAPHS = 64
 """Of one kind of block. Past PyTorch's own limit of 8, a block runs eagerly for good."""
-CAT_IN_PLACE = {"max_pointwise_cat_inputs": 1, "max_complex_pointwise_cat_inputs": 1}
-"""The kernels that make the text's and the image's q, k and v then write them straight into the joint tensors."""
+CAT_LIMITS = ("max_pointwise_cat_inputs", "max_complex_pointwise_cat_inputs")
+CAT_IN_PLACE = {name: 1 for name in CAT_LIMITS if hasattr(inductor_config, name)}
+"""The kernels that make the text's and the image's q, k and v then write them straight into the joint tensors.
+
+The settings are private to PyTorch, and a release without one only copies more.
+"""
 CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 _in_this_process: Counter[str] = Counter()
 """Graphs belong to the process, and a second engine in it uses the first one's."""
