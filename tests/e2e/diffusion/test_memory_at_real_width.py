@@ -1,5 +1,8 @@
 """The estimate against the peaks that the system measures, for two blocks at their published width."""
 
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
 import diffusers
 import pytest
 import torch
@@ -38,20 +41,26 @@ def assert_near(what, estimate, measured):
     assert 0.8 < estimate / measured < 2
 
 
+@torch.no_grad()
+def peak_of_a_decode(folder, size):
+    family = open_family(folder)
+    family.encoders_device, settings = torch.device("meta"), family.read_settings(size)
+    family.load(torch.float32, torch.device("cpu"), family.checkpoint.empty)
+    latents = torch.randn(1, *family.latent_shape(settings))
+    decode_batch(family, latents, settings, "float32")
+    return peak_of(lambda: decode_batch(family, latents, settings, "float32"))
+
+
 @pytest.mark.parametrize("model", SIZES)
 def test_a_decode(tmp_path, model):
     family = open_family(without_weights(model, tmp_path, frozen_parts_too=True))
     config = ServerConfig.read({"dtype": "float32", "pipeline": SIZES[model]}, {"path": tmp_path})
     estimate = lay_out(family, config, 1, None).holdings()["a decode"]
-    getattr(diffusers, family.checkpoint.index["vae"][1]).from_config(family.checkpoint.config("vae")).save_pretrained(
-        tmp_path / "vae"
-    )
-    family.encoders_device, settings = torch.device("meta"), family.read_settings(SIZES[model])
-    family.load(torch.float32, torch.device("cpu"), family.checkpoint.empty)
-    with torch.no_grad():
-        latents = torch.randn(1, *family.latent_shape(settings))
-        decode_batch(family, latents, settings, "float32")
-        measured = peak_of(lambda: decode_batch(family, latents, settings, "float32"))
+    vae_class = getattr(diffusers, family.checkpoint.index["vae"][1])
+    vae_class.from_config(family.checkpoint.config("vae")).save_pretrained(tmp_path / "vae")
+    # After a CPU engine has run in a process, its heap keeps freed memory, and the peak would count those holes.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:
+        measured = fresh_process.submit(peak_of_a_decode, tmp_path, SIZES[model]).result()
     assert_near(f"{model}, a decode", estimate, measured)
 
 
