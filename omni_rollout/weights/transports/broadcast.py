@@ -84,6 +84,8 @@ class BroadcastSender:
             logger.warning("%s. Each replica that it reached reports its own error", error)
 
     def close(self) -> None:
+        # A group that is stuck on a silent node keeps the store open, and the other workers would wait for it.
+        self._store.set("sender_has_left", "")
         self._store = None
 
     def _gather(self, calls: Sequence[Future]) -> list[tuple[int, int]]:
@@ -129,10 +131,8 @@ def receive_broadcast(
     place = 1 + members.index([offer.member, rank])
 
     def check() -> None:
-        try:
-            store.num_keys()
-        except RuntimeError:
-            raise TransferFailed("the broadcast was cut short: its sender has left it") from None
+        if _sender_has_left(store):
+            raise TransferFailed("the broadcast was cut short: its sender has left it")
 
     with Collective(store, place, 1 + len(members), buffer.device, host, timeout, check) as group:
         for bucket in buckets:
@@ -154,6 +154,14 @@ def _reach(offer: Offer) -> tuple[Any, str]:
     with socket.create_connection(offer.rendezvous, CONNECT_SECONDS) as probe:
         host = probe.getsockname()[0]
     return dist.TCPStore(*offer.rendezvous, timeout=timedelta(seconds=CONNECT_SECONDS)), host
+
+
+def _sender_has_left(store: Any) -> bool:
+    try:
+        return bool(store.check(["sender_has_left"]))
+    except RuntimeError:
+        # Its store has gone with it.
+        return True
 
 
 def _await_plan(store: Any, timeout: float) -> Any:

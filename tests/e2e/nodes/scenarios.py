@@ -74,7 +74,7 @@ def verl_omni_trains(folder):
         settings |= {"trainer.nnodes": 2, "trainer.n_gpus_per_node": 1}
         assert run(settings | rehearsal._saving_config(folder / "scaled.yaml", then_exit=False)) == 0
     print(*staged.verdict(), sep="\n")
-    assert all(line.is_good for line in staged.verdict())
+    assert all(finding.level == "ok" for finding in staged.verdict())
 
 
 if __name__ == "__main__":

@@ -180,6 +180,24 @@ def test_a_replica_that_never_answers_ends_the_call():
     assert "unanswered" in str(call.exception())
 
 
+def test_a_worker_learns_that_the_sender_has_left_though_its_group_is_stuck(monkeypatch):
+    """A group that waits for a node without power keeps its connections and its store open."""
+    [worker], stuck, errors = workers(1), [], []
+    receive = worker.receive
+
+    def noting_errors(offer):
+        with pytest.raises(TransferFailed) as raised:
+            receive(offer)
+        errors.append(str(raised.value))
+
+    worker.receive = noting_errors
+    monkeypatch.setattr(collective.Collective, "__exit__", lambda group, *_: stuck.append(group))
+    monkeypatch.setattr(broadcast, "fill", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        send([worker], Model().state_dict(), transport="broadcast")
+    assert "its sender has left" in errors[0]
+
+
 def test_a_peer_that_stalls_while_connecting_is_left_at_the_deadline(monkeypatch):
     monkeypatch.setattr(collective, "_connect", lambda *_: time.sleep(60))
     group = collective.Collective(torch.distributed.HashStore(), 0, 1, torch.device("cpu"), "127.0.0.1", 0.1, int)
