@@ -25,7 +25,7 @@ SHUTDOWN_SECONDS = 20
 STATS_SECONDS = 2
 NOT_THE_ENGINES = ("dead", "policy_version", "global_steps")
 LEVELS = ("running", "waiting", "cached_bytes")
-"""StatsLogger that end with their replica, unlike counts."""
+"""Figures that end with their replica, unlike counts."""
 
 
 class Fleet:

@@ -1,4 +1,4 @@
-"""JobResult an engine's processes, and removing their sockets and shared memory, however the server ends.
+"""Ending an engine's processes, and removing their sockets and shared memory, however the server ends.
 
 Upstream does so only after a launch that went well, and Ray kills Python's resource tracker together with the actor.
 """
