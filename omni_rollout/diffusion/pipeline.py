@@ -113,6 +113,8 @@ class LogProbPipeline(nn.Module):
         self._compiled = CompiledBlocks(self.family.transformers.values(), self.od_config)
         # A loop of its own keeps these samples out of the counters and the caches.
         denoiser = self._make_denoiser(fast=self.denoiser.passes.fast)
+        # Each half of a pass would compile again before it failed, and no row here is worth saving.
+        denoiser.passes.limit.isolates_faults = False
         for jobs in plan.steps:
             runs = [denoiser.begin(job) for job in jobs]
             with self._ranks.in_step(), self._failures.reporting(), self._compiled.running():

@@ -17,6 +17,8 @@ class BatchLimit:
 
     def __init__(self, tokens: int) -> None:
         self.tokens = self._configured = tokens
+        self.isolates_faults = True
+        """Otherwise only a lack of memory halves a batch, and any other error fails all of it."""
 
     def reset(self) -> None:
         self.tokens = self._configured
@@ -24,7 +26,7 @@ class BatchLimit:
     def run(
         self, work: Callable[[Sequence[Item]], None], items: Sequence[Item], item_tokens: int, device: torch.device
     ) -> Iterator[tuple[Item, str]]:
-        """Do `work` on all items, in batches that fit. Yields each item that fails even alone, with its error."""
+        """Do `work` on all items, in batches that fit. Yields each item that fails, with its error."""
         # An item may have no tokens, as BAGEL's empty negative prompt has.
         item_tokens = max(item_tokens, 1)
         while items:
@@ -34,11 +36,12 @@ class BatchLimit:
                 continue
             # If the device itself is lost, smaller batches cannot help.
             wait_for(device)
-            if len(batch) == 1:
-                yield batch[0], error
-            else:
+            is_too_large = len(batch) * item_tokens > self.tokens
+            if len(batch) > 1 and (is_too_large or self.isolates_faults):
                 for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
                     yield from self.run(work, half, item_tokens, device)
+            else:
+                yield from ((item, error) for item in batch)
 
     def _attempt(self, work: Callable[[Sequence[Item]], None], batch: Sequence[Item], item_tokens: int) -> str | None:
         """The error as text, since an exception would keep the failed batch's tensors."""

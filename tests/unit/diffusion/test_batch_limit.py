@@ -33,6 +33,18 @@ def test_each_item_is_done_once_or_fails_alone_and_the_size_that_fits_is_kept(co
     assert limit.tokens == 400
 
 
+def test_without_isolating_faults_only_a_lack_of_memory_halves_a_batch():
+    sizes, limit = [], BatchLimit(48)
+    limit.isolates_faults = False
+
+    def work(batch):
+        sizes.append(len(batch))
+        raise torch.OutOfMemoryError if len(batch) > 24 else ValueError("no compiler")
+
+    assert dict(limit.run(work, range(48), 1, CPU)) == dict.fromkeys(range(48), "ValueError('no compiler')")
+    assert sizes == [48, 24, 24]
+
+
 def test_a_lost_device_is_not_tried_again(monkeypatch):
     attempts = []
 
