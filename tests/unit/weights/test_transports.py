@@ -34,6 +34,19 @@ def workers(count):
     return [Worker(PlainLoader(copy.deepcopy(model))) for _ in range(count)]
 
 
+def failed_transfers_of(worker):
+    """A list that gets the error of each transfer from now on."""
+    errors, receive = [], worker.receive
+
+    def noting_errors(offer):
+        with pytest.raises(TransferFailed) as raised:
+            receive(offer)
+        errors.append(raised.value)
+
+    worker.receive = noting_errors
+    return errors
+
+
 def holds(worker, weights):
     return all(tensor.equal(weights[name]) for name, tensor in worker.loader.model.state_dict().items())
 
@@ -93,19 +106,13 @@ def test_a_replica_that_vanishes_midway_hangs_nobody(transport):
 @TRANSPORTS
 @pytest.mark.parametrize("buckets_sent", [0, 3])
 def test_a_sender_that_is_interrupted_spoils_only_what_it_wrote(transport, buckets_sent, monkeypatch):
-    module, [worker], errors = broadcast if transport == "broadcast" else shared_memory, workers(1), []
-    fills, receive = iter([module.fill] * buckets_sent), worker.receive
-
-    def noting_errors(offer):
-        with pytest.raises(TransferFailed) as raised:
-            receive(offer)
-        errors.append(raised.value.changed_nothing)
-
-    worker.receive = noting_errors
+    module, [worker] = broadcast if transport == "broadcast" else shared_memory, workers(1)
+    fills, errors = iter([module.fill] * buckets_sent), failed_transfers_of(worker)
     monkeypatch.setattr(module, "fill", lambda *arguments: next(fills)(*arguments))
     with pytest.raises(StopIteration):
         send([worker], Model().state_dict(), transport=transport, bucket_bytes=1)
-    assert (errors, bool(worker.loader.loaded.untrusted)) == ([not buckets_sent], buckets_sent > 0)
+    assert [error.changed_nothing for error in errors] == [not buckets_sent]
+    assert bool(worker.loader.loaded.untrusted) == (buckets_sent > 0)
 
 
 @TRANSPORTS
@@ -182,20 +189,13 @@ def test_a_replica_that_never_answers_ends_the_call():
 
 def test_a_worker_learns_that_the_sender_has_left_though_its_group_is_stuck(monkeypatch):
     """A group that waits for a node without power keeps its connections and its store open."""
-    [worker], stuck, errors = workers(1), [], []
-    receive = worker.receive
-
-    def noting_errors(offer):
-        with pytest.raises(TransferFailed) as raised:
-            receive(offer)
-        errors.append(str(raised.value))
-
-    worker.receive = noting_errors
+    [worker], stuck = workers(1), []
+    errors = failed_transfers_of(worker)
     monkeypatch.setattr(collective.Collective, "__exit__", lambda group, *_: stuck.append(group))
     monkeypatch.setattr(broadcast, "fill", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         send([worker], Model().state_dict(), transport="broadcast")
-    assert "its sender has left" in errors[0]
+    assert "its sender has left" in str(errors[0])
 
 
 def test_a_peer_that_stalls_while_connecting_is_left_at_the_deadline(monkeypatch):
