@@ -5,6 +5,7 @@ only notes the trainer's other calls. Ray repeats any of those that a death has 
 """
 
 import asyncio
+import importlib
 import logging
 import os
 import uuid
@@ -184,6 +185,9 @@ class RestartingServer(RolloutServer):
             self._give_up(f"{name} has died {deaths} time(s) in a row, and max_restarts is {limit}: {cause}")
             return
         logger.warning("Replica %d restarts (%d of %d in a row): %s", self._replica_rank, deaths, limit, cause)
+        # The trainer's calls arrive during this launch, and Ray imports peft to unpickle their LoRA config.
+        # Of two threads that are first to import transformers, one gets an empty module, so that is done before either.
+        importlib.import_module("peft")
         self._config = with_checkpoint_loaded(self._config)
         self._watch_this_process()
         if record.metrics_address is not None:

@@ -1,5 +1,7 @@
 """Replicas that die under verl's own manager, client and sender. The tests share one run, which the last one ends."""
 
+import pickle
+import sys
 from pathlib import Path
 
 import pytest
@@ -78,6 +80,21 @@ def test_samples_wait_when_one_died_in_its_sleep_and_the_other_in_the_sync(train
     trainer.until_all_serve()
     trainer.assert_of_step(trainer.roll_out(), trainer.step)
     assert min(trainer.totals("completed")) >= GROUP
+
+
+def test_a_lora_config_makes_a_restarted_replica_import_nothing_beside_its_launch(trainer):
+    trainer.replicas.sleep_replicas()
+    trainer.process(0).kill()
+    argument = pickle.dumps(trainer.lora_config)
+
+    def imported_by_unpickling(server):
+        before = set(sys.modules)
+        pickle.loads(argument)
+        return set(sys.modules) - before
+
+    imported = inside(trainer.servers[0], imported_by_unpickling)
+    trainer.sync()
+    assert not imported
 
 
 def test_a_frozen_replica_does_not_hang_the_asynchronous_trainers_sync(trainer):
